@@ -1,1 +1,1 @@
-quern_library(app quern_chat)
+quern_library(app quern_chat quern_doctor)

@@ -2,6 +2,8 @@
 
 #include "base/fail.h"
 #include "base/log.h"
+#include "doctor/hardware.h"
+#include "doctor/verdict.h"
 
 namespace quern {
 
@@ -24,6 +26,18 @@ EngineSettings engine_settings(const Settings& settings, const ModelFile& file) 
         engine.device = "CPU";
     } else if (layers && blocks && *layers < *blocks) {
         log::warning("-ngl {} asks for part of the model, but all its layers run on one device", *layers);
+    }
+    const DeviceInfo device = find_device(engine.device);
+    if (engine.device.empty() && (device.kind != DeviceKind::gpu || device.integrated)) {
+        for (const doctor::UnusedGpu& gpu : doctor::unused_gpus(list_devices())) {
+            log::warning("the {} GPU at {} is unused: {}", gpu.vendor, gpu.bus_address, gpu.fix);
+        }
+    }
+    if (device.advice[0] != 0) log::warning("{}: {}", device.name, device.advice);
+    engine.device = device.name;
+    if (const std::chrono::seconds patience(settings.model.device_check_seconds);
+        device.kind == DeviceKind::gpu && patience.count() > 0) {
+        engine.device_options = doctor::checked_options(device, engine.device_options, patience);
     }
     return engine;
 }

@@ -8,7 +8,8 @@ namespace quern {
 /// Opens the language model that -m or -hf names, downloading it if need be.
 ModelFile open_model(const Settings& settings);
 
-/// The engine's settings for that model, with -ngl applied.
+/// The engine's settings for that model, with -ngl applied, and with the kernels that the device has been found fit
+/// for.
 EngineSettings engine_settings(const Settings& settings, const ModelFile& file);
 
 }  // namespace quern

@@ -19,6 +19,8 @@ struct ModelSettings {
     std::string quantisation;  ///< to apply on load
     std::string alias;         ///< the name in API replies; empty means the file's
     std::optional<int32_t> gpu_layers;
+    /// How long a step of a GPU's first check may take; 0 skips the check.
+    int32_t device_check_seconds = 120;
 };
 
 struct ServerSettings {

@@ -54,6 +54,11 @@ std::string_view parse_choice(std::string_view text, std::string_view choices) {
     return choice;
 }
 
+KernelLevel parse_kernel_level(std::string_view text) {
+    const std::string_view name = parse_choice(text, "best|portable|plain");
+    return name == "best" ? KernelLevel::best : name == "portable" ? KernelLevel::portable : KernelLevel::plain;
+}
+
 TensorType parse_kv_type(std::string_view text) {
     std::string names;
     for (const auto& info : tensor_types) {

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "device/device.h"
 #include "formats/tensor_type.h"
 
 /// Values as people type them. A bad one is an Error that says what was expected; the caller adds whose value it was.
@@ -21,6 +22,7 @@ bool parse_switch(std::string_view text);
 std::string_view parse_choice(std::string_view text, std::string_view choices);
 
 TensorType parse_kv_type(std::string_view text);
+KernelLevel parse_kernel_level(std::string_view text);
 
 /// The parts between separators, without the white space around them. Empty parts are dropped.
 std::vector<std::string_view> split_list(std::string_view text, char separator = ',');

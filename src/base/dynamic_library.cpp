@@ -13,12 +13,16 @@
 
 namespace quern {
 
-std::string executable_folder() {
+std::string executable_path() {
     std::array<char, PATH_MAX> buffer{};
     const ssize_t length = readlink("/proc/self/exe", buffer.data(), buffer.size());
     if (length < 0) fail("cannot find the running program: {}", std::strerror(errno));
-    const std::string_view path(buffer.data(), length);
-    return std::string(path.substr(0, path.rfind('/')));
+    return {buffer.data(), static_cast<size_t>(length)};
+}
+
+std::string executable_folder() {
+    const std::string path = executable_path();
+    return path.substr(0, path.rfind('/'));
 }
 
 void* load_symbol(const std::string& path, const char* symbol) {

@@ -3,6 +3,7 @@
 #include <pwd.h>
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -19,6 +20,12 @@ std::optional<std::string> environment_variable(const char* name) {
     const char* value = std::getenv(name);
     if (value == nullptr || *value == '\0') return std::nullopt;
     return value;
+}
+
+std::string system_description() {
+    utsname names{};
+    ::uname(&names);
+    return fmt::format("{} {} {}", names.sysname, names.release, names.machine);
 }
 
 std::string home_folder() {

@@ -9,6 +9,9 @@ namespace quern {
 /// An environment variable; an empty one counts as unset.
 std::optional<std::string> environment_variable(const char* name);
 
+/// The operating system, its version and the kind of processor.
+std::string system_description();
+
 std::string home_folder();
 
 /// Where programs keep what they can make again: $XDG_CACHE_HOME, or ~/.cache.

@@ -68,7 +68,7 @@ Json fields_of(const Result& result) {
             {"stddev_ns", std::llround(time.deviation * 1e9)},
             {"avg_ts", speed.mean},
             {"stddev_ts", speed.deviation},
-            {"kernels", options.portable_kernels ? "portable" : "best"},
+            {"kernels", name_of(options.lowest_level())},
             {"products", options.eight_bit_products ? "fp8" : "bf16"},
             {"n_streams", result.test.streams},
             {"n_rows", result.test.rows},

@@ -14,5 +14,6 @@ int eval_command(Arguments arguments);
 int quantize_command(Arguments arguments);
 
 int devices_command(Arguments arguments);
+int doctor_command(Arguments arguments);
 
 }  // namespace quern::cli

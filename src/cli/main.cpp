@@ -22,6 +22,7 @@ const std::vector<Command> commands{
     {"eval", "Measure a model's perplexity on a text", eval_command},
     {"quantize", "Write a model as a smaller GGUF file", quantize_command},
     {"devices", "List the devices that can run a model (also --list-devices)", devices_command},
+    {"doctor", "Check and measure the devices, and say what is missing", doctor_command},
 };
 
 void print_overview() {

@@ -1,4 +1,4 @@
-add_library(quern_device STATIC host_device.cpp kv_tile.cpp plugin.cpp)
+add_library(quern_device STATIC host_device.cpp host_tiles.cpp kv_tile.cpp plugin.cpp trace.cpp)
 target_link_libraries(quern_device PUBLIC quern_base PRIVATE ${CMAKE_DL_LIBS})
 
 # The loader is apart, since the back ends that it links are themselves built on quern_device.

@@ -44,13 +44,24 @@ struct BatchSpan {
     int32_t past = 0;
     /// The sequence's page table and recurrent state.
     int32_t slot = 0;
+    /// The last rows of the span, which the recurrent state does not take. Only generated rows can be held back.
+    int32_t held_back = 0;
+
+    constexpr int32_t kept() const { return rows - held_back; }
 };
 
 struct BatchRow {
+    /// A negative one stands for draft number -1 - token, which only the device may know yet.
     int32_t token = 0;
     int32_t span = 0;
     /// RoPE position as (time, row, column). For text, all three equal the token's index in its sequence.
     int32_t position[3] = {};
+
+    /// A draft that could not be drawn counts as token 0.
+    constexpr int32_t token_among(const int32_t* drafts) const {
+        const int32_t found = token >= 0 ? token : drafts[-1 - token];
+        return found > 0 ? found : 0;
+    }
 };
 
 /// Where the current batch is described. These need only the alignment of their types.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -18,25 +19,74 @@ enum class DeviceKind : uint32_t {
     emulated,
 };
 
+/// The kernels of which a back end may have several versions.
+enum class KernelFamily : uint32_t { narrow_products, wide_products, attention, delta_net };
+inline constexpr size_t kernel_families = 4;
+
+enum class KernelLevel : uint32_t {
+    best,
+    /// On a GPU, only the shared kernels: no vendor library, nothing for one architecture. On x86, only AVX2.
+    portable,
+    /// No matrix instructions either.
+    plain,
+};
+
+constexpr const char* name_of(KernelFamily family) {
+    constexpr const char* names[]{"narrow_products", "wide_products", "attention", "delta_net"};
+    return names[static_cast<size_t>(family)];
+}
+
+constexpr const char* name_of(KernelLevel level) {
+    return level == KernelLevel::best ? "best" : level == KernelLevel::portable ? "portable" : "plain";
+}
+
+struct KernelChoice {
+    KernelLevel level = KernelLevel::best;
+    /// Which of the candidate tile shapes; see DeviceInfo::tile_shapes.
+    int32_t tile_shape = 0;
+};
+
 struct DeviceInfo {
-    char name[32] = {};  ///< what `-dev` takes: CPU, CUDA0, SYCL0, Reference
+    char name[32] = {};  ///< what `-dev` takes: CPU, CUDA0, Vulkan0, Reference
     char description[128] = {};
+    char driver[128] = {};
+    /// What would make it faster, if anything is known to.
+    char advice[192] = {};
+    /// As in 0000:03:00.0, where it is known. It shows when two back ends offer one card.
+    char bus_address[16] = {};
     DeviceKind kind = DeviceKind::cpu;
+    /// Whether a GPU's memory is the host's.
+    bool integrated = false;
+    /// Whether its best kernels differ from the portable ones.
+    bool has_own_kernels = false;
     uint64_t total_bytes = 0;
     uint64_t free_bytes = 0;
     /// What the driver and the back end take on top of the buffers: code, graphs, staging.
     uint64_t overhead_bytes = 0;
+    uint64_t largest_buffer_bytes = UINT64_MAX;
     /// The prompt batch at which the device nears its full speed.
     int32_t preferred_prompt_rows = 0;
+    /// For each family, the candidates among which only a measurement on the device can choose.
+    int32_t tile_shapes[kernel_families] = {1, 1, 1, 1};
 };
 
 struct DeviceOptions {
     /// Threads of a CPU device; 0 means one for each physical core.
     int32_t threads = 0;
-    /// On a GPU, only the shared kernels: no vendor library, nothing for one architecture. On x86, only AVX2.
-    bool portable_kernels = false;
+    KernelChoice kernels[kernel_families];
     /// Lossy: large prompt batches multiply in 8-bit floats. A GPU that cannot is refused; a CPU ignores it.
     bool eight_bit_products = false;
+
+    constexpr const KernelChoice& operator[](KernelFamily family) const { return kernels[static_cast<size_t>(family)]; }
+    constexpr KernelChoice& operator[](KernelFamily family) { return kernels[static_cast<size_t>(family)]; }
+    constexpr void set_level(KernelLevel level) {
+        for (KernelChoice& choice : kernels) choice.level = level;
+    }
+    constexpr KernelLevel lowest_level() const {
+        KernelLevel lowest = KernelLevel::best;
+        for (const KernelChoice& choice : kernels) lowest = std::max(lowest, choice.level);
+        return lowest;
+    }
 };
 
 /// The work of one device on one batch.

@@ -8,6 +8,7 @@
 
 #include "base/host_memory.h"
 #include "device/device.h"
+#include "device/trace.h"
 
 namespace quern {
 
@@ -24,6 +25,8 @@ public:
     void copy(Address destination, Address source, uint64_t bytes) override;
     Fence fence() override { return {}; }
     void wait(Fence /*fence*/) override {}
+    void start_trace() override { trace_.start(); }
+    std::vector<KernelTrace> finish_trace() override { return trace_.finish(); }
 
     /// Fails unless the range lies within a live buffer.
     std::span<std::byte> bytes_at(Address address, uint64_t bytes) const;
@@ -33,6 +36,9 @@ public:
     T* at(Address address) const {
         return address ? reinterpret_cast<T*>(bytes_at(address, 0).data()) : nullptr;
     }
+
+protected:
+    Trace trace_;
 
 private:
     struct Allocation {

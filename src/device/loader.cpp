@@ -4,6 +4,7 @@
 #include <array>
 #include <cctype>
 #include <fstream>
+#include <map>
 
 #include "backends/cpu/backend.h"
 #include "backends/reference/backend.h"
@@ -26,18 +27,22 @@ struct Family {
         return built_in != nullptr ? built_in().open(index, options) : load().open(index, options);
     }
 
+    std::string code_path() const {
+        return built_in != nullptr ? executable_path() : fmt::format("{}/{}", executable_folder(), library);
+    }
+
     Plugin load() const {
-        const std::string path = fmt::format("{}/{}", executable_folder(), library);
-        if (!std::ifstream(path)) fail("not built (there is no {}; configure with -DQUERN_{}=ON)", path, name);
+        const std::string path = code_path();
+        if (!std::ifstream(path))
+            fail("not built (there is no {}; configure with -DQUERN_{}=ON)", path, name == "Vulkan" ? "VULKAN" : name);
         return Plugin(path);
     }
 };
 
 constexpr std::array families{
-    Family{.name = "CUDA", .library = "libquern-cuda.so"},
-    Family{.name = "SYCL", .library = "libquern-sycl.so"},
-    Family{.name = "CPU", .built_in = cpu_backend},
-    Family{.name = "Reference", .built_in = reference_backend},
+    Family{.name = "CUDA", .library = "libquern-cuda.so"}, Family{.name = "HIP", .library = "libquern-hip.so"},
+    Family{.name = "SYCL", .library = "libquern-sycl.so"}, Family{.name = "Vulkan", .library = "libquern-vulkan.so"},
+    Family{.name = "CPU", .built_in = cpu_backend},        Family{.name = "Reference", .built_in = reference_backend},
 };
 
 bool equal_ignoring_case(std::string_view a, std::string_view b) {
@@ -59,7 +64,14 @@ std::string best_device_name() {
     fail("no device can be used{}", reasons);
 }
 
-std::unique_ptr<Device> open_named(std::string_view name, const DeviceOptions& options) {
+struct Found {
+    const Family& family;
+    int32_t index;
+    DeviceInfo info;
+};
+
+Found find(std::string_view name) {
+    if (name.empty()) return find(best_device_name());
     for (const Family& family : families) {
         if (!equal_ignoring_case(name.substr(0, family.name.size()), family.name)) continue;
         std::vector<DeviceInfo> devices;
@@ -70,7 +82,7 @@ std::unique_ptr<Device> open_named(std::string_view name, const DeviceOptions& o
         }
         for (size_t index = 0; index < devices.size(); ++index) {
             if (equal_ignoring_case(name, devices[index].name))
-                return family.open(static_cast<int32_t>(index), options);
+                return {family, static_cast<int32_t>(index), devices[index]};
         }
     }
     fail("there is no device '{}' (devices: {})", name, joined_names(list_devices().devices));
@@ -89,14 +101,31 @@ DeviceList list_devices() {
             found.missing.push_back({std::string(family.name), error.what()});
         }
     }
-    std::stable_sort(found.devices.begin(), found.devices.end(), [](const DeviceInfo& a, const DeviceInfo& b) {
-        return a.kind != b.kind ? a.kind < b.kind : a.kind == DeviceKind::gpu && a.free_bytes > b.free_bytes;
-    });
+    // A vendor's own back end comes before Vulkan's view of the same card.
+    std::map<std::string, size_t> first_view;
+    for (size_t i = 0; i < found.devices.size(); ++i) first_view.emplace(found.devices[i].bus_address, i);
+    const auto rank = [&, listed = found.devices](const DeviceInfo& device) {
+        const bool gpu = device.kind == DeviceKind::gpu;
+        const bool again =
+            device.bus_address[0] != 0 && std::string_view(listed[first_view[device.bus_address]].name) != device.name;
+        return std::tuple(device.kind, device.integrated, again, gpu ? UINT64_MAX - device.free_bytes : 0);
+    };
+    std::stable_sort(found.devices.begin(), found.devices.end(),
+                     [&](const DeviceInfo& a, const DeviceInfo& b) { return rank(a) < rank(b); });
     return found;
 }
 
+DeviceInfo find_device(std::string_view name) {
+    return find(name).info;
+}
+
+std::string code_path(std::string_view name) {
+    return find(name).family.code_path();
+}
+
 std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options) {
-    return name.empty() ? open_named(best_device_name(), options) : open_named(name, options);
+    const Found found = find(name);
+    return found.family.open(found.index, options);
 }
 
 }  // namespace quern

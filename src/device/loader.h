@@ -16,14 +16,17 @@ struct MissingBackend {
 };
 
 struct DeviceList {
-    /// Best first: GPUs by free memory, then the CPU, then emulated devices.
+    /// Best first: cards by free memory, then integrated GPUs, then the CPU, then emulated devices.
     std::vector<DeviceInfo> devices;
     std::vector<MissingBackend> missing;
 };
 
 DeviceList list_devices();
 
-/// Opens a device by name, in any letter case. An empty name means the best one.
+// A name may be in any letter case. An empty one means the best device.
+DeviceInfo find_device(std::string_view name);
+/// The plug-in or the program that holds the device's kernels.
+std::string code_path(std::string_view name);
 std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options);
 
 }  // namespace quern

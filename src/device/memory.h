@@ -34,7 +34,8 @@ struct Matrix {
 enum class ActivationRole : uint32_t { input, output };
 
 /// `width` values for each row of the batch, in a format that is the back end's own and may depend on the batch's
-/// shape: producers write what the consumer reads fastest. Only operations of one segment can interpret them.
+/// shape: producers write what the consumer reads fastest. Only operations of one segment can interpret them, except
+/// that the output role has one format in all batches of generated rows.
 /// Either role carries the whole range of f32.
 struct Activations {
     Address data;

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
+#include <new>
 #include <type_traits>
 
 #include "device/kv_layout.h"
@@ -16,6 +19,7 @@ namespace quern::op {
 struct Embed {
     Matrix table;
     Address residual;  ///< [rows][table.columns]
+    Address drafts;    ///< optional, int32_t[]: see BatchRow::token
 };
 
 struct NormWeights {
@@ -75,9 +79,10 @@ struct Rope {
 /// is present, and then RoPE. Keys and values are stored (rotated, if quantised), and every row, new or old, is read
 /// back from the cache. Query head h uses KV head h / (heads / cache.heads).
 ///
-/// score = scale q.k, then soft_cap tanh(score / soft_cap) if soft_cap > 0. Token i sees tokens j <= i, and only those
-/// with i - j < window if window > 0. A head's sink joins the softmax as one more score, whose value is zero.
-/// output = softmax(scores) values, times sigmoid(gate) if gated. Queries, keys and values are within f16's range.
+/// score = scale q.k, then soft_cap tanh(score / soft_cap) if soft_cap > 0. Token i sees tokens j <= i, or with
+/// `sees_whole_span` all up to its span's end, and only those with i - j < window if window > 0. A head's sink joins
+/// the softmax as one more score, whose value is zero. output = softmax(scores) values, times sigmoid(gate) if gated.
+/// Queries, keys and values are within f16's range. With no query heads, it only extends the cache.
 struct Attention {
     Activations input;  ///< output role
     Address bias;       ///< optional, [input.width]
@@ -90,6 +95,7 @@ struct Attention {
     float scale = 0;
     float soft_cap = 0;
     int32_t window = 0;
+    bool sees_whole_span = false;
     Address sinks;       ///< optional, [heads]
     Activations output;  ///< input role, heads * head_size wide
 };
@@ -103,6 +109,9 @@ struct Attention {
 ///   k = k / sqrt(sum k^2 + 1e-6)      q = q / sqrt(sum q^2 + 1e-6) / sqrt(128)
 ///   decay = exp(decay_rate[h] softplus(a + decay_bias[h]))      u = sigmoid(b) (v - decay S^T k)
 ///   S = decay S + k u^T      output = N(S^T q; norm) SiLU(z)
+///
+/// v is within f16's range. A span holds back either none of its rows or all. Without an output it may hold back any
+/// number: the operation then replays the rows that are kept, which leaves the same bits as if they alone had run.
 struct DeltaNet {
     Activations input;  ///< output role
     int32_t key_heads = 0;
@@ -114,7 +123,7 @@ struct DeltaNet {
     /// Slot s has DeltaHeadState[value_heads] at states + s * slot_stride.
     Address states;
     uint64_t slot_stride = 0;
-    Activations output;  ///< input role, value_heads * 128 wide
+    Activations output;  ///< optional; input role, value_heads * 128 wide
 };
 
 /// For output i: hidden[i] = N(residual[output_rows[i]]; norm), and logits[i] = matrix hidden[i].
@@ -137,6 +146,34 @@ struct Sample {
     Address tokens;       ///< int32_t[outputs]
 };
 
+/// The input of an MTP layer: output = N(embedded[row]; embedded_norm), N(N(h; final_norm); hidden_norm) side by side.
+/// h is the residual of the token before: the row above, or for a span's first row what its slot carries, or zero at
+/// the start of a sequence.
+struct JoinHidden {
+    Address embedded;
+    NormWeights embedded_norm;
+    Address residual;
+    Address carried;  ///< slot s has a row at carried + s * slot_stride
+    uint64_t slot_stride = 0;
+    NormWeights final_norm;
+    NormWeights hidden_norm;
+    Activations output;  ///< input role, twice as wide as a row
+};
+
+/// Each span's slot carries the residual of the span's last kept row, if there is one.
+struct Carry {
+    Address residual;
+    int32_t width = 0;
+    Address carried;
+    uint64_t slot_stride = 0;
+};
+
+/// plain = 0.
+struct Clear {
+    Address plain;
+    int32_t width = 0;
+};
+
 /// Converts plain f32 rows into activations.
 struct Pack {
     Address plain;
@@ -155,82 +192,32 @@ struct Unpack {
 
 namespace quern {
 
-/// Any one operation, as plain bytes: it crosses the plug-in boundary, which std::variant may not.
-class Operation {
+/// One of several plain structs, as plain bytes: it crosses the plug-in boundary, which std::variant may not.
+template <class... Kinds>
+class OneOf {
 public:
-    // NOLINTBEGIN(google-explicit-constructor): a list of operations reads best without a wrapper around each.
-    Operation(const op::Embed& value) : kind_(Kind::embed), embed_(value) {}
-    Operation(const op::Norm& value) : kind_(Kind::norm), norm_(value) {}
-    Operation(const op::Project& value) : kind_(Kind::project), project_(value) {}
-    Operation(const op::GateUp& value) : kind_(Kind::gate_up), gate_up_(value) {}
-    Operation(const op::ProjectAdd& value) : kind_(Kind::project_add), project_add_(value) {}
-    Operation(const op::Attention& value) : kind_(Kind::attention), attention_(value) {}
-    Operation(const op::DeltaNet& value) : kind_(Kind::delta_net), delta_net_(value) {}
-    Operation(const op::Head& value) : kind_(Kind::head), head_(value) {}
-    Operation(const op::Sample& value) : kind_(Kind::sample), sample_(value) {}
-    Operation(const op::Pack& value) : kind_(Kind::pack), pack_(value) {}
-    Operation(const op::Unpack& value) : kind_(Kind::unpack), unpack_(value) {}
-    // NOLINTEND(google-explicit-constructor)
+    template <class Kind>
+    requires(std::is_same_v<Kind, Kinds> || ...)
+        // NOLINTNEXTLINE(google-explicit-constructor): a list of operations reads best without a wrapper around each.
+        OneOf(const Kind& value) {
+        static_cast<void>(((std::is_same_v<Kind, Kinds> || (++index_, false)) || ...));
+        new (bytes_) Kind(value);
+    }
 
-    /// Calls `visitor` with the operation as its own type.
+    /// Calls `visitor` with the value as its own type.
     template <class Visitor>
     void visit(Visitor&& visitor) const {
-        switch (kind_) {
-            case Kind::embed:
-                return visitor(embed_);
-            case Kind::norm:
-                return visitor(norm_);
-            case Kind::project:
-                return visitor(project_);
-            case Kind::gate_up:
-                return visitor(gate_up_);
-            case Kind::project_add:
-                return visitor(project_add_);
-            case Kind::attention:
-                return visitor(attention_);
-            case Kind::delta_net:
-                return visitor(delta_net_);
-            case Kind::head:
-                return visitor(head_);
-            case Kind::sample:
-                return visitor(sample_);
-            case Kind::pack:
-                return visitor(pack_);
-            case Kind::unpack:
-                return visitor(unpack_);
-        }
+        uint32_t index = 0;
+        ((index++ == index_ ? visitor(*std::launder(reinterpret_cast<const Kinds*>(bytes_))) : void()), ...);
     }
 
 private:
-    enum class Kind : uint32_t {
-        embed,
-        norm,
-        project,
-        gate_up,
-        project_add,
-        attention,
-        delta_net,
-        head,
-        sample,
-        pack,
-        unpack
-    };
-
-    Kind kind_;
-    union {
-        op::Embed embed_;
-        op::Norm norm_;
-        op::Project project_;
-        op::GateUp gate_up_;
-        op::ProjectAdd project_add_;
-        op::Attention attention_;
-        op::DeltaNet delta_net_;
-        op::Head head_;
-        op::Sample sample_;
-        op::Pack pack_;
-        op::Unpack unpack_;
-    };
+    uint32_t index_ = 0;
+    alignas(Kinds...) std::byte bytes_[std::max({sizeof(Kinds)...})];
 };
+
+using Operation = OneOf<op::Embed, op::Norm, op::Project, op::GateUp, op::ProjectAdd, op::Attention, op::DeltaNet,
+                        op::Head, op::Sample, op::JoinHidden, op::Carry, op::Clear, op::Pack, op::Unpack>;
 
 static_assert(std::is_trivially_copyable_v<Operation>);
 

@@ -97,7 +97,10 @@ StepMemory lay_out(const Model& model, const Device& device, const EngineSetting
     sample.masks = arena.take(generated_outputs * ceil_div(vocabulary, 32) * sizeof(uint32_t));
     sample.tokens = arena.take(generated_outputs * sizeof(int32_t));
 
-    forward.states = arena.take(state_bytes(model) * (capacity.slots + capacity.snapshots));
+    const uint64_t state = state_bytes(model);
+    forward.states = arena.take(state * capacity.slots);
+    for (int32_t slot = 0; slot < capacity.slots; ++slot) memory.states.push_back(forward.states + slot * state);
+    for (int32_t i = 0; i < capacity.snapshots; ++i) memory.states.push_back(arena.take(state));
     for (const Layer& layer : model.layers) {
         const auto* attention = std::get_if<op::Attention>(&layer.mixer);
         if (attention == nullptr) continue;

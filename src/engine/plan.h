@@ -30,6 +30,7 @@ struct StepMemory {
     BatchTables tables;
     op::Sample sample;
     Address workspace;
+    std::vector<Address> states;  ///< the slots' own, and then the snapshots
 };
 
 StepMemory lay_out(const Model& model, const Device& device, const EngineSettings& settings, const Capacity& capacity,

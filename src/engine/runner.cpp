@@ -28,16 +28,16 @@ void Step::add_span(int32_t slot, int32_t past, std::span<const int32_t> tokens,
 
 Runner::Runner(const ModelFile& file, const EngineSettings& settings)
     : device_(open_device(settings.device, settings.device_options)) {
-    Arena weight_sizes;
+    Arena weight_sizes(device_->info().largest_buffer_bytes);
     Weights unplaced(file, *device_, weight_sizes);
     model_ = bind_model(unplaced);
     capacity_ = plan_capacity(model_, *device_, settings, weight_sizes.used());
-    Arena step_sizes;
+    Arena step_sizes(device_->info().largest_buffer_bytes);
     lay_out(model_, *device_, settings, capacity_, step_sizes);
     allocated_bytes_ = weight_sizes.used() + step_sizes.used();
 
-    Arena weight_arena(device_->allocate(weight_sizes.used()));
-    Arena step_arena(device_->allocate(step_sizes.used()));
+    Arena weight_arena = weight_sizes.allocated(*device_);
+    Arena step_arena = step_sizes.allocated(*device_);
     Weights weights(file, *device_, weight_arena);
     model_ = bind_model(weights);
     memory_ = lay_out(model_, *device_, settings, capacity_, step_arena);

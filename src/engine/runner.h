@@ -74,7 +74,7 @@ private:
 
     Segment record(const BatchShape& shape, std::span<const Operation> operations);
     std::vector<float> read_rows(Address rows, uint64_t width, int32_t first, int32_t count);
-    Address state_address(int32_t state) const { return memory_.forward.states + state * state_bytes_; }
+    Address state_address(int32_t state) const { return memory_.states[state]; }
 
     std::unique_ptr<Device> device_;
     Model model_;

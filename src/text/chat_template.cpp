@@ -15,12 +15,6 @@ namespace {
 constexpr uint64_t base_work = uint64_t{1} << 30;
 constexpr uint64_t work_for_each_byte = 256;
 
-bool mentions(const jinja::Node& node, std::string_view variable) {
-    if (node.kind == jinja::Node::Kind::variable && node.name == variable) return true;
-    return std::any_of(node.children.begin(), node.children.end(),
-                       [&](const jinja::Node& child) { return mentions(child, variable); });
-}
-
 jinja::Value convert_messages(const Json& messages) {
     std::vector<jinja::Value> converted;
     for (const Json& message : messages) {
@@ -111,10 +105,6 @@ CallFormat ChatTemplate::call_format() const {
 
 bool ChatTemplate::has_reasoning() const {
     return source().find("think>") != std::string::npos;
-}
-
-bool ChatTemplate::reads(std::string_view variable) const {
-    return mentions(parsed_->root, variable);
 }
 
 bool RenderedPrompt::opens_reasoning() const {

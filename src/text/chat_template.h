@@ -67,8 +67,6 @@ public:
     CallFormat call_format() const;
     /// Whether the template knows `<think>`.
     bool has_reasoning() const;
-    /// Whether the template reads this variable, for example `reasoning_effort` or `preserve_thinking`.
-    bool reads(std::string_view variable) const;
 
 private:
     struct Parsed;

@@ -88,8 +88,6 @@ public:
         return std::exchange(events_, {});
     }
 
-    bool in_reasoning() const { return state_ == &Machine::reasoning; }
-
 private:
     using State = bool (Machine::*)();
 
@@ -313,10 +311,6 @@ std::vector<OutputEvent> OutputParser::push(std::string_view bytes) {
 
 std::vector<OutputEvent> OutputParser::finish() {
     return machine_->push({}, true);
-}
-
-bool OutputParser::in_reasoning() const {
-    return machine_->in_reasoning();
 }
 
 }  // namespace quern

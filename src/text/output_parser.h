@@ -47,8 +47,6 @@ public:
     /// Releases what was held back. A call that is still open stays unfinished.
     std::vector<OutputEvent> finish();
 
-    bool in_reasoning() const;
-
 private:
     class Machine;
     std::unique_ptr<Machine> machine_;

@@ -1,86 +1,16 @@
 #include <gtest/gtest.h>
 
-#include <cmath>
-
-#include "support/rig.h"
+#include "support/devices.h"
 
 namespace quern::test {
 namespace {
 
 using enum TensorType;
 
-struct Case {
-    std::vector<SpanCase> spans{{1, 70}, {3, 0}};
-    RowKind kind = RowKind::generated;
-    int32_t heads = 6;
-    int32_t kv_heads = 1;
-    int32_t head_size = 64;
-    TensorType key_type = f16;
-    TensorType value_type = f16;
-    bool qwen35 = true;
-    bool adjacent_pairs = false;
-    bool sinks = false;
-    float soft_cap = 0;
-    int32_t window = 0;
+using Case = AttentionCase;
 
-    int32_t width() const { return ((qwen35 ? 2 : 1) * heads + 2 * kv_heads) * head_size; }
-
-    Case as_prompt(std::vector<SpanCase> prompt_spans) const {
-        Case prompt = *this;
-        prompt.kind = RowKind::prompt;
-        prompt.spans = std::move(prompt_spans);
-        return prompt;
-    }
-};
-
-op::Attention describe(Rig& rig, const Case& test) {
-    op::Attention attention{.heads = test.heads, .gated = test.qwen35};
-    attention.rope = {.channels = test.qwen35 ? test.head_size / 4 : test.head_size,
-                      .adjacent_pairs = test.adjacent_pairs};
-    std::vector<float> frequencies(attention.rope.channels / 2);
-    for (size_t j = 0; j < frequencies.size(); ++j)
-        frequencies[j] = std::pow(1e4F, -static_cast<float>(j) / frequencies.size());
-    attention.rope.frequencies = rig.upload(frequencies);
-    if (test.qwen35) {
-        attention.query_norm = rig.norm(test.head_size);
-        attention.key_norm = rig.norm(test.head_size);
-        attention.rope.sections[0] = attention.rope.sections[1] = 3;
-        attention.rope.sections[2] = 2;
-    } else {
-        attention.bias = rig.upload(rig.random(test.width(), 0.5F));
-    }
-    if (test.sinks) attention.sinks = rig.upload(rig.random(test.heads, 1, 3));
-    attention.scale = 1 / std::sqrt(static_cast<float>(test.head_size));
-    attention.soft_cap = test.soft_cap;
-    attention.window = test.window;
-    attention.cache = {{}, test.key_type, test.value_type, test.kv_heads, test.head_size};
-    rig.fill_cache(attention.cache);
-    return attention;
-}
-
-void attend(Rig& rig, op::Attention attention, const Case& test, const std::vector<float>& inputs) {
-    // As for an image, whose positions differ between components.
-    for (BatchRow& row : rig.batch_rows()) row.position[1] += 5;
-    attention.input = rig.packed(ActivationRole::output, test.width(), inputs);
-    attention.output = rig.activations(ActivationRole::input, test.heads * test.head_size);
-    rig.add(attention);
-    rig.watch("output", ActivationRole::input, attention.output);
-    rig.run();
-}
-
-/// A second batch reads what the first one stored. Queries, keys, weights, values and the output may each be rounded,
-/// and a new key or value that lies between two codes may take either.
 void expect_attention_conforms(const Case& test, bool twice = true) {
-    expect_conforms(
-        [&](Rig& rig) {
-            rig.set_batch(test.kind, test.spans, 3);
-            const op::Attention attention = describe(rig, test);
-            attend(rig, attention, test, rig.random(size_t{1} * rig.rows() * test.width()));
-            if (!twice) return;
-            rig.continue_batch(std::vector<int32_t>(test.spans.size(), 1));
-            attend(rig, attention, test, rig.random(size_t{1} * rig.rows() * test.width()));
-        },
-        after_roundings(7));
+    expect_conforms(attention_check(test, twice));
 }
 
 class EveryKvType : public testing::TestWithParam<TensorType> {

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "support/rig.h"
+#include "support/devices.h"
 
 namespace quern::test {
 namespace {
@@ -12,12 +12,6 @@ using enum TensorType;
 double product_tolerance(int products = 1) {
     return after_roundings(4 * products) * (chosen_device().options.eight_bit_products ? 8 : 1);
 }
-
-struct RowCase {
-    RowKind kind;
-    int32_t rows;
-    int32_t padding;
-};
 
 const std::vector<RowCase> row_cases{{RowKind::generated, 1, 0},
                                      {RowKind::generated, 5, 3},
@@ -73,41 +67,11 @@ TEST_P(EveryType, Projects) {
 INSTANTIATE_TEST_SUITE_P(Products, EveryType, testing::ValuesIn(tensor_types),
                          [](const auto& named) { return std::string(named.param.name); });
 
-/// Both halves of a layer, without the mixer. With `inputs`, the second half takes those, so that errors do not pile
-/// up.
-void feed_forward(Rig& rig, int32_t width, int32_t inner, const std::vector<TensorType>& types,
-                  const std::vector<float>& start, const std::vector<float>& inputs = {}) {
-    const Address residual = rig.plain(width, start);
-    const Activations normed = rig.activations(input, width);
-    const Activations hidden = rig.activations(input, inner);
-    rig.add(op::Norm{residual, rig.norm(width), normed});
-    rig.add(op::GateUp{normed, rig.matrix(types[0], inner, width), rig.matrix(types[1], inner, width), hidden});
-    rig.watch("hidden", input, hidden);
-    const Activations fresh = inputs.empty() ? hidden : rig.packed(input, inner, inputs);
-    rig.add(op::ProjectAdd{fresh, rig.matrix(types[2], width, inner), residual, rig.norm(width), normed});
-    rig.watch("residual", residual, width, rig.rows());
-    rig.watch("normed", input, normed);
-    const op::Project project{normed,
-                              {rig.matrix(types[0], width, width), rig.matrix(types[2], 48, width),
-                               rig.matrix(f32, 6, width), rig.matrix(q8_0, 6, width)},
-                              4,
-                              rig.activations(output, width + 60)};
-    rig.add(project);
-    rig.watch("projected", output, project.output);
-    rig.run();
-}
-
 void expect_feed_forward_conforms(const RowCase& rows, int32_t width, int32_t inner,
                                   const std::vector<TensorType>& types) {
-    SCOPED_TRACE(rows.rows);
-    expect_conforms(
-        [&](Rig& rig) {
-            rig.set_batch(rows.kind, {{rows.rows}}, rows.padding);
-            const std::vector<float> start = rig.random(size_t{1} * rig.rows() * width, 0.3F);
-            feed_forward(rig, width, inner, types, start, rig.random(size_t{1} * rig.rows() * inner));
-        },
-        // SiLU about doubles the gate's relative error, so it counts as three products beside the up matrix's one.
-        product_tolerance(4));
+    Check check = feed_forward_check(rows, width, inner, types);
+    check.tolerance = product_tolerance(4);
+    expect_conforms(check);
 }
 
 TEST(Products, FeedForwardWithMixedTypes) {

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "device/sampling.h"
-#include "support/rig.h"
+#include "support/devices.h"
 
 namespace quern::test {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "engine/event_stream.h"
 #include "formats/model_file.h"
+#include "support/devices.h"
 #include "support/fixtures.h"
-#include "support/rig.h"
 #include "support/scratch.h"
 
 namespace quern::test {

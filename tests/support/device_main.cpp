@@ -1,11 +1,12 @@
-// The main function of suites that run on any device: PROGRAM [--device NAME] [--portable] [--eight-bit].
+// The main function of suites that run on any device: PROGRAM [--plugin PATH] [--device NAME] [--portable | --plain]
+// [--tile-shape N] [--eight-bit].
 
 #include <gtest/gtest.h>
 
 #include <cstdio>
 #include <string_view>
 
-#include "support/rig.h"
+#include "support/devices.h"
 
 int main(int count, char** arguments) {
     testing::InitGoogleTest(&count, arguments);
@@ -15,7 +16,14 @@ int main(int count, char** arguments) {
         if (argument == "--device" && i + 1 < count) {
             choice.name = arguments[++i];
         } else if (argument == "--portable") {
-            choice.options.portable_kernels = true;
+            choice.options.set_level(quern::KernelLevel::portable);
+        } else if (argument == "--plain") {
+            choice.options.set_level(quern::KernelLevel::plain);
+        } else if (argument == "--tile-shape" && i + 1 < count) {
+            const int shape = std::stoi(arguments[++i]);
+            for (quern::KernelChoice& family : choice.options.kernels) family.tile_shape = shape;
+        } else if (argument == "--plugin" && i + 1 < count) {
+            choice.plugin = arguments[++i];
         } else if (argument == "--eight-bit") {
             choice.options.eight_bit_products = true;
         } else {

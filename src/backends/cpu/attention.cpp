@@ -58,7 +58,8 @@ public:
 
     void finish(int32_t row, int32_t head) const {
         const int32_t first_tile = first_visible(token_of(row)) / page_tokens;
-        const int32_t used = std::min(splits_, token_of(row) / page_tokens - first_tile + 1);
+        const int32_t last_token = std::max(token_of(row), horizon(context_.spans[context_.rows[row].span]));
+        const int32_t used = std::min(splits_, last_token / page_tokens - first_tile + 1);
         const int64_t query = query_index(head / group_, row) + head % group_;
         const auto result = [&](int32_t i) {
             return results_ + (query * splits_ + (first_tile + i) % splits_) * (size_ + 2);
@@ -86,6 +87,7 @@ public:
 private:
     int64_t query_index(int64_t kv_head, int32_t row) const { return (kv_head * context_.row_count() + row) * group_; }
     int32_t first_visible(int32_t token) const { return op_.window > 0 ? std::max(0, token - op_.window + 1) : 0; }
+    int32_t horizon(const BatchSpan& span) const { return op_.sees_whole_span ? span.past + span.rows - 1 : 0; }
     std::byte* head_pages(int64_t kv_head) const {
         return context_.device.at<std::byte>(cache_.pages) + kv_head * cache_.head_bytes();
     }
@@ -131,6 +133,7 @@ private:
 
     void add_tasks(const BatchSpan& span, int32_t first, std::vector<AttentionTask>& tasks) const {
         AttentionTask task{.count = std::min(most_task_queries, span.rows * group_ - first),
+                           .horizon = horizon(span),
                            .page_table = page_table(span),
                            .cache = cache_,
                            .tile_step = splits_,
@@ -139,7 +142,7 @@ private:
                            .stride = int64_t{splits_} * (size_ + 2)};
         for (int32_t i = 0; i < task.count; ++i) task.tokens[i] = span.past + (first + i) / group_;
         const int32_t earliest = first_visible(task.tokens[0]) / page_tokens;
-        const int32_t last = std::min(task.tokens[task.count - 1] / page_tokens, earliest + splits_ - 1);
+        const int32_t last = std::min(task.last_token() / page_tokens, earliest + splits_ - 1);
         for (int32_t kv_head = 0; kv_head < cache_.heads; ++kv_head) {
             const int64_t query = query_index(kv_head, span.first_row) + first;
             task.queries = queries_ + query * size_;

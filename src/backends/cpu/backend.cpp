@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <map>
-#include <optional>
 
 #ifdef __aarch64__
 #include <sys/auxv.h>
@@ -51,7 +50,7 @@ struct WorkspaceSize {
 class CpuDevice final : public HostDevice {
 public:
     explicit CpuDevice(const DeviceOptions& options)
-        : kernels_(choose_kernels(options.portable_kernels)),
+        : kernels_(choose_kernels(options.lowest_level() != KernelLevel::best)),
           pool_(options.threads > 0 ? options.threads : physical_cores()),
           scratch_(allocate_host_block(pool_.threads() * sizeof(float) * scratch_floats, address_alignment)) {}
 
@@ -110,25 +109,12 @@ public:
             const auto start = std::chrono::steady_clock::now();
             Work work{};
             operation.visit([&](const auto& typed) { work = compute(context, typed); });
-            if (!trace_) continue;
-            KernelTrace& totals = (*trace_)[work.name];
-            totals.launches += 1;
-            totals.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-            totals.bytes += work.bytes;
-            totals.flops += work.flops;
+            const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+            trace_.add(work.name, taken.count(), work.bytes, work.flops);
         }
     }
 
     void discard(Segment segment) override { segments_.erase(segment); }
-
-    void start_trace() override { trace_.emplace(); }
-
-    std::vector<KernelTrace> finish_trace() override {
-        std::vector<KernelTrace> kernels;
-        for (const auto& [name, totals] : trace_.value()) name.copy(kernels.emplace_back(totals).name, name.size());
-        trace_.reset();
-        return kernels;
-    }
 
 private:
     const Kernels& kernels_;
@@ -136,7 +122,6 @@ private:
     HostBlock scratch_;
     std::map<Segment, std::pair<SegmentSpec, std::vector<Operation>>> segments_;
     uint32_t last_segment_ = 0;
-    std::optional<std::map<std::string_view, KernelTrace>> trace_;
 };
 
 }  // namespace

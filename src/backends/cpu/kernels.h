@@ -3,12 +3,17 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cpu/packing.h"
 #include "device/delta_state.h"
+#include "device/host_tiles.h"
 #include "device/kv_layout.h"
 
 /// The pieces of work that are compiled for each instruction set. Each runs on one thread.
 namespace quern::cpu {
+
+using host_tiles::line_bytes;
+using host_tiles::PackedMatrix;
+using host_tiles::tile_rows;
+using host_tiles::TileFormat;
 
 /// 32 activations as 8-bit integers. Each half has its own scale, so that an outlier coarsens only 15 neighbours.
 struct QuantisedRun {
@@ -37,6 +42,7 @@ struct AttentionTask {
     const float* queries;  ///< [count][head_size], already scaled
     int32_t count;
     int32_t tokens[most_task_queries];  ///< each query's own place; ascending
+    int32_t horizon;                    ///< every query sees as far as this token, even if it lies ahead
     const std::byte* pages;             ///< at this KV head
     const int32_t* page_table;
     KvCache cache;
@@ -47,6 +53,8 @@ struct AttentionTask {
     /// For each query, `stride` apart: head_size weighted sums, the largest score, and the sum of the weights.
     float* results;
     int64_t stride;
+
+    int32_t last_token() const { return tokens[count - 1] > horizon ? tokens[count - 1] : horizon; }
 };
 
 /// One value head over one span.
@@ -63,12 +71,14 @@ struct DeltaTask {
     float epsilon;
     DeltaHeadState* state;
     int32_t rows;
-    float* output;
+    float* output;  ///< may be null
     int64_t output_stride;
 };
 
 /// Each thread's own memory for the attention and DeltaNet kernels.
 inline constexpr size_t scratch_floats = 3 * largest_head * 64 + 8192;
+/// Of those, delta_recurrence takes the first few.
+inline constexpr size_t recurrence_scratch_floats = 3 * delta_head_size;
 
 struct Kernels {
     const char* name;

@@ -86,18 +86,10 @@ uint64_t product_workspace(int32_t rows, int32_t columns) {
 Work compute(const Context& context, const op::Embed& embed) {
     const PackedMatrix table = packed(context, embed.table);
     context.pool.run(context.row_count(), [&](int32_t row, int32_t /*thread*/) {
-        context.kernels.decode_row(table, context.rows[row].token, context.row({embed.residual, table.columns}, row));
+        const int32_t token = context.rows[row].token_among(context.device.at<int32_t>(embed.drafts));
+        context.kernels.decode_row(table, token, context.row({embed.residual, table.columns}, row));
     });
     return {"embed"};
-}
-
-Work compute(const Context& context, const op::Norm& norm) {
-    context.pool.run(context.row_count(), [&](int32_t row, int32_t /*thread*/) {
-        context.kernels.normalise(context.row({norm.residual, norm.output.width}, row),
-                                  context.floats(norm.norm.weight), norm.norm.epsilon, norm.output.width,
-                                  context.row(norm.output, row));
-    });
-    return {"norm"};
 }
 
 Work compute(const Context& context, const op::Project& project) {
@@ -144,17 +136,6 @@ Work compute(const Context& context, const op::Head& head) {
     }
     if (!head.logits) return {"head"};
     return project_into<false>("head", context, {context, hidden, outputs}, {&matrix, 1}, {head.logits, matrix.rows});
-}
-
-Work compute(const Context& context, const op::Pack& pack) {
-    std::copy_n(context.floats(pack.plain), context.rows.size() * pack.packed.width, context.floats(pack.packed.data));
-    return {"pack"};
-}
-
-Work compute(const Context& context, const op::Unpack& unpack) {
-    std::copy_n(context.floats(unpack.packed.data), context.rows.size() * unpack.packed.width,
-                context.floats(unpack.plain));
-    return {"unpack"};
 }
 
 }  // namespace quern::cpu

@@ -1,7 +1,7 @@
 // The operands of 8-bit products.
 
 #include "backends/cuda/special_kernels.h"
-#include "backends/gpu/kernels/panel.h"
+#include "backends/gpu/kernels/panels/panel.h"
 
 namespace quern::gpu {
 namespace kernels {

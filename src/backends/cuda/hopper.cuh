@@ -2,7 +2,7 @@
 
 // Hopper's asynchronous matrix instructions and barriers. They exist on sm_90a alone; elsewhere QUERN_HOPPER is 0.
 
-#include "backends/gpu/kernels/common.h"
+#include "backends/gpu/kernels/units/mma.h"
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
 #define QUERN_HOPPER 1
@@ -14,7 +14,11 @@ namespace quern::gpu::hopper {
 
 inline constexpr int group_threads = 128;
 
-/// A barrier in shared memory that completes a phase once enough threads, and any announced bytes, have arrived.
+/// Each warp of a group has its sums as that unit does.
+using Unit = Mma<Nvidia>;
+using Sums = Unit::Sums;
+
+/// A barrier in shared memory that completes a phase once enough threads have arrived.
 struct Barrier {
     uint64_t state;
 
@@ -24,11 +28,6 @@ struct Barrier {
 
     QUERN_DEVICE void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-
-    QUERN_DEVICE void arrive_expecting(int bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                     : "memory");
     }
 
     /// Phases count from 0, and phase -1 is complete from the start.
@@ -44,13 +43,6 @@ struct Barrier {
 /// Makes this thread's stores to shared memory visible to the matrix units and the copy engine.
 QUERN_DEVICE void publish_shared() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-QUERN_DEVICE void copy_bulk(void* shared, const void* source, int bytes, Barrier& barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                     shared_address(shared)),
-                 "l"(source), "r"(bytes), "r"(shared_address(&barrier))
-                 : "memory");
 }
 
 QUERN_DEVICE void prefetch_bulk(const void* source, int bytes) {
@@ -96,45 +88,39 @@ QUERN_DEVICE void await_products() {
 
 /// Keeps the compiler from moving uses of these sums across a begin or an await.
 template <int count>
-QUERN_DEVICE void pin(Tile (&sums)[count]) {
+QUERN_DEVICE void pin(Sums (&sums)[count]) {
     QUERN_UNROLL
-    for (int i = 0; i < 4 * count; ++i) asm volatile("" : "+f"(sums[i / 4].at[i % 4])::"memory");
+    for (int i = 0; i < 8 * count; ++i) asm volatile("" : "+f"(sums[i / 8].at[i % 8])::"memory");
 }
 
 // clang-format off
-#define QUERN_TILE(i) "+f"(sums[i].at[0]), "+f"(sums[i].at[1]), "+f"(sums[i].at[2]), "+f"(sums[i].at[3])
-#define QUERN_8_TILES(i) QUERN_TILE(i), QUERN_TILE(i + 1), QUERN_TILE(i + 2), QUERN_TILE(i + 3), \
-                         QUERN_TILE(i + 4), QUERN_TILE(i + 5), QUERN_TILE(i + 6), QUERN_TILE(i + 7)
+#define QUERN_TILE(i) "+f"(sums[i].at[0]), "+f"(sums[i].at[1]), "+f"(sums[i].at[2]), "+f"(sums[i].at[3]), \
+                      "+f"(sums[i].at[4]), "+f"(sums[i].at[5]), "+f"(sums[i].at[6]), "+f"(sums[i].at[7])
+#define QUERN_4_TILES(i) QUERN_TILE(i), QUERN_TILE(i + 1), QUERN_TILE(i + 2), QUERN_TILE(i + 3)
 #define QUERN_FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
                        "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define QUERN_NEXT_32 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
                       "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define QUERN_LEFT "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3])
 
-/// 64 x 64 x 16 in f16, with both operands stored as [row or column][depth]. Each warp gets 16 rows as 8 tiles.
+/// 64 x 64 x 16 in f16, with both operands stored as [row or column][depth]. Each warp gets 16 rows.
 template <bool accumulate>
-QUERN_DEVICE void multiply_shared_f16(Tile* sums, uint64_t left, uint64_t right) {
+QUERN_DEVICE void multiply_shared_f16(Sums* sums, uint64_t left, uint64_t right) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" QUERN_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;"
-                 : QUERN_8_TILES(0) : "l"(left), "l"(right), "n"(accumulate ? 1 : 0));
+                 : QUERN_4_TILES(0) : "l"(left), "l"(right), "n"(accumulate ? 1 : 0));
 }
 
 /// Adds 64 x 128 x 16 in f16, with the left operand in registers and the right one stored as [depth][column].
-QUERN_DEVICE void multiply_transposed_f16(Tile* sums, const Words<4>& left, uint64_t right) {
+QUERN_DEVICE void multiply_transposed_f16(Sums* sums, const Words<4>& left, uint64_t right) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" QUERN_FIRST_32 ", " QUERN_NEXT_32
                  "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
-                 : QUERN_8_TILES(0), QUERN_8_TILES(8) : QUERN_LEFT, "l"(right));
+                 : QUERN_4_TILES(0), QUERN_4_TILES(4) : QUERN_LEFT, "l"(right));
 }
 
-/// Adds 64 x 128 x 16 in bf16, with the left operand in registers and the right one stored as [column][depth].
-QUERN_DEVICE void multiply_bf16(Tile* sums, const Words<4>& left, uint64_t right) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" QUERN_FIRST_32 ", " QUERN_NEXT_32
-                 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
-                 : QUERN_8_TILES(0), QUERN_8_TILES(8) : QUERN_LEFT, "l"(right));
-}
 // clang-format on
 
 #undef QUERN_TILE
-#undef QUERN_8_TILES
+#undef QUERN_4_TILES
 #undef QUERN_FIRST_32
 #undef QUERN_NEXT_32
 #undef QUERN_LEFT

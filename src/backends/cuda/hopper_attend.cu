@@ -63,9 +63,9 @@ struct HopperAttend {
     QUERN_DEVICE void consume(const QueryBlock& block, Shared& shared, int64_t first_query) const {
         const int own_query = 16 * (warp_index() - 4);
         const uint64_t queries = hopper::describe(shared.queries[own_query / 64]);
-        RunningSoftmax softmax = block.softmax(attention, own_query);
-        Tile outputs[head_size / 8] = {};
-        Tile scores[8] = {};
+        auto softmax = block.softmax<hopper::Unit>(attention, own_query);
+        hopper::Sums outputs[head_size / 16] = {};
+        hopper::Sums scores[4] = {};
         int turn = 0;
         for (int tile = block.first_tile; tile <= block.last_tile; tile += attention.splits, turn += 2) {
             const int slot = turn % ring_size;
@@ -86,7 +86,7 @@ struct HopperAttend {
             softmax.advance(attention, tile * page_tokens, block.at_edge(attention, tile), scores, outputs);
             Words<4> weights[4];
             QUERN_UNROLL
-            for (int k = 0; k < 4; ++k) weights[k] = as_left_f16(&scores[2 * k]);
+            for (int k = 0; k < 4; ++k) weights[k] = hopper::Unit::as_left<Half::f16>(scores[k]);
 
             const uint64_t values = hopper::describe(shared.ring[slot + 1], slab_runs * sizeof(Words<4>));
             shared.filled[slot + 1].await(turn / ring_size);
@@ -96,7 +96,7 @@ struct HopperAttend {
             for (int k = 0; k < 4; ++k) {
                 QUERN_UNROLL
                 for (int j = 0; j < head_size / 128; ++j) {
-                    hopper::multiply_transposed_f16(&outputs[16 * j], weights[k],
+                    hopper::multiply_transposed_f16(&outputs[8 * j], weights[k],
                                                     values + 2 * j * slab_runs + k * 16 * 8);
                 }
             }
@@ -105,8 +105,7 @@ struct HopperAttend {
             hopper::pin(outputs);
             if (lane_index() == 0) shared.drained[slot + 1].arrive();
         }
-        QUERN_UNROLL
-        for (float& sum : softmax.sums) sum = sum_lanes<4>(sum);
+        softmax.finish();
         softmax.store(attention, first_query + own_query, block.count - own_query, block_y(), 0, outputs);
     }
 
@@ -145,7 +144,7 @@ struct HopperAttend {
 }  // namespace kernels
 
 Launch hopper_attend(const Attention& attention) {
-    const int blocks = most_query_blocks(attention, hopper_attention_queries);
+    const int blocks = attention.most_query_blocks(hopper_attention_queries);
     const auto launch_as = [&]<class Kernel>(const Kernel& kernel) {
         return launch("hopper_attend", kernel, {attention.cache.heads, attention.splits, blocks}, Kernel::most_threads,
                       sizeof(typename Kernel::Shared));

@@ -6,10 +6,13 @@
 #include <type_traits>
 
 #include "backends/cuda/queue.h"
+#include "backends/gpu/kernel_traits.h"
 #include "backends/gpu/words.h"
 
 #define QUERN_DEVICE __device__ __forceinline__
 #define QUERN_OUTLINED QUERN_DEVICE
+#define QUERN_NEVER_INLINE __device__ __noinline__
+#define QUERN_UNITS Mma<Nvidia>, Software<32>
 #define QUERN_PRAGMA(text) _Pragma(#text)
 #define QUERN_UNROLL QUERN_PRAGMA(unroll)
 #define QUERN_UNROLL_BY(count) QUERN_PRAGMA(unroll count)
@@ -41,6 +44,8 @@ template <class T> QUERN_DEVICE T shuffle_xor(T value, int mask) { return __shfl
 QUERN_DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
 QUERN_DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
 QUERN_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t order) { return __byte_perm(a, b, order); }
+QUERN_DEVICE int dot_bytes(uint32_t a, uint32_t b, int sum) { return __dp4a(static_cast<int>(a), static_cast<int>(b), sum); }
+QUERN_DEVICE void end_scheduling_group() {}
 QUERN_DEVICE float rsqrt_fast(float x) { return rsqrtf(x); }
 QUERN_DEVICE float divide_fast(float a, float b) { return __fdividef(a, b); }
 QUERN_DEVICE void sine_cosine(float angle, float& sine, float& cosine) { sincosf(angle, &sine, &cosine); }
@@ -145,39 +150,44 @@ QUERN_DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
 }
 
-QUERN_DEVICE Words<4> load_tiles(const uint16_t* row) {
-    Words<4> tiles;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(tiles.at[0]), "=r"(tiles.at[1]), "=r"(tiles.at[2]), "=r"(tiles.at[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-    return tiles;
-}
+/// What units/mma.h is made of.
+struct Nvidia {
+    /// Four 8 x 8 tiles from shared memory; lane l names row l % 8 of tile l / 8.
+    QUERN_DEVICE static Words<4> load_tiles(const uint16_t* row) {
+        Words<4> tiles;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(tiles.at[0]), "=r"(tiles.at[1]), "=r"(tiles.at[2]), "=r"(tiles.at[3])
+                     : "r"(shared_address(row))
+                     : "memory");
+        return tiles;
+    }
 
-QUERN_DEVICE Words<4> load_tiles_transposed(const uint16_t* row) {
-    Words<4> tiles;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(tiles.at[0]), "=r"(tiles.at[1]), "=r"(tiles.at[2]), "=r"(tiles.at[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-    return tiles;
-}
+    QUERN_DEVICE static Words<4> load_tiles_transposed(const uint16_t* row) {
+        Words<4> tiles;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(tiles.at[0]), "=r"(tiles.at[1]), "=r"(tiles.at[2]), "=r"(tiles.at[3])
+                     : "r"(shared_address(row))
+                     : "memory");
+        return tiles;
+    }
 
-#define QUERN_MMA(type)                                                          \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                   \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
-        : "+f"(sums.at[0]), "+f"(sums.at[1]), "+f"(sums.at[2]), "+f"(sums.at[3]) \
+#define QUERN_MMA(type)                                                        \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
         : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right_low), "r"(right_high))
 
-QUERN_DEVICE void mma_bf16(Tile& sums, const Words<4>& left, uint32_t right_low, uint32_t right_high) {
-    QUERN_MMA("bf16");
-}
-
-QUERN_DEVICE void mma_f16(Tile& sums, const Words<4>& left, uint32_t right_low, uint32_t right_high) {
-    QUERN_MMA("f16");
-}
+    template <Half format>
+    QUERN_DEVICE static void mma(float* sums, const Words<4>& left, uint32_t right_low, uint32_t right_high) {
+        if constexpr (format == Half::f16) {
+            QUERN_MMA("f16");
+        } else {
+            QUERN_MMA("bf16");
+        }
+    }
 
 #undef QUERN_MMA
+};
 
 QUERN_DEVICE void await_dependencies() {
 #if __CUDA_ARCH__ >= 900
@@ -190,21 +200,6 @@ QUERN_DEVICE void admit_next_kernel() {
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
-
-template <class Kernel>
-constexpr int most_threads_of() {
-    if constexpr (requires { Kernel::most_threads; }) return Kernel::most_threads;
-    return 256;
-}
-
-template <class Kernel>
-constexpr int least_blocks_of() {
-    if constexpr (requires { Kernel::least_blocks; }) return Kernel::least_blocks;
-    return 1;
-}
-
-template <class Kernel>
-concept StartsEarly = Kernel::starts_early;
 
 template <class Kernel, int most_threads, int least_blocks>
 __global__ void __launch_bounds__(most_threads, least_blocks) entry(const __grid_constant__ Kernel kernel) {

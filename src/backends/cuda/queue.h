@@ -7,7 +7,11 @@
 #include "backends/gpu/launch.h"
 #include "base/error.h"
 
+#define QUERN_API(name) cuda##name
+
 namespace quern::gpu {
+
+inline constexpr const char* platform_name = "CUDA";
 
 struct Queue {
     cudaStream_t stream = nullptr;
@@ -18,6 +22,12 @@ struct Queue {
 inline void check(cudaError_t status, const char* action) {
     if (status != cudaSuccess) throw Error(std::string("CUDA failed in ") + action + ": " + cudaGetErrorString(status));
 }
+
+// clang-format off
+inline cudaError_t allocate_pinned(void** block, size_t bytes) { return cudaMallocHost(block, bytes); }
+inline cudaError_t free_pinned(void* block) { return cudaFreeHost(block); }
+inline cudaError_t instantiate_graph(cudaGraphExec_t* executable, cudaGraph_t graph) { return cudaGraphInstantiate(executable, graph); }
+// clang-format on
 
 /// `function` takes one parameter, at `argument`.
 void start_kernel(Queue& queue, const char* name, const void* function, const void* argument, Grid grid, int threads,

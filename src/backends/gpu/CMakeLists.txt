@@ -1,7 +1,42 @@
 # The host's side is compiled once. Each platform compiles the kernels itself.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_library(quern_gpu OBJECT ${sources})
-target_link_libraries(quern_gpu PUBLIC quern_base)
+add_library(quern_gpu STATIC ${sources})
+target_link_libraries(quern_gpu PUBLIC quern_device)
 
 file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cpp)
 set(QUERN_GPU_KERNELS ${kernels} PARENT_SCOPE)
+file(GLOB kernels CONFIGURE_DEPENDS kernels/panels/*.cpp)
+set(QUERN_PANEL_KERNELS ${kernels} PARENT_SCOPE)
+
+# quern_foreign_plugin(NAME COMPILER path FLAGS ... COMPILE_FLAGS ... LINK_FLAGS ...): libquern-NAME.so, from the shared
+# kernels and the current folder's runtime.cpp. CMake takes one C++ compiler for a project, so these have their own rules.
+function(quern_foreign_plugin name)
+    cmake_parse_arguments(PARSE_ARGV 1 own "" COMPILER "FLAGS;COMPILE_FLAGS;LINK_FLAGS")
+    set(compiler ${own_COMPILER} -std=c++20 -fPIC -fvisibility=hidden ${own_FLAGS})
+    set(objects)
+    foreach(source ${CMAKE_CURRENT_SOURCE_DIR}/runtime.cpp ${QUERN_GPU_KERNELS})
+        cmake_path(GET source STEM stem)
+        set(object ${CMAKE_CURRENT_BINARY_DIR}/${stem}.o)
+        add_custom_command(
+            OUTPUT ${object}
+            COMMAND ${compiler} ${own_COMPILE_FLAGS} ${QUERN_WARNINGS} -Wno-unknown-warning-option
+                    -Wno-missing-designated-field-initializers -I${PROJECT_SOURCE_DIR}/src
+                    -idirafter $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>
+                    "-DQUERN_GPU_PLATFORM=\"backends/${name}/platform.h\"" -MMD -MF ${object}.d -c ${source} -o ${object}
+            DEPENDS ${source}
+            DEPFILE ${object}.d
+            COMMENT "Building ${name} object ${stem}.o"
+            VERBATIM)
+        list(APPEND objects ${object})
+    endforeach()
+
+    set(plugin ${PROJECT_BINARY_DIR}/libquern-${name}.so)
+    add_custom_command(
+        OUTPUT ${plugin}
+        COMMAND ${compiler} -shared ${objects} $<TARGET_FILE:quern_gpu> $<TARGET_FILE:quern_device>
+                $<TARGET_FILE:quern_base> $<TARGET_FILE:fmt::fmt> ${own_LINK_FLAGS} -Wl,--exclude-libs,ALL -o ${plugin}
+        DEPENDS ${objects} quern_gpu quern_device quern_base
+        COMMENT "Linking libquern-${name}.so"
+        VERBATIM)
+    add_custom_target(quern-${name} ALL DEPENDS ${plugin})
+endfunction()

@@ -1,10 +1,11 @@
 #include <map>
-#include <optional>
-#include <string_view>
 
 #include "backends/gpu/recorder.h"
 #include "backends/gpu/transfers.h"
 #include "base/fail.h"
+#include "base/parallel.h"
+#include "device/host_tiles.h"
+#include "device/trace.h"
 
 namespace quern::gpu {
 namespace {
@@ -14,9 +15,9 @@ using Memory = Runtime::Memory;
 class GpuDevice final : public Device {
 public:
     explicit GpuDevice(std::unique_ptr<Runtime> runtime)
-        : runtime_(std::move(runtime)),
-          transfers_(*runtime_),
-          unpacked_(runtime_->allocate(Transfers::buffer_bytes, Memory::device)) {}
+        : runtime_(std::move(runtime)), transfers_(*runtime_), weights_(runtime_->weights()) {
+        if (weights_.uses_panels()) unpacked_ = runtime_->allocate(Transfers::buffer_bytes, Memory::device);
+    }
 
     ~GpuDevice() override {
         try {
@@ -28,7 +29,9 @@ public:
     DeviceInfo info() const override { return runtime_->info(); }
 
     uint64_t matrix_bytes(const Matrix& matrix) const override {
-        return PackedMatrix{nullptr, matrix.type, matrix.rows, matrix.columns}.bytes();
+        if (!weights_.uses_panels())
+            return host_tiles::PackedMatrix{nullptr, matrix.type, matrix.rows, matrix.columns}.bytes();
+        return round_up(matrix.rows, tile_rows) * stored_bytes(matrix.type, round_up(matrix.columns, panel_columns));
     }
 
     uint64_t activation_bytes(const BatchShape& shape, ActivationRole role, int32_t width) const override {
@@ -58,18 +61,17 @@ public:
 
     void load_matrix(const Matrix& matrix, std::span<const std::byte> stored) override {
         const uint64_t row_bytes = stored_bytes(matrix.type, matrix.columns);
+        constexpr int32_t together = host_tiles::tile_rows;
         const auto rows_at_once =
-            static_cast<int32_t>(std::min<uint64_t>(Transfers::buffer_bytes / row_bytes / tile_rows, 32768)) *
-            tile_rows;
+            static_cast<int32_t>(std::min<uint64_t>(Transfers::buffer_bytes / row_bytes / together, 16384)) * together;
         if (stored.size() != row_bytes * matrix.rows || rows_at_once == 0) {
             fail("a {} by {} matrix cannot be loaded from {} bytes", matrix.rows, matrix.columns, stored.size());
         }
-        PackedMatrix part{place(matrix.data, matrix_bytes(matrix)), matrix.type, 0, matrix.columns};
+        std::byte* destination = place(matrix.data, matrix_bytes(matrix));
         for (int32_t first = 0; first < matrix.rows; first += rows_at_once) {
-            part.rows = std::min(rows_at_once, matrix.rows - first);
-            transfers_.write(unpacked_.get(), stored.subspan(first * row_bytes, part.rows * row_bytes));
-            runtime_->start(repack(unpacked_.get(), part));
-            part.data += part.bytes();
+            const Matrix part{{}, matrix.type, std::min(rows_at_once, matrix.rows - first), matrix.columns};
+            load_rows(destination, part, stored.subspan(first * row_bytes, part.rows * row_bytes));
+            destination += matrix_bytes(part);
         }
     }
 
@@ -82,7 +84,8 @@ public:
     }
 
     void copy(Address destination, Address source, uint64_t bytes) override {
-        runtime_->copy(place(destination, bytes), place(source, bytes), bytes);
+        if (bytes > 0)
+            runtime_->copy(place(destination, bytes), place(source, bytes), bytes, Runtime::Direction::within_device);
     }
 
     Segment record(const SegmentSpec& spec) override {
@@ -102,7 +105,7 @@ public:
 
     void run(Segment segment) override {
         const Recorded& recorded = segments_.at(segment);
-        if (trace_) {
+        if (trace_.running()) {
             run_traced(recorded.launches);
         } else if (recorded.replay) {
             recorded.replay();
@@ -116,17 +119,10 @@ public:
         segments_.erase(segment);
     }
 
-    Fence fence() override { return {}; }
-    void wait(Fence /*fence*/) override { transfers_.finish(); }
-
-    void start_trace() override { trace_.emplace(); }
-
-    std::vector<KernelTrace> finish_trace() override {
-        std::vector<KernelTrace> kernels;
-        for (const auto& [name, totals] : trace_.value()) name.copy(kernels.emplace_back(totals).name, name.size());
-        trace_.reset();
-        return kernels;
-    }
+    Fence fence() override { return transfers_.fence(); }
+    void wait(Fence fence) override { transfers_.wait(fence); }
+    void start_trace() override { trace_.start(); }
+    std::vector<KernelTrace> finish_trace() override { return trace_.finish(); }
 
 private:
     struct Allocation {
@@ -148,24 +144,34 @@ private:
         return allocation.memory.get() + address.offset;
     }
 
+    void load_rows(std::byte* destination, const Matrix& part, std::span<const std::byte> stored) {
+        if (weights_.uses_panels()) {
+            transfers_.write(unpacked_.get(), stored);
+            return runtime_->start(weights_.repack(unpacked_.get(), {destination, part.type, part.rows, part.columns}));
+        }
+        const host_tiles::PackedMatrix tiled{nullptr, part.type, part.rows, part.columns};
+        transfers_.write(destination, tiled.bytes(), [&](std::byte* pinned) {
+            parallel_for(tiled.tiles(), 0, [&](int64_t tile) {
+                pack_tile(tiled, static_cast<int32_t>(tile), stored, pinned + tile * tiled.tile_bytes());
+            });
+        });
+    }
+
     void run_traced(std::span<const Launch> launches) {
         const std::vector<double> seconds = runtime_->time(launches);
         for (size_t i = 0; i < launches.size(); ++i) {
-            KernelTrace& totals = (*trace_)[launches[i].name];
-            totals.launches += 1;
-            totals.seconds += seconds[i];
-            totals.bytes += launches[i].bytes;
-            totals.flops += launches[i].flops;
+            trace_.add(launches[i].name, seconds[i], launches[i].bytes, launches[i].flops);
         }
     }
 
     std::unique_ptr<Runtime> runtime_;
     Transfers transfers_;
+    WeightKernels weights_;
     std::shared_ptr<std::byte> unpacked_;  ///< GGUF's blocks, on their way to panels
     std::map<Buffer, Allocation> buffers_;
     std::map<Segment, Recorded> segments_;
     uint32_t last_handle_ = 0;
-    std::optional<std::map<std::string_view, KernelTrace>> trace_;
+    Trace trace_;
 };
 
 }  // namespace

@@ -6,16 +6,9 @@
 #include "device/operations.h"
 #include "device/sampling.h"
 
-/// The shared kernels, as the host sees them. Each function is defined in kernels/, which every platform compiles.
+/// The kernels, as the host sees them. Each function is defined in kernels/, which CUDA, HIP and SYCL compile, and
+/// again for Vulkan's shaders.
 namespace quern::gpu {
-
-// Weights.
-
-/// Repacks `destination.rows` rows of GGUF blocks.
-Launch repack(const std::byte* stored, const PackedMatrix& destination);
-Launch embed(const Batch& batch, const PackedMatrix& table, float* residual);
-/// Into row-major bf16.
-Launch expand(const PackedMatrix& matrix, uint16_t* expanded);
 
 // Narrow products.
 
@@ -38,7 +31,62 @@ struct Matvec {
     InputRows next;
 };
 
-Launch matvec(const Matvec& product, const DeviceTraits& traits);
+constexpr const char* name_of(Matvec::Ending ending) {
+    return ending == Matvec::Ending::store ? "matvec" : ending == Matvec::Ending::add ? "matvec_add" : "matvec_swiglu";
+}
+
+/// The matrices of a product in the order of its blocks, and where each one's channels go.
+struct MatvecOrder {
+    PackedMatrix matrices[op::max_joined_matrices];
+    int32_t first_channels[op::max_joined_matrices] = {};
+    int32_t tiles = 0;
+    double bytes = 0;
+
+    /// The last matrices go first: they are the small ones, which may be f32 and would otherwise finish long after the
+    /// rest.
+    explicit MatvecOrder(const Matvec& product) {
+        for (int32_t i = 0, channels = 0; i < product.count; channels += product.matrices[i++].rows) {
+            const int32_t place = product.ending == Matvec::Ending::swiglu ? i : product.count - 1 - i;
+            matrices[place] = product.matrices[i];
+            first_channels[place] = channels;
+            tiles += product.matrices[i].tiles();
+            bytes += static_cast<double>(product.matrices[i].bytes());
+        }
+    }
+};
+
+// Weights.
+
+struct Embed {
+    Batch batch;
+    PackedMatrix table;
+    float* residual = nullptr;
+    const int32_t* drafts = nullptr;
+};
+
+/// The kernels that know how weights are laid out.
+struct WeightKernels {
+    /// Into panels, from `destination.rows` rows of GGUF blocks. Null for host tiles, which the host packs.
+    Launch (*repack)(const std::byte* stored, const PackedMatrix& destination);
+    Launch (*embed)(const Embed& embed);
+    /// Into row-major values of the format that `gemm` takes.
+    Launch (*expand)(const PackedMatrix& matrix, uint16_t* expanded);
+    Launch (*matvec)(const Matvec& product, const DeviceTraits& traits);
+
+    bool uses_panels() const { return repack != nullptr; }
+};
+
+WeightKernels host_tile_kernels();
+/// Only where there is NVIDIA's matrix unit.
+WeightKernels panel_kernels();
+
+/// The threads among which a product of host tiles shares out each tile's columns. They depend on the matrices alone,
+/// so a row's sum is the same in any batch. Where tiles are few, more threads keep enough loads in flight.
+inline int32_t matvec_threads(int32_t tiles, int32_t columns, const DeviceTraits& traits) {
+    const bool roomy = traits.options[KernelFamily::narrow_products].tile_shape == 1;
+    const int32_t least = columns <= 512 ? 64 : roomy ? 256 : 128;
+    return tiles < 4 * traits.multiprocessors && columns > 2048 ? 2 * least : least;
+}
 
 // Wide products.
 
@@ -52,10 +100,14 @@ struct Gemm {
     int32_t depth = 0;
     int32_t output_stride = 0;
 
+    /// Vulkan multiplies f16 where the others have bf16, and needs these to keep the range. Each row is multiplied by
+    /// its own.
+    const float* row_scales = nullptr;
+
     constexpr double flops() const { return 2.0 * rows * channels * depth; }
 };
 
-Launch gemm(const Gemm& product);
+Launch gemm(const Gemm& product, const DeviceTraits& traits);
 
 // Rows.
 
@@ -65,6 +117,22 @@ Launch add_and_norm(const Batch& batch, float* residual, const OutputRows& adden
 /// The rows hold the gate's products and then the up matrix's.
 Launch swiglu(const Batch& batch, const OutputRows& products, const InputRows& output);
 Launch head_norm(const Batch& batch, const float* residual, const Norm& norm, float* hidden, const InputRows& output);
+
+struct JoinHidden {
+    Batch batch;
+    const float* embedded = nullptr;
+    const float* residual = nullptr;
+    const float* carried = nullptr;
+    int64_t slot_floats = 0;
+    Norm embedded_norm;
+    Norm final_norm;
+    Norm hidden_norm;
+    InputRows output;
+};
+
+Launch join_hidden(const JoinHidden& join);
+Launch carry(const Batch& batch, const float* residual, int32_t width, float* carried, int64_t slot_floats);
+Launch clear(const Batch& batch, float* plain, int32_t width);
 /// Copies in either direction between plain rows and whichever of the two operands is present.
 Launch convert(const Batch& batch, float* plain, const InputRows& input, const OutputRows& output, bool packing);
 
@@ -93,6 +161,7 @@ struct Attention {
     float scale = 0;
     float soft_cap = 0;
     int32_t window = 0;
+    bool sees_whole_span = false;
 
     /// Key tile t belongs to split t % splits.
     int32_t splits = 1;
@@ -105,6 +174,13 @@ struct Attention {
     constexpr int32_t query_index(int32_t kv_head, int32_t row) const {
         return (kv_head * batch.shape.rows + row) * group;
     }
+    constexpr int32_t last_visible(const BatchSpan& span, int32_t token) const {
+        return sees_whole_span ? span.past + span.rows - 1 : token;
+    }
+    /// The most blocks that the batch's queries of one KV head can make.
+    constexpr int32_t most_query_blocks(int32_t size) const {
+        return (batch.shape.rows * group - batch.shape.spans) / size + batch.shape.spans;
+    }
     constexpr int32_t first_visible(int32_t token) const {
         return window > 0 && token >= window ? token - window + 1 : 0;
     }
@@ -113,7 +189,7 @@ struct Attention {
 /// Norms, RoPE and rotation; stores keys and values in the cache, and queries in the workspace.
 Launch prepare_attention(const Attention& attention);
 inline constexpr int32_t wide_attention_queries = 64;
-Launch attend(const Attention& attention);
+Launch attend(const Attention& attention, const DeviceTraits& traits);
 /// Joins the splits and applies sinks, the inverse rotation and the gate.
 Launch finish_attention(const Attention& attention);
 
@@ -133,8 +209,10 @@ struct DeltaNet {
     Norm norm;
     std::byte* states = nullptr;
     uint64_t slot_stride = 0;
+    bool replays = false;
+    bool independent = false;  ///< see Launch
 
-    // The chunked form's workspace, in bf16 but for `decays`.
+    // The chunked form's workspace, in 16-bit floats but for `decays`.
     uint16_t* heads = nullptr;   ///< [chunk][q, k and v heads][token][channel]; outputs replace the values
     uint16_t* mixers = nullptr;  ///< [chunk][value head][solver, reader][token][token]
     float* decays = nullptr;     ///< [chunk][value head][token]: log decay since the chunk's start
@@ -143,11 +221,15 @@ struct DeltaNet {
     constexpr int32_t most_chunks() const { return (batch.shape.rows - 1) / delta_chunk + batch.shape.spans; }
 };
 
-/// Token by token, for narrow batches.
+/// Token by token: for narrow batches, and for wide ones where the chunked form has no matrix unit to run on.
 Launch delta_recurrence(const DeltaNet& delta_net);
+/// DPAS has only 16 lanes, whose registers cannot hold a chunk's sums.
+constexpr bool runs_delta_chunks(MatrixUnit unit) {
+    return unit != MatrixUnit::none && unit != MatrixUnit::dpas;
+}
 // The chunked form, in order.
 Launch delta_convolve(const DeltaNet& delta_net);
-Launch delta_solve(const DeltaNet& delta_net);
+Launch delta_solve(const DeltaNet& delta_net, const DeviceTraits& traits);
 Launch delta_scan(const DeltaNet& delta_net, const DeviceTraits& traits);
 Launch delta_gate(const DeltaNet& delta_net);
 

@@ -12,7 +12,8 @@ namespace quern::gpu {
 
 inline constexpr int32_t warp_lanes = 32;
 
-/// Weights are stored in panels of 16 rows by 256 columns: see kernels/panel.h. A tile is the panels of 16 rows.
+/// Weights are stored either as on the host (device/host_tiles.h), or in panels of 16 rows by 256 columns
+/// (kernels/panels/panel.h). Either way a narrow product gives each block a tile of 16 rows.
 inline constexpr int32_t tile_rows = 16;
 inline constexpr int32_t panel_columns = 256;
 
@@ -28,7 +29,8 @@ struct PackedMatrix {
 
     constexpr int32_t tiles() const { return ceil_div(rows, tile_rows); }
     constexpr int32_t panels() const { return ceil_div(columns, panel_columns); }
-    constexpr uint64_t bytes() const { return uint64_t{1} * tiles() * panels() * panel_bytes(type); }
+    /// Without padding.
+    constexpr uint64_t bytes() const { return rows * stored_bytes(type, columns); }
 };
 
 struct Batch {
@@ -46,28 +48,40 @@ constexpr bool is_narrow(const BatchShape& shape) {
     return shape.rows <= max_generated_rows;
 }
 
-/// The input of a matrix product, in bf16. Wide, it is row-major. Narrow, each group of 8 rows is in the order in which
-/// lanes read it, and sums of squares follow the values.
+/// 32 activations as 8-bit integers. Each half has its own scale, so that an outlier coarsens only 15 neighbours.
+struct alignas(16) QuantisedRun {
+    uint32_t codes[8];
+    float scales[2];
+    float totals[2];  ///< each half's sum, as its codes give it
+};
+
+/// The input of a matrix product, in bf16 and row-major. Narrow ones differ by the weights that they meet. For panels,
+/// each group of 8 rows is in the order in which lanes read it. For host tiles, they are there in integers too.
 ///
 /// A narrow norm is left half done, so that the product before it needs no second pass: the values are only weighted,
 /// and the product after it divides by the root mean square, which it gets from one sum for every 16 columns.
 struct InputRows {
     uint16_t* values = nullptr;
     int32_t width = 0;
-    bool narrow = false;
-    float* squares = nullptr;  ///< [rows][width / 16], if the norm is half done
+    bool in_lane_order = false;
+    QuantisedRun* runs = nullptr;  ///< [rows][width / 32]
+    float* squares = nullptr;      ///< [rows][width / 16], if the norm is half done
     float epsilon = 0;
 
     /// Runs of 8 columns that start at a multiple of 8 are contiguous.
     constexpr int64_t offset(int32_t row, int32_t column) const {
-        if (!narrow) return int64_t{row} * width + column;
+        if (!in_lane_order) return int64_t{row} * width + column;
         const int32_t panel = row / 8 * ceil_div(width, panel_columns) + column / panel_columns;
         return ((panel * 8 + column % 64 / 8) * warp_lanes + row % 8 * 4 + column % panel_columns / 64) * 8 +
                column % 8;
     }
 
-    static constexpr uint64_t narrow_value_bytes(int32_t rows, int32_t width) {
+    // Narrow rows are their values, then their runs, and then their squares.
+    static constexpr uint64_t runs_at(int32_t rows, int32_t width) {
         return uint64_t{2} * round_up(rows, 8) * round_up(width, panel_columns);
+    }
+    static constexpr uint64_t squares_at(int32_t rows, int32_t width) {
+        return runs_at(rows, width) + sizeof(QuantisedRun) * rows * (width / 32);
     }
 };
 

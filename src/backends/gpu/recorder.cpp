@@ -14,6 +14,7 @@ public:
         : recording(resolve(spec.workspace)),
           runtime_(runtime),
           traits_(runtime.traits()),
+          weights_(runtime.weights()),
           resolve_(resolve),
           batch_{at<BatchCounts>(spec.tables.counts),
                  at<BatchSpan>(spec.tables.spans),
@@ -25,7 +26,9 @@ public:
           narrow_(is_narrow(spec.shape)),
           rows_(spec.shape.rows) {}
 
-    void add(const op::Embed& op) { recording.add(embed(batch_, packed(op.table), at<float>(op.residual))); }
+    void add(const op::Embed& op) {
+        recording.add(weights_.embed({batch_, packed(op.table), at<float>(op.residual), at<int32_t>(op.drafts)}));
+    }
 
     void add(const op::Norm& op) {
         recording.add(add_and_norm(batch_, at<float>(op.residual), {}, norm(op.norm), produced(op.output)));
@@ -40,7 +43,7 @@ public:
         Matvec product = narrow_product(Matvec::Ending::store, consumed(op.input), matrices);
         product.output = reinterpret_cast<float*>(output.values);
         product.output_stride = output.stride;
-        recording.add(matvec(product, traits_));
+        recording.add(weights_.matvec(product, traits_));
     }
 
     void add(const op::GateUp& op) {
@@ -49,7 +52,7 @@ public:
             return runtime_.record_product(recording, {batch_, consumed(op.input), matrices, {}, produced(op.output)});
         Matvec product = narrow_product(Matvec::Ending::swiglu, consumed(op.input), matrices);
         product.next = produced(op.output);
-        recording.add(matvec(product, traits_));
+        recording.add(weights_.matvec(product, traits_));
     }
 
     void add(const op::ProjectAdd& op) {
@@ -69,7 +72,7 @@ public:
             product.next_weight = at<float>(op.next_norm.weight);
             product.next = consumed(op.normed);
         }
-        recording.add(matvec(product, traits_));
+        recording.add(weights_.matvec(product, traits_));
     }
 
     void add(const op::Attention& op) {
@@ -94,11 +97,13 @@ public:
                             .gated = op.gated,
                             .scale = op.scale,
                             .soft_cap = op.soft_cap,
-                            .window = op.window};
+                            .window = op.window,
+                            .sees_whole_span = op.sees_whole_span};
+        if (op.heads == 0) return recording.add(prepare_attention(attention));
         const uint64_t queries = uint64_t{1} * rows_ * op.heads;
         uint64_t partials = 0;
         if (narrow_) {
-            attention.splits = std::max(1, 2 * traits_.multiprocessors / cache.heads);
+            attention.splits = std::max(1, traits_.attention_blocks * traits_.multiprocessors / cache.heads);
             partials = queries * attention.splits;
         } else {
             // This bound grows with the rows, though the number of splits shrinks.
@@ -106,11 +111,16 @@ public:
             attention.splits = static_cast<int32_t>(std::clamp<uint64_t>(filling / queries, 1, most_wide_splits));
             partials = std::max(queries, std::min(filling, queries * most_wide_splits));
         }
-        attention.queries = recording.take<uint16_t>(queries * cache.head_size);
+        // A kernel may read the whole of the last block.
+        attention.queries = recording.take<uint16_t>((queries + wide_attention_queries) * cache.head_size);
         attention.partials = recording.take<float>(partials * cache.head_size);
         attention.weights = recording.take<float>(partials * 2);
         recording.add(prepare_attention(attention));
-        recording.add(narrow_ ? attend(attention) : runtime_.attend_wide(attention));
+        if (narrow_) {
+            recording.add(attend(attention, traits_));
+        } else {
+            runtime_.record_attend_wide(recording, attention);
+        }
         recording.add(finish_attention(attention));
     }
 
@@ -125,22 +135,29 @@ public:
                            .decay_bias = at<float>(op.decay_bias),
                            .norm = norm(op.norm),
                            .states = at<std::byte>(op.states),
-                           .slot_stride = op.slot_stride};
-        if (narrow_) return recording.add(delta_recurrence(delta_net));
+                           .slot_stride = op.slot_stride,
+                           .replays = !op.output.data};
+        // Replays follow each other only as those of different layers.
+        delta_net.independent = delta_net.replays && last_replay_ == recording.launches.size();
+        if (delta_net.replays) last_replay_ = recording.launches.size() + 1;
+        if (narrow_ || !runs_delta_chunks(traits_.unit_for(KernelFamily::delta_net))) {
+            return recording.add(delta_recurrence(delta_net));
+        }
         const uint64_t tokens = uint64_t{delta_chunk} * delta_net.most_chunks();
         delta_net.heads = recording.take<uint16_t>(tokens * delta_net.conv_heads() * delta_head_size);
         delta_net.mixers = recording.take<uint16_t>(tokens * op.value_heads * 2 * delta_chunk);
         delta_net.decays = recording.take<float>(tokens * op.value_heads);
         recording.add(delta_convolve(delta_net));
-        recording.add(delta_solve(delta_net));
+        recording.add(delta_solve(delta_net, traits_));
         recording.add(delta_scan(delta_net, traits_));
         recording.add(delta_gate(delta_net));
     }
 
     void add(const op::Head& op) {
         const int32_t outputs = batch_.shape.outputs;
-        const uint64_t bytes = InputRows::narrow_value_bytes(outputs, op.matrix.columns);
-        const InputRows hidden{recording.take<uint16_t>(bytes / 2), op.matrix.columns, true};
+        const int32_t width = op.matrix.columns;
+        const InputRows hidden =
+            narrow_rows(recording.take<std::byte>(InputRows::squares_at(outputs, width)), outputs, width);
         recording.add(head_norm(batch_, at<float>(op.residual), norm(op.norm), at<float>(op.hidden), hidden));
         if (!op.logits) return;
         Matvec product = narrow_product(Matvec::Ending::store, hidden, {packed(op.matrix)});
@@ -148,7 +165,7 @@ public:
         product.most_rows = outputs;
         product.output = at<float>(op.logits);
         product.output_stride = op.matrix.rows;
-        Launch launch = matvec(product, traits_);
+        Launch launch = weights_.matvec(product, traits_);
         launch.name = "matvec_head";
         recording.add(std::move(launch));
     }
@@ -167,6 +184,19 @@ public:
         recording.add(adjust_logits(sample));
         recording.add(draw_tokens(sample));
     }
+
+    void add(const op::JoinHidden& op) {
+        recording.add(join_hidden({batch_, at<float>(op.embedded), at<float>(op.residual), at<float>(op.carried),
+                                   static_cast<int64_t>(op.slot_stride / sizeof(float)), norm(op.embedded_norm),
+                                   norm(op.final_norm), norm(op.hidden_norm), produced(op.output)}));
+    }
+
+    void add(const op::Carry& op) {
+        recording.add(carry(batch_, at<float>(op.residual), op.width, at<float>(op.carried),
+                            static_cast<int64_t>(op.slot_stride / sizeof(float))));
+    }
+
+    void add(const op::Clear& op) { recording.add(clear(batch_, at<float>(op.plain), op.width)); }
 
     void add(const op::Pack& op) {
         const bool input = op.role == ActivationRole::input;
@@ -206,10 +236,19 @@ private:
         return {resolve_(activations.data), activations.width, OutputRows::stride_of(activations.width), narrow_};
     }
 
+    InputRows narrow_rows(std::byte* place, int32_t rows, int32_t width) const {
+        InputRows result{reinterpret_cast<uint16_t*>(place), width, weights_.uses_panels()};
+        if (place != nullptr && !weights_.uses_panels()) {
+            result.runs = reinterpret_cast<QuantisedRun*>(place + InputRows::runs_at(rows, width));
+        }
+        return result;
+    }
+
     InputRows consumed(const Activations& activations) const {
-        InputRows rows{at<uint16_t>(activations.data), activations.width, narrow_};
+        if (!narrow_) return {at<uint16_t>(activations.data), activations.width};
+        InputRows rows = narrow_rows(resolve_(activations.data), rows_, activations.width);
         if (const auto found = half_done_.find(key_of(activations)); found != half_done_.end()) {
-            rows.squares = at<float>(activations.data + InputRows::narrow_value_bytes(rows_, activations.width));
+            rows.squares = at<float>(activations.data + InputRows::squares_at(rows_, activations.width));
             rows.epsilon = found->second;
         }
         return rows;
@@ -230,12 +269,15 @@ private:
 
     Runtime& runtime_;
     DeviceTraits traits_;
+    WeightKernels weights_;
     const Resolver& resolve_;
     Batch batch_;
     bool narrow_;
     int32_t rows_;
     /// The epsilon of each of the activations that hold a half-done norm.
     std::map<Key, float> half_done_;
+    /// The number of launches up to and with the last replay of DeltaNet.
+    size_t last_replay_ = SIZE_MAX;
 };
 
 }  // namespace
@@ -252,7 +294,7 @@ Recording record_segment(Runtime& runtime, const SegmentSpec& spec, const Resolv
 uint64_t activation_bytes(int32_t rows, bool narrow, ActivationRole role, int32_t width) {
     if (role == ActivationRole::output) return uint64_t{narrow ? 4U : 2U} * rows * OutputRows::stride_of(width);
     if (!narrow) return uint64_t{2} * rows * width;
-    return InputRows::narrow_value_bytes(rows, width) + sizeof(float) * rows * ceil_div(width, tile_rows);
+    return InputRows::squares_at(rows, width) + sizeof(float) * rows * ceil_div(width, tile_rows);
 }
 
 }  // namespace quern::gpu

@@ -12,14 +12,15 @@ void finish_product(Recording& recording, const WideProduct& product, const Outp
     if (product.is_swiglu()) recording.add(swiglu(product.batch, sums, product.next));
 }
 
-void record_expanded_product(Recording& recording, const WideProduct& product,
+void record_expanded_product(Recording& recording, const WideProduct& product, const WeightKernels& kernels,
                              const std::function<Launch(const Gemm&)>& multiply) {
     const int32_t depth = product.input.width;
     const int32_t channels = round_up(product.channels(), tile_rows);
     auto* weights = recording.take<uint16_t>(uint64_t{1} * channels * depth);
     uint16_t* next = weights;
     for (const PackedMatrix& matrix : product.matrices) {
-        recording.add(expand(matrix, next));
+        recording.add(kernels.expand(matrix, next));
+        recording.launches.back().independent = &matrix != product.matrices.data();
         if (next != nullptr) next += int64_t{matrix.rows} * depth;
     }
     const OutputRows sums = product_sums(recording, product);

@@ -49,7 +49,7 @@ struct WideProduct {
 };
 
 /// Expands the matrices into the workspace and multiplies with the kernel that `multiply` gives.
-void record_expanded_product(Recording& recording, const WideProduct& product,
+void record_expanded_product(Recording& recording, const WideProduct& product, const WeightKernels& weights,
                              const std::function<Launch(const Gemm&)>& multiply);
 
 /// Where a product's sums go: its output, or else the workspace. Call finish_product once they are there.

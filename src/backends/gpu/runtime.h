@@ -9,11 +9,12 @@
 
 namespace quern::gpu {
 
-/// What differs between CUDA, SYCL and HIP on the host: one in-order queue, its memory, and any kernels that the
+/// What differs between the platforms on the host: one in-order queue, its memory, and any kernels that the
 /// platform has on top of the shared ones. Every failure is an Error.
 class Runtime {
 public:
     enum class Memory : uint8_t { device, pinned_host };
+    enum class Direction : uint8_t { to_device, to_host, within_device };
 
     Runtime() = default;
     Runtime(const Runtime&) = delete;
@@ -25,21 +26,25 @@ public:
 
     /// Aligned to address_alignment.
     virtual std::shared_ptr<std::byte> allocate(uint64_t bytes, Memory memory) = 0;
-    virtual void copy(void* destination, const void* source, uint64_t bytes) = 0;
+    /// The host's side of a copy is pinned.
+    virtual void copy(std::byte* destination, const std::byte* source, uint64_t bytes, Direction direction) = 0;
     virtual void start(const Launch& launch) = 0;
     /// Returns what waits for all that is queued now.
     virtual std::function<void()> mark() = 0;
     /// Returns what starts them all, at the least cost for each that the platform allows.
-    virtual std::function<void()> capture(std::span<const Launch> launches) = 0;
-    /// Runs them, and returns the seconds that each took.
-    virtual std::vector<double> time(std::span<const Launch> launches) = 0;
+    virtual std::function<void()> capture(std::span<const Launch> launches);
+    /// Runs them, and returns the seconds that each took. Unless a platform does better, the host's clock tells.
+    virtual std::vector<double> time(std::span<const Launch> launches);
 
+    virtual WeightKernels weights() const { return host_tile_kernels(); }
     virtual void record_product(Recording& recording, const WideProduct& product) {
-        record_expanded_product(recording, product, gemm);
+        record_expanded_product(recording, product, weights(), [&](const Gemm& own) { return gemm(own, traits()); });
     }
     /// Queries in a block of attend_wide.
     virtual int32_t wide_queries(const KvCache& /*cache*/) const { return wide_attention_queries; }
-    virtual Launch attend_wide(const Attention& attention) { return attend(attention); }
+    virtual void record_attend_wide(Recording& recording, const Attention& attention) {
+        recording.add(attend(attention, traits()));
+    }
 };
 
 std::unique_ptr<Device> make_device(std::unique_ptr<Runtime> runtime);

@@ -1,6 +1,7 @@
 #include "backends/gpu/transfers.h"
 
 #include <cstring>
+#include <utility>
 
 #include "base/parallel.h"
 #include "base/system.h"
@@ -24,12 +25,13 @@ Transfers::Transfers(Runtime& runtime) : runtime_(runtime) {
     for (Side& side : sides_) side.memory = runtime.allocate(buffer_bytes, Runtime::Memory::pinned_host);
 }
 
-std::span<std::byte> Transfers::reserve(uint64_t most_bytes) {
-    if (sides_[current_].used == buffer_bytes) {
+std::span<std::byte> Transfers::reserve(uint64_t least_bytes, uint64_t most_bytes) {
+    if (sides_[current_].used + least_bytes > buffer_bytes) {
         sides_[current_].await_copies = runtime_.mark();
         current_ = 1 - current_;
-        if (sides_[current_].await_copies) sides_[current_].await_copies();
-        deliver(sides_[current_]);
+        if (sides_[current_].await_copies) std::exchange(sides_[current_].await_copies, nullptr)();
+        deliver(sides_[current_], UINT64_MAX);
+        sides_[current_].used = 0;
     }
     Side& side = sides_[current_];
     const std::span place(side.memory.get() + side.used, std::min(most_bytes, buffer_bytes - side.used));
@@ -37,43 +39,60 @@ std::span<std::byte> Transfers::reserve(uint64_t most_bytes) {
     return place;
 }
 
-void Transfers::deliver(Side& side) {
-    for (const Arrival& arrival : side.arrivals) copy_on_host(arrival.destination, arrival.pinned);
-    side.arrivals.clear();
-    side.await_copies = nullptr;
-    side.used = 0;
+void Transfers::deliver(Side& side, uint64_t fence) {
+    std::erase_if(side.arrivals, [&](const Arrival& arrival) {
+        if (arrival.fences_before < fence) copy_on_host(arrival.destination, arrival.pinned);
+        return arrival.fences_before < fence;
+    });
 }
 
 void Transfers::write(std::byte* destination, std::span<const std::byte> source) {
     while (!source.empty()) {
-        const std::span pinned = reserve(source.size());
+        const std::span pinned = reserve(1, source.size());
         copy_on_host(pinned.data(), source.first(pinned.size()));
-        runtime_.copy(destination, pinned.data(), pinned.size());
+        runtime_.copy(destination, pinned.data(), pinned.size(), Runtime::Direction::to_device);
         destination += pinned.size();
         source = source.subspan(pinned.size());
     }
 }
 
+void Transfers::write(std::byte* destination, uint64_t bytes, const std::function<void(std::byte*)>& fill) {
+    std::byte* pinned = reserve(bytes, bytes).data();
+    fill(pinned);
+    runtime_.copy(destination, pinned, bytes, Runtime::Direction::to_device);
+}
+
 void Transfers::read(const std::byte* source, std::span<std::byte> destination) {
     while (!destination.empty()) {
-        const std::span pinned = reserve(destination.size());
-        runtime_.copy(pinned.data(), source, pinned.size());
-        sides_[current_].arrivals.push_back({pinned, destination.data()});
+        const std::span pinned = reserve(1, destination.size());
+        runtime_.copy(pinned.data(), source, pinned.size(), Runtime::Direction::to_host);
+        sides_[current_].arrivals.push_back({pinned, destination.data(), fences_});
         source += pinned.size();
         destination = destination.subspan(pinned.size());
     }
 }
 
-void Transfers::finish() {
+Fence Transfers::fence() {
+    abandoning_on_failure([&] { marks_[fences_ + 1] = runtime_.mark(); });
+    return static_cast<Fence>(++fences_);
+}
+
+void Transfers::wait(Fence fence) {
+    const auto number = static_cast<uint64_t>(fence);
+    if (const auto found = marks_.find(number); found != marks_.end()) abandoning_on_failure(found->second);
+    marks_.erase(marks_.begin(), marks_.upper_bound(number));
+    deliver(sides_[1 - current_], number);
+    deliver(sides_[current_], number);
+}
+
+void Transfers::abandoning_on_failure(const std::function<void()>& action) {
     try {
-        runtime_.mark()();
+        action();
     } catch (...) {
         // The destinations will not outlive the failure.
         for (Side& side : sides_) side.arrivals.clear();
         throw;
     }
-    deliver(sides_[1 - current_]);
-    deliver(sides_[current_]);
 }
 
 }  // namespace quern::gpu

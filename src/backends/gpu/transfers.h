@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -17,15 +18,20 @@ public:
     explicit Transfers(Runtime& runtime);
 
     void write(std::byte* destination, std::span<const std::byte> source);
-    /// `destination` is filled by the time that `finish` returns.
+    /// The same for bytes that `fill` makes in place. They fit one buffer.
+    void write(std::byte* destination, uint64_t bytes, const std::function<void(std::byte*)>& fill);
+    /// `destination` is filled by the wait for any later fence.
     void read(const std::byte* source, std::span<std::byte> destination);
-    /// Waits for the whole queue.
-    void finish();
+
+    Fence fence();
+    void wait(Fence fence);
+    void finish() { wait(fence()); }
 
 private:
     struct Arrival {
         std::span<const std::byte> pinned;
         std::byte* destination;
+        uint64_t fences_before;
     };
     struct Side {
         std::shared_ptr<std::byte> memory;
@@ -34,12 +40,15 @@ private:
         std::vector<Arrival> arrivals;
     };
 
-    std::span<std::byte> reserve(uint64_t most_bytes);
-    static void deliver(Side& side);
+    std::span<std::byte> reserve(uint64_t least_bytes, uint64_t most_bytes);
+    static void deliver(Side& side, uint64_t fence);
+    void abandoning_on_failure(const std::function<void()>& action);
 
     Runtime& runtime_;
     std::array<Side, 2> sides_;
     size_t current_ = 0;
+    std::map<uint64_t, std::function<void()>> marks_;
+    uint64_t fences_ = 0;
 };
 
 }  // namespace quern::gpu

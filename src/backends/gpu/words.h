@@ -10,13 +10,12 @@ struct alignas(count * 4 < 16 ? count * 4 : 16) Words {
     uint32_t at[count];
 };
 
-/// A warp's 16 x 8 tile of sums. With g = lane / 4 and t = lane % 4, a lane holds columns 2t and 2t + 1 of row g, and
-/// then of row g + 8.
-///
-/// The left operand of a product is 16 x 16, as pairs along the depth: rows g and g + 8 at depth 2t, then at 2t + 8.
-/// The right one is 16 x 8: column g at depth 2t, then at 2t + 8.
-struct Tile {
-    float at[4];
+template <int count>
+struct alignas(count * 4 < 16 ? count * 4 : 16) Floats {
+    float at[count];
 };
+
+/// The 16-bit formats.
+enum class Half : uint8_t { f16, bf16 };
 
 }  // namespace quern::gpu

@@ -38,7 +38,8 @@ public:
             const History history = load(span, kv_head);
             for (int32_t i = 0; i < span.rows; ++i) {
                 for (int32_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-                    attend(span.first_row + i, head, span.past + i, history);
+                    const int32_t last = span.past + (op_.sees_whole_span ? span.rows - 1 : i);
+                    attend(span.first_row + i, head, span.past + i, last, history);
                 }
             }
         }
@@ -112,11 +113,11 @@ private:
         return history;
     }
 
-    void attend(int32_t row, int32_t head, int32_t token, const History& history) const {
+    void attend(int32_t row, int32_t head, int32_t token, int32_t last, const History& history) const {
         const int32_t query_slot = op_.gated ? 2 * head : head;
         const Vector query = query_or_key(row, query_slot, op_.query_norm);
         const size_t first = first_visible(token) - history.first;
-        std::vector<double> scores(token - first_visible(token) + 1);
+        std::vector<double> scores(last - first_visible(token) + 1);
         for (size_t j = 0; j < scores.size(); ++j) {
             scores[j] = op_.scale * dot(query, history.keys[first + j]);
             if (op_.soft_cap > 0) scores[j] = op_.soft_cap * std::tanh(scores[j] / op_.soft_cap);

@@ -29,6 +29,9 @@ template <> constexpr std::string_view kernel_name<op::Attention> = "attention";
 template <> constexpr std::string_view kernel_name<op::DeltaNet> = "delta_net";
 template <> constexpr std::string_view kernel_name<op::Head> = "head";
 template <> constexpr std::string_view kernel_name<op::Sample> = "sample";
+template <> constexpr std::string_view kernel_name<op::JoinHidden> = "join_hidden";
+template <> constexpr std::string_view kernel_name<op::Carry> = "carry";
+template <> constexpr std::string_view kernel_name<op::Clear> = "clear";
 template <> constexpr std::string_view kernel_name<op::Pack> = "pack";
 template <> constexpr std::string_view kernel_name<op::Unpack> = "unpack";
 // clang-format on
@@ -70,22 +73,13 @@ public:
             operation.visit([&]<class Op>(const Op& typed) {
                 const auto start = std::chrono::steady_clock::now();
                 reference::compute(batch, typed);
-                KernelTrace& totals = trace_[kernel_name<Op>];
-                totals.launches += 1;
-                totals.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+                const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+                trace_.add(kernel_name<Op>, taken.count());
             });
         }
     }
 
     void discard(Segment segment) override { segments_.erase(find(segment)); }
-
-    void start_trace() override { trace_.clear(); }
-
-    std::vector<KernelTrace> finish_trace() override {
-        std::vector<KernelTrace> kernels;
-        for (const auto& [name, totals] : trace_) name.copy(kernels.emplace_back(totals).name, name.size());
-        return kernels;
-    }
 
 private:
     struct Recording {
@@ -102,7 +96,6 @@ private:
 
     std::map<Segment, Recording> segments_;
     uint32_t segments_recorded_ = 0;
-    std::map<std::string_view, KernelTrace> trace_;
 };
 
 }  // namespace

@@ -56,7 +56,8 @@ void advance(const Batch& batch, const op::DeltaNet& delta_net, int32_t row, siz
     const double decay = std::exp(rate * softplus(scalars[head] + bias));
     const double strength = sigmoid(scalars[value_heads + head]);
 
-    const auto output = batch.row(delta_net.output, row).subspan(head * size, size);
+    Vector unwanted;
+    const auto output = delta_net.output.data ? batch.row(delta_net.output, row).subspan(head * size, size) : unwanted;
     for (size_t v = 0; v < size; ++v) {
         const std::span<float> memory = state.memory[v];
         const double update = strength * (value[v] - decay * dot(memory, key));
@@ -72,15 +73,18 @@ void advance(const Batch& batch, const op::DeltaNet& delta_net, int32_t row, siz
 void compute(const Batch& batch, const op::DeltaNet& delta_net) {
     const int32_t heads = delta_net.value_heads;
     if (delta_net.input.width != 2 * (delta_net.key_heads + heads) * delta_head_size + 2 * heads ||
-        delta_net.output.width != heads * delta_head_size) {
+        (delta_net.output.data && delta_net.output.width != heads * delta_head_size)) {
         fail("DeltaNet with {} key and {} value heads cannot map {} values to {}", delta_net.key_heads, heads,
              delta_net.input.width, delta_net.output.width);
     }
     for (const BatchSpan& span : batch.spans()) {
         const auto states = batch.row<DeltaHeadState>(delta_net.states + span.slot * delta_net.slot_stride, 0, heads);
         for (int32_t head = 0; head < heads; ++head) {
-            if (span.past == 0) states[head] = {};
-            for (int32_t i = 0; i < span.rows; ++i) advance(batch, delta_net, span.first_row + i, head, states[head]);
+            DeltaHeadState state = span.past == 0 ? DeltaHeadState{} : states[head];
+            for (int32_t i = 0; i < span.rows; ++i) {
+                advance(batch, delta_net, span.first_row + i, head, state);
+                if (i + 1 == span.kept()) states[head] = state;
+            }
         }
     }
 }

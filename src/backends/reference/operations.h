@@ -14,6 +14,9 @@ void compute(const Batch& batch, const op::Attention& attention);
 void compute(const Batch& batch, const op::DeltaNet& delta_net);
 void compute(const Batch& batch, const op::Head& head);
 void compute(const Batch& batch, const op::Sample& sample);
+void compute(const Batch& batch, const op::JoinHidden& join);
+void compute(const Batch& batch, const op::Carry& carry);
+void compute(const Batch& batch, const op::Clear& clear);
 void compute(const Batch& batch, const op::Pack& pack);
 void compute(const Batch& batch, const op::Unpack& unpack);
 

@@ -40,7 +40,8 @@ void copy_rows(const Batch& batch, Address destination, Address source, int32_t 
 
 void compute(const Batch& batch, const op::Embed& embed) {
     for (size_t row = 0; row < batch.rows().size(); ++row) {
-        const int32_t token = batch.rows()[row].token;
+        const BatchRow& own = batch.rows()[row];
+        const int32_t token = own.token_among(batch.elements<int32_t>(embed.drafts, 0, std::max(-own.token, 0)).data());
         if (token < 0 || token >= embed.table.rows) fail("token {} is outside a table of {}", token, embed.table.rows);
         dequantise_row(batch, embed.table, token, batch.row(embed.residual, row, embed.table.columns));
     }
@@ -98,6 +99,38 @@ void compute(const Batch& batch, const op::Head& head) {
     multiply(batch, head.matrix, hidden, rows.size(), [&](size_t output, int32_t token, double logit) {
         batch.row(head.logits, output, head.matrix.rows)[token] = static_cast<float>(logit);
     });
+}
+
+void compute(const Batch& batch, const op::JoinHidden& join) {
+    const size_t width = join.output.width / 2;
+    for (const BatchSpan& span : batch.spans()) {
+        for (int32_t i = 0; i < span.rows; ++i) {
+            const int32_t row = span.first_row + i;
+            const auto hidden = batch.row(join.output, row).last(width);
+            normalise(batch, join.embedded_norm, batch.row(join.embedded, row, width),
+                      batch.row(join.output, row).first(width));
+            std::fill(hidden.begin(), hidden.end(), 0.0F);
+            if (span.past + i == 0) continue;
+            const auto before = i > 0 ? batch.row(join.residual, row - 1, width)
+                                      : batch.row(join.carried + span.slot * join.slot_stride, 0, width);
+            normalise(batch, join.final_norm, before, hidden);
+            normalise(batch, join.hidden_norm, hidden, hidden);
+        }
+    }
+}
+
+void compute(const Batch& batch, const op::Carry& carry) {
+    for (const BatchSpan& span : batch.spans()) {
+        if (span.kept() == 0) continue;
+        const auto last = batch.row(carry.residual, span.first_row + span.kept() - 1, carry.width);
+        std::copy(last.begin(), last.end(),
+                  batch.row(carry.carried + span.slot * carry.slot_stride, 0, carry.width).begin());
+    }
+}
+
+void compute(const Batch& batch, const op::Clear& clear) {
+    const auto values = batch.elements<float>(clear.plain, 0, batch.rows().size() * clear.width);
+    std::fill(values.begin(), values.end(), 0.0F);
 }
 
 void compute(const Batch& batch, const op::Pack& pack) {

@@ -1,20 +1,42 @@
 #pragma once
 
-// The thin layer of backends/gpu/kernels/common.h, in standard SYCL. Tiles are multiplied in software, by the layout
-// that words.h documents, so the kernels run on any device with sub-groups of 32, a CPU included.
+// The thin layer of backends/gpu/kernels/common.h, in SYCL.
 
 #include <cstddef>
+#include <sycl/ext/intel/experimental/grf_size_properties.hpp>
 #include <sycl/sycl.hpp>
 
+#include "backends/gpu/kernel_traits.h"
 #include "backends/gpu/launch.h"
-#include "backends/gpu/words.h"
 
-#define QUERN_DEVICE inline
-#define QUERN_OUTLINED [[gnu::noinline]]
-// With software tiles, unrolled loops take minutes to compile and run no faster.
-#define QUERN_ROLLED _Pragma("nounroll")
-#define QUERN_UNROLL QUERN_ROLLED
-#define QUERN_UNROLL_BY(count) QUERN_ROLLED
+#define QUERN_DEVICE [[gnu::always_inline]] inline
+#define QUERN_OUTLINED QUERN_DEVICE
+#define QUERN_NEVER_INLINE [[gnu::noinline]]
+#define QUERN_PRAGMA(text) _Pragma(#text)
+#define QUERN_UNROLL QUERN_PRAGMA(unroll)
+#define QUERN_UNROLL_BY(count) QUERN_PRAGMA(unroll count)
+#define QUERN_ROLLED QUERN_PRAGMA(unroll 1)
+#define QUERN_UNITS Dpas<Xe2>, Software<16>, Software<32>
+
+#include "backends/gpu/plain_layer.h"
+
+namespace quern::gpu {
+
+template <class T, int count>
+using Vector = T __attribute__((ext_vector_type(count)));
+
+}  // namespace quern::gpu
+
+#ifdef __SYCL_DEVICE_ONLY__
+// From cl_intel_subgroup_matrix_multiply_accumulate. Unlike joint_matrix it documents which lane holds what, and the
+// softmax needs to know that.
+#define QUERN_DECLARE_DPAS(name)                                           \
+    SYCL_EXTERNAL [[clang::convergent]] quern::gpu::Vector<float, 8> name( \
+        quern::gpu::Vector<short, 8> a, quern::gpu::Vector<int, 8> b, quern::gpu::Vector<float, 8> sums);
+QUERN_DECLARE_DPAS(intel_sub_group_f16_f16_matrix_mad_k16)
+QUERN_DECLARE_DPAS(intel_sub_group_bf16_bf16_matrix_mad_k16)
+#undef QUERN_DECLARE_DPAS
+#endif
 
 namespace quern::gpu {
 
@@ -35,125 +57,78 @@ inline int block_z() { return static_cast<int>(this_item().get_group(0)); }
 inline void sync_block() { sycl::group_barrier(this_item().get_group()); }
 inline void sync_warp() { sycl::group_barrier(this_warp()); }
 template <class T> T shuffle(T value, int lane) { return sycl::select_from_group(this_warp(), value, lane); }
-template <class T> T shuffle_xor(T value, int mask) { return shuffle(value, (thread_index() % 32) ^ mask); }
+template <class T> T shuffle_xor(T value, int mask) { return sycl::permute_group_by_xor(this_warp(), value, mask); }
+inline void end_scheduling_group() {}
 
-inline float as_float(uint32_t bits) { return sycl::bit_cast<float>(bits); }
-inline uint32_t as_bits(float value) { return sycl::bit_cast<uint32_t>(value); }
-inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other) { return (value & mask) | other; }
-inline float exp2_fast(float x) { return sycl::exp2(x); }
+inline sycl::half2 halves(uint32_t bits) { return sycl::bit_cast<sycl::half2>(bits); }
+inline float half_to_float(uint32_t bits) { return sycl::bit_cast<sycl::half>(static_cast<uint16_t>(bits)); }
+inline uint32_t pack_f16(float low, float high) { return sycl::bit_cast<uint32_t>(sycl::half2(sycl::half(low), sycl::half(high))); }
+inline uint32_t add_f16x2(uint32_t a, uint32_t b) { return sycl::bit_cast<uint32_t>(halves(a) + halves(b)); }
+inline uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) { return sycl::bit_cast<uint32_t>(sycl::fma(halves(a), halves(b), halves(c))); }
+inline float exp2_fast(float x) { return sycl::native::exp2(x); }
 inline float rsqrt_fast(float x) { return sycl::rsqrt(x); }
 inline float divide_fast(float a, float b) { return a / b; }
-inline float half_to_float(uint32_t bits) { return sycl::bit_cast<sycl::half>(static_cast<uint16_t>(bits)); }
-inline float brain_to_float(uint32_t bits) { return as_float(bits << 16); }
-inline uint32_t round_to_brain(float value) { return (as_bits(value) + (sycl::isnan(value) ? 0 : 0x7fffU + (as_bits(value) >> 16 & 1U))) >> 16; }
-inline uint32_t round_to_half(float value) { return sycl::bit_cast<uint16_t>(sycl::half(value)); }
-inline uint32_t pack_bf16(float low, float high) { return round_to_brain(low) | round_to_brain(high) << 16; }
-inline uint32_t pack_f16(float low, float high) { return round_to_half(low) | round_to_half(high) << 16; }
-
-template <int count> Words<count> load_once(const Words<count>* address) { return *address; }
-inline void prefetch(const void* /*address*/) {}
-inline void commit_copies() {}
-template <int pending> void await_copies() {}
-inline void await_dependencies() {}
 // clang-format on
+
+/// Intel's compiler makes one instruction of this. SYCL's own dot_acc is the same, but cannot be included twice.
+QUERN_DEVICE int dot_bytes(uint32_t a, uint32_t b, int sum) {
+    const auto left = __builtin_bit_cast(Vector<int8_t, 4>, a);
+    const auto right = __builtin_bit_cast(Vector<int8_t, 4>, b);
+    return sum + left[0] * right[0] + left[1] * right[1] + left[2] * right[2] + left[3] * right[3];
+}
 
 inline void sine_cosine(float angle, float& sine, float& cosine) {
     sine = sycl::sin(angle);
     cosine = sycl::cos(angle);
 }
 
-inline uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t order) {
-    const uint64_t both = uint64_t{b} << 32 | a;
-    uint32_t result = 0;
-    for (int i = 0; i < 4; ++i) result |= static_cast<uint32_t>(both >> (8 * (order >> 4 * i & 7)) & 0xff) << 8 * i;
-    return result;
-}
-
-inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
-    const auto half = [&](int shift) {
-        return sycl::fma(brain_to_float(a >> shift), brain_to_float(b >> shift), brain_to_float(c >> shift));
-    };
-    return pack_bf16(half(0), half(16));
-}
-
-inline uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
-    return fma_bf16x2(a, b, 0x80008000U);
-}
-
-inline uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
-    const auto half = [&](int shift) {
-        return sycl::fma(half_to_float(a >> shift), half_to_float(b >> shift), half_to_float(c >> shift));
-    };
-    return pack_f16(half(0), half(16));
-}
-
-inline uint32_t add_f16x2(uint32_t a, uint32_t b) {
-    return fma_f16x2(a, 0x3c003c00U, b);
-}
-
-inline void copy_async(void* shared, const void* source, bool present) {
-    *static_cast<Words<4>*>(shared) = present ? *static_cast<const Words<4>*>(source) : Words<4>{};
-}
-
-/// The row that `lane` named.
-inline const uint16_t* row_of_lane(const uint16_t* own, int lane) {
-    const auto low_bits = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(own));
-    return own + static_cast<int32_t>(shuffle(low_bits, lane) - low_bits) / 2;
-}
-
-[[gnu::noinline]] inline Words<4> load_tiles(const uint16_t* row) {
-    const int lane = thread_index() % 32;
-    Words<4> tiles;
-    for (int i = 0; i < 4; ++i)
-        tiles.at[i] = reinterpret_cast<const uint32_t*>(row_of_lane(row, 8 * i + lane / 4))[lane % 4];
-    return tiles;
-}
-
-[[gnu::noinline]] inline Words<4> load_tiles_transposed(const uint16_t* row) {
-    const int lane = thread_index() % 32;
-    Words<4> tiles;
-    for (int i = 0; i < 4; ++i) {
-        const int first = 8 * i + lane % 4 * 2;
-        tiles.at[i] = row_of_lane(row, first)[lane / 4] | uint32_t{row_of_lane(row, first + 1)[lane / 4]} << 16;
+/// What units/dpas.h is made of.
+struct Xe2 {
+    /// values[i] = block[16 i + lane], from shared memory.
+    QUERN_DEVICE static void read_block([[maybe_unused]] uint16_t* values, [[maybe_unused]] const uint16_t* block) {
+#ifdef __SYCL_DEVICE_ONLY__
+        using Shared = const __attribute__((opencl_local)) uint16_t*;
+        const auto read = __spirv_SubgroupBlockReadINTEL<Vector<uint16_t, 8>>((Shared)block);
+        QUERN_UNROLL
+        for (int i = 0; i < 8; ++i) values[i] = read[i];
+#endif
     }
-    return tiles;
-}
 
-/// Not inlined: the time that Intel's CPU driver takes to compile a kernel grows steeply with its shuffles.
-[[gnu::noinline]] inline void software_mma(Tile& sums, const Words<4>& left, uint32_t right_low, uint32_t right_high,
-                                           bool brain) {
-    const auto widen = [&](uint32_t bits) { return brain ? brain_to_float(bits) : half_to_float(bits); };
-    const int lane = thread_index() % 32;
-    QUERN_ROLLED
-    for (int pair = 0; pair < 8; ++pair) {
-        const int row_lane = lane / 4 * 4 + pair % 4;
-        const int column_lane = lane % 4 * 8 + pair % 4;
-        const uint32_t right = pair < 4 ? right_low : right_high;
-        const uint32_t rows[]{shuffle(pair < 4 ? left.at[0] : left.at[2], row_lane),
-                              shuffle(pair < 4 ? left.at[1] : left.at[3], row_lane)};
-        const uint32_t columns[]{shuffle(right, column_lane), shuffle(right, column_lane + 4)};
-        for (int i = 0; i < 4; ++i) {
-            sums.at[i] = sycl::fma(widen(rows[i / 2]), widen(columns[i % 2]), sums.at[i]);
-            sums.at[i] = sycl::fma(widen(rows[i / 2] >> 16), widen(columns[i % 2] >> 16), sums.at[i]);
+    template <Half format>
+    QUERN_DEVICE static void dpas([[maybe_unused]] float* sums, [[maybe_unused]] const uint16_t* a,
+                                  [[maybe_unused]] const Words<8>& b) {
+#ifdef __SYCL_DEVICE_ONLY__
+        Vector<short, 8> left;
+        Vector<int, 8> right;
+        Vector<float, 8> result;
+        QUERN_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            left[i] = static_cast<short>(a[i]);
+            right[i] = static_cast<int>(b.at[i]);
+            result[i] = sums[i];
         }
+        result = format == Half::f16 ? intel_sub_group_f16_f16_matrix_mad_k16(left, right, result)
+                                     : intel_sub_group_bf16_bf16_matrix_mad_k16(left, right, result);
+        QUERN_UNROLL
+        for (int i = 0; i < 8; ++i) sums[i] = result[i];
+#endif
     }
-}
-
-inline void mma_bf16(Tile& sums, const Words<4>& left, uint32_t right_low, uint32_t right_high) {
-    software_mma(sums, left, right_low, right_high, true);
-}
-
-inline void mma_f16(Tile& sums, const Words<4>& left, uint32_t right_low, uint32_t right_high) {
-    software_mma(sums, left, right_low, right_high, false);
-}
+};
 
 template <class Kernel>
 struct Entry {
     Kernel kernel;
     sycl::local_accessor<Words<4>> shared;
 
-    [[sycl::reqd_sub_group_size(32)]] void operator()(sycl::nd_item<3> /*item*/) const {
+    void operator()(sycl::nd_item<3> /*item*/) const {
         kernel(reinterpret_cast<std::byte*>(shared.template get_multi_ptr<sycl::access::decorated::no>().get()));
+    }
+
+    auto get(sycl::ext::oneapi::experimental::properties_tag /*tag*/) const {
+        namespace oneapi = sycl::ext::oneapi::experimental;
+        constexpr unsigned registers = needs_many_registers<Kernel>() ? 256 : 128;
+        return oneapi::properties{oneapi::sub_group_size<lanes_of<Kernel>()>,
+                                  sycl::ext::intel::experimental::grf_size<registers>};
     }
 };
 

@@ -1,56 +1,96 @@
 #include "backends/gpu/runtime.h"
 
-#include <chrono>
 #include <cstdio>
 
 #include "backends/sycl/platform.h"
 #include "base/error.h"
 #include "base/host_memory.h"
+#include "base/units.h"
 #include "device/plugin_export.h"
 
 namespace quern::gpu {
 namespace {
 
+namespace intel = sycl::ext::intel::info::device;
+
+/// An Intel GPU shows under both Level Zero and OpenCL. The first starts kernels sooner.
 std::vector<sycl::device> usable_devices() {
     std::vector<sycl::device> devices = sycl::device::get_devices();
-    std::erase_if(devices, [](const sycl::device& device) {
+    const auto on_level_zero = [](const sycl::device& device) {
+        return device.get_backend() == sycl::backend::ext_oneapi_level_zero;
+    };
+    const bool has_level_zero = std::any_of(devices.begin(), devices.end(), on_level_zero);
+    std::erase_if(devices, [&](const sycl::device& device) {
         const auto sizes = device.get_info<sycl::info::device::sub_group_sizes>();
-        return std::find(sizes.begin(), sizes.end(), warp_lanes) == sizes.end();
+        return std::count(sizes.begin(), sizes.end(), 16) + std::count(sizes.begin(), sizes.end(), 32) < 2 ||
+               (device.is_gpu() && has_level_zero && !on_level_zero(device));
     });
     return devices;
 }
 
+bool has_dpas_of_16_lanes(sycl::device device) {
+    using enum sycl::ext::oneapi::experimental::architecture;
+    constexpr std::array known{intel_gpu_bmg_g21, intel_gpu_bmg_g31, intel_gpu_lnl_m, intel_gpu_ptl_h, intel_gpu_ptl_u};
+    return device.is_gpu() &&
+           std::any_of(known.begin(), known.end(), [&](auto own) { return device.ext_oneapi_architecture_is(own); });
+}
+
+bool shares_host_memory(const sycl::device& device) {
+    // The aspect that replaces this is not in every compiler yet.
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Wdeprecated-declarations"
+    return device.get_info<sycl::info::device::host_unified_memory>();
+#pragma clang diagnostic pop
+}
+
 DeviceInfo describe(const sycl::device& device, int index) {
-    // With software tiles even a real GPU is slow, so none is the default.
-    DeviceInfo info{.kind = DeviceKind::emulated, .preferred_prompt_rows = 256};
-    info.total_bytes = device.get_info<sycl::info::device::global_mem_size>();
-    info.free_bytes = device.is_cpu() ? host_memory_size().available_bytes : info.total_bytes;
+    DeviceInfo info{.kind = device.is_gpu() ? DeviceKind::gpu : DeviceKind::emulated,
+                    .integrated = device.is_gpu() && shares_host_memory(device),
+                    .total_bytes = device.get_info<sycl::info::device::global_mem_size>(),
+                    .overhead_bytes = 512 * mebibyte,
+                    // Larger buffers would need every kernel compiled for them. The plan spreads over several instead.
+                    .largest_buffer_bytes =
+                        std::min<uint64_t>(device.get_info<sycl::info::device::max_mem_alloc_size>(), 4095 * mebibyte),
+                    .preferred_prompt_rows = device.is_gpu() ? 2048 : 256,
+                    .tile_shapes = {2, 2, has_dpas_of_16_lanes(device) ? 1 : 2, 1}};
+    info.free_bytes = info.total_bytes;
+    if (device.has(sycl::aspect::ext_intel_free_memory)) info.free_bytes = device.get_info<intel::free_memory>();
+    if (device.is_cpu() || info.integrated)
+        info.free_bytes = std::min(info.free_bytes, host_memory_size().available_bytes);
     std::snprintf(info.name, sizeof info.name, "SYCL%d", index);
-    std::snprintf(info.description, sizeof info.description, "%s", device.get_info<sycl::info::device::name>().c_str());
+    device.get_info<sycl::info::device::name>().copy(info.description, sizeof info.description - 1);
+    device.get_info<sycl::info::device::driver_version>().copy(info.driver, sizeof info.driver - 1);
+    if (device.has(sycl::aspect::ext_intel_pci_address)) {
+        device.get_info<intel::pci_address>().copy(info.bus_address, sizeof info.bus_address - 1);
+    }
     return info;
 }
 
 class SyclRuntime final : public Runtime {
 public:
-    explicit SyclRuntime(int index)
-        : index_(index), queue_{sycl::queue(usable_devices().at(index), sycl::property::queue::in_order())} {}
+    SyclRuntime(int index, const DeviceOptions& options)
+        : index_(index),
+          queue_{sycl::queue(usable_devices().at(index), rethrow_first, sycl::property::queue::in_order())} {
+        const sycl::device device = queue_.queue.get_device();
+        // A GPU counts its vector engines, of which a core has eight.
+        const uint32_t cores = device.get_info<sycl::info::device::max_compute_units>() / (device.is_gpu() ? 8 : 1);
+        traits_ = {static_cast<int32_t>(std::max(cores, 1U)),
+                   static_cast<int32_t>(device.get_info<sycl::info::device::local_mem_size>()),
+                   has_dpas_of_16_lanes(device) ? MatrixUnit::dpas : MatrixUnit::none, options};
+    }
 
     DeviceInfo info() const override { return describe(queue_.queue.get_device(), index_); }
-
-    DeviceTraits traits() const override {
-        const sycl::device device = queue_.queue.get_device();
-        return {static_cast<int32_t>(device.get_info<sycl::info::device::max_compute_units>()),
-                static_cast<int32_t>(device.get_info<sycl::info::device::local_mem_size>())};
-    }
+    DeviceTraits traits() const override { return traits_; }
 
     std::shared_ptr<std::byte> allocate(uint64_t bytes, Memory memory) override {
         const auto kind = memory == Memory::device ? sycl::usm::alloc::device : sycl::usm::alloc::host;
         auto* block = sycl::aligned_alloc<std::byte>(address_alignment, bytes, queue_.queue, kind);
-        if (block == nullptr) throw Error("cannot allocate " + std::to_string(bytes) + " bytes for the SYCL device");
+        if (block == nullptr)
+            throw Error("cannot allocate " + format_bytes(bytes) + " for SYCL" + std::to_string(index_));
         return {block, [context = queue_.queue.get_context()](std::byte* owned) { sycl::free(owned, context); }};
     }
 
-    void copy(void* destination, const void* source, uint64_t bytes) override {
+    void copy(std::byte* destination, const std::byte* source, uint64_t bytes, Direction /*direction*/) override {
         queue_.queue.memcpy(destination, source, bytes);
     }
     void start(const Launch& launch) override { launch.start(queue_); }
@@ -59,27 +99,15 @@ public:
         return [event = queue_.queue.ext_oneapi_submit_barrier()]() mutable { event.wait_and_throw(); };
     }
 
-    std::function<void()> capture(std::span<const Launch> launches) override {
-        return [this, kept = std::vector(launches.begin(), launches.end())] {
-            for (const Launch& launch : kept) start(launch);
-        };
-    }
-
-    std::vector<double> time(std::span<const Launch> launches) override {
-        std::vector<double> seconds;
-        queue_.queue.wait_and_throw();
-        for (const Launch& launch : launches) {
-            const auto before = std::chrono::steady_clock::now();
-            start(launch);
-            queue_.queue.wait_and_throw();
-            seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - before).count());
-        }
-        return seconds;
-    }
-
 private:
+    /// The default for a failure on the device, a lost one included, is to end the process.
+    static void rethrow_first(const sycl::exception_list& failures) {
+        if (failures.size() > 0) std::rethrow_exception(*failures.begin());
+    }
+
     int index_;
     Queue queue_;
+    DeviceTraits traits_;
 };
 
 std::vector<DeviceInfo> list_sycl_devices() {
@@ -91,7 +119,7 @@ std::vector<DeviceInfo> list_sycl_devices() {
 
 std::unique_ptr<Device> open_sycl_device(int32_t index, const DeviceOptions& options) {
     if (options.eight_bit_products) throw Error("the SYCL back end has no 8-bit products");
-    return make_device(std::make_unique<SyclRuntime>(index));
+    return make_device(std::make_unique<SyclRuntime>(index, options));
 }
 
 }  // namespace

@@ -48,7 +48,6 @@ public:
     int32_t used_pages() const { return pages_.size() - pages_.free(); }
     int32_t device_snapshots() const { return states_.size() - states_.free(); }
     uint64_t host_bytes() const { return host_bytes_; }
-    uint64_t clock() const { return clock_; }
 
 private:
     struct Item {

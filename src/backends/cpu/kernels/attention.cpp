@@ -67,11 +67,11 @@ void widen_tile(const AttentionTask& task, int tile, bool is_value, int tokens, 
     // clang-format on
 }
 
-/// `ages` is each query's place less its key's.
-QUERN_INLINE Floats visible_scores(const AttentionTask& task, Floats scores, Ints ages) {
+QUERN_INLINE Floats visible_scores(const AttentionTask& task, Floats scores, Ints queries, Ints keys) {
     if (task.soft_cap > 0) scores = task.soft_cap * (1 - 2 / (1 + exp(scores * (2 / task.soft_cap))));
-    const uint32_t window = task.window > 0 ? task.window : INT32_MAX;
-    return (Bits)ages < window ? scores : all(-infinity);
+    const int32_t window = task.window > 0 ? task.window : INT32_MAX;
+    const Ints last = queries > task.horizon ? queries : Ints{} + task.horizon;
+    return keys > last ? all(-infinity) : queries - keys < window ? scores : all(-infinity);
 }
 
 }  // namespace
@@ -87,7 +87,7 @@ void attend_few(const AttentionTask& task, float* scratch) {
     std::fill_n(outputs, task.count * size, 0.0F);
     std::fill_n(weights, task.count * page_tokens, 0.0F);
 
-    const int last_token = task.tokens[task.count - 1];
+    const int last_token = task.last_token();
     for (int tile = task.first_tile; tile * page_tokens <= last_token; tile += task.tile_step) {
         const int tokens = std::min(page_tokens, last_token + 1 - tile * page_tokens);
         widen_tile(task, tile, false, tokens, widened);
@@ -97,8 +97,8 @@ void attend_few(const AttentionTask& task, float* scratch) {
                 own[key] = dot(task.queries + query * size, widened + key * size, size);
             Floats best = all(largest[query]);
             for (int key = 0; key < page_tokens; key += lanes) {
-                store(own + key, visible_scores(task, load(own + key),
-                                                task.tokens[query] - tile * page_tokens - key - lane_numbers()));
+                store(own + key, visible_scores(task, load(own + key), Ints{} + task.tokens[query],
+                                                tile * page_tokens + key + lane_numbers()));
                 best = larger(best, load(own + key));
             }
             const float shift = max_lanes(best);
@@ -142,7 +142,7 @@ void attend_many(const AttentionTask& task, float* scratch) {
     }
     std::fill_n(outputs, width * size, 0.0F);
 
-    const int last_token = task.tokens[task.count - 1];
+    const int last_token = task.last_token();
     for (int tile = task.first_tile; tile * page_tokens <= last_token; tile += task.tile_step) {
         const int tokens = std::min(page_tokens, last_token + 1 - tile * page_tokens);
         widen_tile(task, tile, false, tokens, widened);
@@ -152,7 +152,8 @@ void attend_many(const AttentionTask& task, float* scratch) {
             Floats best = load(largest + query);
             for (int key = 0; key < tokens; ++key) {
                 float* own = weights + key * width + query;
-                store(own, visible_scores(task, load(own), load<Ints>(places + query) - (tile * page_tokens + key)));
+                store(own,
+                      visible_scores(task, load(own), load<Ints>(places + query), Ints{} + (tile * page_tokens + key)));
                 best = larger(best, load(own));
             }
             const Floats factor = exp(load(largest + query) - best);

@@ -48,6 +48,7 @@ public:
     float strength(int row) const { return sigmoid(all(task_.strength_input[row * task_.input_stride]))[0]; }
 
     void finish(int row, const float* values) const {
+        if (task_.output == nullptr) return;
         float* output = task_.output + row * task_.output_stride;
         normalise(values, task_.norm_weight, task_.epsilon, size, output);
         for (int i = 0; i < size; i += lanes)

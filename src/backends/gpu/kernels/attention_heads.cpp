@@ -128,7 +128,7 @@ struct PrepareAttention {
                 const int64_t query = attention.query_index(kv_head, row) + index % attention.group;
                 if (present)
                     view<Words<4>>(attention.queries + query * cache.head_size + head.channel(p)) =
-                        narrow_f16(head.part[p]);
+                        narrow<Half::f16>(head.part[p]);
             } else {
                 store_kv_run(is_value ? cache.value_type : cache.key_type,
                              is_value ? attention.value_layout : attention.key_layout,
@@ -154,7 +154,7 @@ struct FinishAttention {
         const BatchSpan span = batch.spans[batch.rows[row].span];
         const int token = span.past + row - span.first_row;
         const int first_tile = attention.first_visible(token) / page_tokens;
-        const int used = smaller(attention.splits, token / page_tokens - first_tile + 1);
+        const int used = smaller(attention.splits, attention.last_visible(span, token) / page_tokens - first_tile + 1);
         const int first_split = first_tile % attention.splits;
         const int64_t query = attention.query_index(index / attention.group, row) + index % attention.group;
         const auto partial = [&](int i) {
@@ -191,8 +191,7 @@ struct FinishAttention {
         for (int i = 0; i < 8 * parts; ++i) head.at(i) *= attention.gated ? sigmoid(gate.at(i)) : 1;
         QUERN_UNROLL
         for (int p = 0; p < parts; ++p) {
-            if (head.channel(p) < size)
-                store_values(attention.output, row, index * size + head.channel(p), head.part[p]);
+            store_values(attention.output, row, index * size + head.channel(p), head.part[p], head.channel(p) < size);
         }
     }
 };

@@ -6,16 +6,15 @@
 ///   thread_index, block_x/y/z, block_threads, sync_block, sync_warp, shuffle, shuffle_xor
 ///   load_once, prefetch               for data that is streamed; a hint to fetch a line towards the last cache
 ///   copy_async, commit_copies, await_copies<pending>      16 bytes to shared memory, or zeros
-///   pack_bf16, pack_f16, half_to_float, fma_bf16x2, mul_bf16x2, add_f16x2, fma_f16x2, permute_bytes, and_or
-///   load_tiles, load_tiles_transposed four 8 x 8 tiles from shared memory; lane l names row l % 8 of tile l / 8
-///   mma_bf16, mma_f16                 a 16 x 8 x 16 product: see Tile below
+///   pack_bf16, pack_f16, half_to_float, add_f16x2, fma_f16x2, permute_bytes, and_or, dot_bytes
 ///   exp2_fast, rsqrt_fast, divide_fast, sine_cosine, and <cmath> as math::
+///   the instructions of each matrix unit that it has (see units/), and QUERN_UNITS, which lists those units
 ///   await_dependencies                see `launch`
 ///   launch(name, kernel, grid, threads, shared bytes)
 ///
 /// A kernel is a struct whose call operator takes the block's shared memory. It starts once the kernels before it
 /// have finished, unless it declares `starts_early`: then it may start sooner, and must call await_dependencies before
-/// it touches anything that they write or read.
+/// it touches anything that they write or read. Its warps have 32 lanes, unless it names a `Unit` that has fewer.
 #include QUERN_GPU_PLATFORM
 
 #include <cstdint>
@@ -105,11 +104,6 @@ QUERN_DEVICE uint16_t to_bf16(float value) {
     return static_cast<uint16_t>(pack_bf16(value, 0));
 }
 
-template <int count>
-struct alignas(count * 4 < 16 ? count * 4 : 16) Floats {
-    float at[count];
-};
-
 /// Reads or writes memory as another type, whose alignment it has.
 template <class T>
 QUERN_DEVICE T& view(void* address) {
@@ -132,19 +126,13 @@ QUERN_DEVICE Floats<count> widen_bf16(const Words<count / 2>& pairs) {
     return values;
 }
 
-template <int count>
-QUERN_DEVICE Words<count / 2> narrow_bf16(const Floats<count>& values) {
+template <Half format, int count>
+QUERN_DEVICE Words<count / 2> narrow(const Floats<count>& values) {
     Words<count / 2> pairs;
     QUERN_UNROLL
-    for (int i = 0; i < count / 2; ++i) pairs.at[i] = pack_bf16(values.at[2 * i], values.at[2 * i + 1]);
-    return pairs;
-}
-
-template <int count>
-QUERN_DEVICE Words<count / 2> narrow_f16(const Floats<count>& values) {
-    Words<count / 2> pairs;
-    QUERN_UNROLL
-    for (int i = 0; i < count / 2; ++i) pairs.at[i] = pack_f16(values.at[2 * i], values.at[2 * i + 1]);
+    for (int i = 0; i < count / 2; ++i) {
+        pairs.at[i] = (format == Half::f16 ? pack_f16 : pack_bf16)(values.at[2 * i], values.at[2 * i + 1]);
+    }
     return pairs;
 }
 
@@ -169,9 +157,51 @@ QUERN_DEVICE Floats<count> load_values(const OutputRows& rows, int row, int colu
     return widen_bf16<count>(view<Words<count / 2>>(rows.values + 2 * index));
 }
 
+/// Whole warps call this, with neighbouring lanes at neighbouring columns. `present` lanes write.
 template <int count>
-QUERN_DEVICE void store_values(const InputRows& rows, int row, int column, const Floats<count>& values) {
-    view<Words<count / 2>>(rows.values + rows.offset(row, column)) = narrow_bf16(values);
+QUERN_DEVICE void store_values(const InputRows& rows, int row, int column, const Floats<count>& values, bool present) {
+    if constexpr (count == 1) {
+        if (present) rows.values[rows.offset(row, column)] = to_bf16(values.at[0]);
+    } else {
+        if (present) view<Words<count / 2>>(rows.values + rows.offset(row, column)) = narrow<Half::bf16>(values);
+    }
+    if (rows.runs == nullptr) return;
+    float largest = 0;
+    QUERN_UNROLL
+    for (const float value : values.at) largest = math::fmax(largest, math::fabs(value));
+    largest = max_lanes<16 / count>(largest);
+    const float inverse = largest > 0x1p-100F ? divide_fast(127, largest) : 0;
+    Words<(count + 3) / 4> codes{};
+    float sum = 0;
+    QUERN_UNROLL
+    for (int i = 0; i < count; ++i) {
+        // A value that is not finite makes the total NaN, and with it every product.
+        const float code = math::rint(values.at[i] * inverse);
+        codes.at[i / 4] |= (as_bits(code + 0x1.8p23F) & 0xffU) << (i % 4 * 8);
+        sum += code;
+    }
+    sum = sum_lanes<16 / count>(sum);
+    if (!present) return;
+    QuantisedRun& run = rows.runs[row * (rows.width / 32) + column / 32];
+    if constexpr (count == 1) {
+        (&view<uint8_t>(run.codes))[column % 32] = static_cast<uint8_t>(codes.at[0]);
+    } else {
+        view<decltype(codes)>(run.codes + column % 32 / 4) = codes;
+    }
+    if (column % 16 != 0) return;
+    run.scales[column % 32 / 16] = largest * (1.0F / 127);
+    run.totals[column % 32 / 16] = largest * (1.0F / 127) * sum;
+}
+
+/// What finishes a row's half-done norm, or else 1. A whole warp calls it.
+QUERN_DEVICE float norm_factor(const InputRows& input, int row) {
+    if (input.squares == nullptr) return 1;
+    const int count = input.width / 32;
+    const auto* squares = &view<Floats<2>>(input.squares) + row * count;
+    float sum = 0;
+    QUERN_UNROLL_BY(5)
+    for (int i = lane_index(); i < count; i += warp_lanes) sum += squares[i].at[0] + squares[i].at[1];
+    return rsqrt_fast(sum_lanes(sum) / static_cast<float>(input.width) + input.epsilon);
 }
 
 /// One of the pieces into which the batch's spans are cut.

@@ -23,6 +23,13 @@ QUERN_DEVICE uint16_t* chunk_head(const DeltaNet& delta_net, int chunk, int head
     return delta_net.heads + (int64_t{chunk} * delta_net.conv_heads() + head) * head_values;
 }
 
+template <class Unit>
+QUERN_DEVICE void multiply(typename Unit::Sums& sums, const typename Unit::Left& left,
+                           const typename Unit::Right& right) {
+    static_assert(Unit::lanes == warp_lanes);
+    Unit::template multiply<Half::bf16>(sums, left, right);
+}
+
 /// Each warp slides the convolution along 16 tokens of one head. Tokens past the span's end become zeros.
 struct DeltaConvolve {
     DeltaNet delta_net;
@@ -72,13 +79,17 @@ struct DeltaConvolve {
             if (first + token >= span.rows) factor = 0;
             QUERN_UNROLL
             for (float& value : values.at) value *= factor;
-            view<Words<2>>(output + token * delta_head_size) = narrow_bf16(values);
+            view<Words<2>>(output + token * delta_head_size) = narrow<Half::bf16>(values);
         }
     }
 };
 
 /// The solver and the reader of one chunk and value head.
+template <class TileUnit>
 struct DeltaSolve {
+    using Unit = TileUnit;
+    using Sums = typename Unit::Sums;
+    static constexpr int most_threads = chunk_threads;
     static constexpr int lower_stride = delta_chunk + 4;
 
     struct Shared {
@@ -150,18 +161,18 @@ struct DeltaSolve {
         sync_block();
 
         const int own = 16 * warp_index();
-        Tile overlaps[8] = {};
-        Tile scores[8] = {};
+        Sums overlaps[4] = {};
+        Sums scores[4] = {};
         QUERN_UNROLL
         for (int k = 0; k < delta_head_size; k += 16) {
-            const Words<4> keys = load_left(shared.keys + own * head_stride + k, head_stride);
-            const Words<4> queries = load_left(shared.queries + own * head_stride + k, head_stride);
+            const auto keys = Unit::load_left(shared.keys + own * head_stride + k, head_stride);
+            const auto queries = Unit::load_left(shared.queries + own * head_stride + k, head_stride);
             QUERN_UNROLL
             for (int j = 0; j < delta_chunk; j += 16) {
                 if (j > own) continue;
-                const Words<4> right = load_right(shared.keys + j * head_stride + k, head_stride);
-                multiply_bf16(&overlaps[j / 8], keys, right);
-                multiply_bf16(&scores[j / 8], queries, right);
+                const auto right = Unit::load_right(shared.keys + j * head_stride + k, head_stride);
+                multiply<Unit>(overlaps[j / 16], keys, right);
+                multiply<Unit>(scores[j / 16], queries, right);
             }
         }
         sync_block();
@@ -169,11 +180,11 @@ struct DeltaSolve {
         uint16_t* solver =
             delta_net.mixers + (int64_t{block_y()} * delta_net.value_heads + block_x()) * 2 * mixer_values;
         QUERN_UNROLL
-        for (int j = 0; j < 8; ++j) {
+        for (int j = 0; j < 4; ++j) {
             QUERN_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                const int row = own + tile_row(i);
-                const int column = 8 * j + tile_column(i);
+            for (int i = 0; i < 8; ++i) {
+                const int row = own + Unit::row(i);
+                const int column = 16 * j + Unit::column(i);
                 const float decay = row >= column ? exp_fast(shared.decays[row] - shared.decays[column]) : 0;
                 shared.lower[column * lower_stride + row] = shared.strengths[row] * decay * overlaps[j].at[i];
                 scores[j].at[i] *= decay;
@@ -189,7 +200,10 @@ struct DeltaSolve {
 
 /// Carries the state through a span's chunks. Everything is transposed, so that a warp keeps 16 value channels of the
 /// state in its accumulators, and each product's result is the left operand of the next.
+template <class TileUnit>
 struct DeltaScan {
+    using Unit = TileUnit;
+    using Sums = typename Unit::Sums;
     static constexpr int most_threads = chunk_threads;
     static constexpr int slab = 16 * chunk_threads / warp_lanes;
 
@@ -228,71 +242,68 @@ struct DeltaScan {
     }
 
     /// sums += left mixer^T, for a lower triangular mixer.
-    QUERN_DEVICE static void mix(Tile (&sums)[8], const Tile (&left)[8], const uint16_t* mixer) {
+    QUERN_DEVICE static void mix(Sums (&sums)[4], const Sums (&left)[4], const uint16_t* mixer) {
         QUERN_UNROLL
         for (int k = 0; k < delta_chunk; k += 16) {
-            const Words<4> operand = as_left_bf16(&left[k / 8]);
+            const auto operand = Unit::template as_left<Half::bf16>(left[k / 16]);
             QUERN_UNROLL
             for (int j = k; j < delta_chunk; j += 16) {
-                multiply_bf16(&sums[j / 8], operand, load_right(mixer + j * mixer_stride + k, mixer_stride));
+                multiply<Unit>(sums[j / 16], operand, Unit::load_right(mixer + j * mixer_stride + k, mixer_stride));
+                end_scheduling_group();
             }
         }
     }
 
-    QUERN_DEVICE void advance(int chunk, Stage& stage, Tile (&memory)[16]) const {
-        Tile recalled[8] = {};
-        Tile outputs[8] = {};
+    /// Sum i of a row of tiles.
+    QUERN_DEVICE static int column_of(int i) { return i / 8 * 16 + Unit::column(i % 8); }
+
+    QUERN_DEVICE void advance(int chunk, Stage& stage, Sums (&memory)[8]) const {
+        Sums recalled[4] = {};
+        Sums outputs[4] = {};
         QUERN_UNROLL
         for (int k = 0; k < delta_head_size; k += 16) {
-            const Words<4> left = as_left_bf16(&memory[k / 8]);
+            const auto left = Unit::template as_left<Half::bf16>(memory[k / 16]);
             QUERN_UNROLL
             for (int j = 0; j < delta_chunk; j += 16) {
-                multiply_bf16(&recalled[j / 8], left, load_right(stage.keys + j * head_stride + k, head_stride));
-                multiply_bf16(&outputs[j / 8], left, load_right(stage.queries + j * head_stride + k, head_stride));
+                multiply<Unit>(recalled[j / 16], left, Unit::load_right(stage.keys + j * head_stride + k, head_stride));
+                multiply<Unit>(outputs[j / 16], left,
+                               Unit::load_right(stage.queries + j * head_stride + k, head_stride));
+                end_scheduling_group();
             }
         }
         uint16_t* own_values = stage.values + 16 * warp_index();
+        const auto value = [&](int i) -> uint16_t& {
+            return own_values[column_of(i) * mixer_stride + Unit::row(i % 8)];
+        };
         QUERN_UNROLL
-        for (int j = 0; j < delta_chunk; j += 16) {
-            const Words<4> values = load_right_transposed(own_values + j * mixer_stride, mixer_stride);
-            QUERN_UNROLL
-            for (int i = 0; i < 8; ++i) {
-                const float decay = exp_fast(stage.decays[j + i / 4 * 8 + tile_column(i % 4)]);
-                const uint32_t pair = values.at[i / 4 + i % 4 / 2 * 2];
-                float& error = recalled[j / 8 + i / 4].at[i % 4];
-                error = math::fma(-decay, error, i % 2 == 0 ? low_bf16(pair) : high_bf16(pair));
-                outputs[j / 8 + i / 4].at[i % 4] *= decay;
-            }
+        for (int i = 0; i < 32; ++i) {
+            const float decay = exp_fast(stage.decays[column_of(i)]);
+            recalled[i / 8].at[i % 8] = math::fma(-decay, recalled[i / 8].at[i % 8], low_bf16(value(i)));
+            outputs[i / 8].at[i % 8] *= decay;
         }
-        Tile updates[8] = {};
+        Sums updates[4] = {};
         mix(updates, recalled, stage.mixers);
         mix(outputs, updates, stage.mixers + delta_chunk * mixer_stride);
+        QUERN_UNROLL
+        for (int i = 0; i < 32; ++i) value(i) = to_bf16(outputs[i / 8].at[i % 8]);
 
         const float last = stage.decays[delta_chunk - 1];
         const float whole_decay = exp_fast(last);
-        sync_warp();
         QUERN_UNROLL
-        for (int i = 0; i < 32; ++i) {
-            const int token = i / 4 * 8 + tile_column(i % 4);
-            updates[i / 4].at[i % 4] *= exp_fast(last - stage.decays[token]);
-        }
+        for (int i = 0; i < 32; ++i) updates[i / 8].at[i % 8] *= exp_fast(last - stage.decays[column_of(i)]);
         QUERN_UNROLL
-        for (int i = 0; i < 64; ++i) memory[i / 4].at[i % 4] *= whole_decay;
+        for (int i = 0; i < 64; ++i) memory[i / 8].at[i % 8] *= whole_decay;
         QUERN_UNROLL
         for (int k = 0; k < delta_chunk; k += 16) {
-            const Words<4> left = as_left_bf16(&updates[k / 8]);
+            const auto left = Unit::template as_left<Half::bf16>(updates[k / 16]);
             QUERN_UNROLL
             for (int j = 0; j < delta_head_size; j += 16) {
-                multiply_bf16(&memory[j / 8], left,
-                              load_right_transposed(stage.keys + k * head_stride + j, head_stride));
+                multiply<Unit>(memory[j / 16], left,
+                               Unit::load_right_transposed(stage.keys + k * head_stride + j, head_stride));
+                end_scheduling_group();
             }
         }
 
-        QUERN_UNROLL
-        for (int i = 0; i < 32; ++i) {
-            own_values[(i / 4 * 8 + tile_column(i % 4)) * mixer_stride + tile_row(i % 4)] =
-                to_bf16(outputs[i / 4].at[i % 4]);
-        }
         sync_warp();
         uint16_t* destination = stream_of(chunk, 2) + first_value() + 16 * warp_index() + lane_index() % 2 * 8;
         QUERN_UNROLL
@@ -330,11 +341,11 @@ struct DeltaScan {
 
         DeltaHeadState& state = state_of(delta_net, span.slot, head());
         const auto stored = [&](int i) {
-            return &state.memory[first_value() + 16 * warp_index() + tile_row(i % 4)][i / 4 * 8 + tile_column(i % 4)];
+            return &state.memory[first_value() + 16 * warp_index() + Unit::row(i % 8)][column_of(i)];
         };
-        Tile memory[16];
+        Sums memory[8];
         QUERN_UNROLL
-        for (int i = 0; i < 64; ++i) memory[i / 4].at[i % 4] = span.past > 0 ? *stored(i) : 0;
+        for (int i = 0; i < 64; ++i) memory[i / 8].at[i % 8] = span.past > 0 ? *stored(i) : 0;
         if (first_value() == 0) move_history(span, state);
 
         const int chunks = ceil_div(span.rows, delta_chunk);
@@ -349,7 +360,7 @@ struct DeltaScan {
             }
         }
         QUERN_UNROLL
-        for (int i = 0; i < 64; ++i) *stored(i) = memory[i / 4].at[i % 4];
+        for (int i = 0; i < 64; ++i) *stored(i) = memory[i / 8].at[i % 8];
     }
 };
 
@@ -379,8 +390,8 @@ struct DeltaGate {
         for (int i = 0; i < passes; ++i) {
             const Floats<8> values =
                 gated_norm(delta_net, widen_bf16<8>(loaded[i][0]), widen_bf16<8>(loaded[i][1]), weights);
-            if (piece.first + token_of(i) < piece.span.rows)
-                store_values(delta_net.output, row_of(i), head * delta_head_size + channel, values);
+            store_values(delta_net.output, row_of(i), head * delta_head_size + channel, values,
+                         piece.first + token_of(i) < piece.span.rows);
         }
     }
 };
@@ -394,17 +405,29 @@ Launch delta_convolve(const DeltaNet& delta_net) {
     return result;
 }
 
-Launch delta_solve(const DeltaNet& delta_net) {
-    return launch("delta_solve", kernels::DeltaSolve{delta_net}, {delta_net.value_heads, delta_net.most_chunks()},
-                  kernels::chunk_threads, sizeof(kernels::DeltaSolve::Shared));
+Launch delta_solve(const DeltaNet& delta_net, const DeviceTraits& traits) {
+    return with_unit(traits, KernelFamily::delta_net, [&]<class Unit>(UnitTag<Unit>) -> Launch {
+        if constexpr (runs_delta_chunks(Unit::kind)) {
+            using Kernel = kernels::DeltaSolve<Unit>;
+            return launch("delta_solve", Kernel{delta_net}, {delta_net.value_heads, delta_net.most_chunks()},
+                          kernels::chunk_threads, sizeof(typename Kernel::Shared));
+        }
+        return {};
+    });
 }
 
 Launch delta_scan(const DeltaNet& delta_net, const DeviceTraits& traits) {
-    constexpr int stage_bytes = sizeof(kernels::DeltaScan::Stage);
-    const int stages = traits.shared_bytes >= 2 * stage_bytes ? 2 : 1;
-    return launch("delta_scan", kernels::DeltaScan{delta_net, stages},
-                  {2 * delta_net.value_heads, delta_net.batch.shape.spans}, kernels::chunk_threads,
-                  stages * stage_bytes);
+    return with_unit(traits, KernelFamily::delta_net, [&]<class Unit>(UnitTag<Unit>) -> Launch {
+        if constexpr (runs_delta_chunks(Unit::kind)) {
+            using Kernel = kernels::DeltaScan<Unit>;
+            constexpr int stage_bytes = sizeof(typename Kernel::Stage);
+            const int stages = traits.shared_bytes >= 2 * stage_bytes ? 2 : 1;
+            return launch("delta_scan", Kernel{delta_net, stages},
+                          {2 * delta_net.value_heads, delta_net.batch.shape.spans}, kernels::chunk_threads,
+                          stages * stage_bytes);
+        }
+        return {};
+    });
 }
 
 Launch delta_gate(const DeltaNet& delta_net) {

@@ -9,6 +9,7 @@ struct DeltaRecurrence {
     static constexpr bool starts_early = true;
     static constexpr int size = delta_head_size;
     static constexpr int most_threads = 4 * size;
+    static constexpr bool needs_many_registers = true;
     static constexpr int pass_rows = most_threads / warp_lanes;
 
     struct Shared {
@@ -61,8 +62,17 @@ struct DeltaRecurrence {
     }
 
     QUERN_DEVICE void operator()(std::byte* shared_memory) const {
+        run(shared_memory);
+        // Whoever waits for this kernel must find the one before it finished too.
+        await_dependencies();
+    }
+
+    QUERN_DEVICE void run(std::byte* shared_memory) const {
         if (block_y() >= delta_net.batch.counts->spans) return;
-        const BatchSpan span = delta_net.batch.spans[block_y()];
+        BatchSpan span = delta_net.batch.spans[block_y()];
+        const bool keeps = span.kept() > 0;
+        if (delta_net.replays) span.rows = span.kept();
+        if (span.rows == 0) return;
         const int head = block_x();
         auto& shared = view<Shared>(shared_memory);
 
@@ -85,7 +95,7 @@ struct DeltaRecurrence {
         }
         const Floats<4> weights = view<Floats<4>>(delta_net.norm.weight + 4 * lane_index());
         if (stream == 3 && channel < 2) prefetch((channel == 0 ? delta_net.decay_rate : delta_net.decay_bias) + head);
-        await_dependencies();
+        if (!delta_net.independent) await_dependencies();
 
         for (int first = span.first_row; first < span.first_row + span.rows; first += pass_rows) {
             const int rows = smaller(pass_rows, span.first_row + span.rows - first);
@@ -110,14 +120,15 @@ struct DeltaRecurrence {
             sync_block();
             for (int row = 0; row < rows; ++row) advance(shared, row, memory);
             sync_block();
-            if (warp_index() < rows) {
+            if (warp_index() < rows && !delta_net.replays) {
                 const Floats<4> outputs = view<Floats<4>>(shared.streams[warp_index()][2] + 4 * lane_index());
                 store_values(delta_net.output, first + warp_index(), head * size + 4 * lane_index(),
-                             gated_norm(delta_net, outputs, gates, weights));
+                             gated_norm(delta_net, outputs, gates, weights), true);
             }
             if (first + pass_rows < span.first_row + span.rows) sync_block();
         }
 
+        if (!keeps) return;
         QUERN_UNROLL
         for (int j = 0; j < 8; ++j) view<Floats<4>>(own_memory + 16 * j) = memory[j];
         QUERN_UNROLL
@@ -131,9 +142,11 @@ struct DeltaRecurrence {
 
 Launch delta_recurrence(const DeltaNet& delta_net) {
     using Kernel = kernels::DeltaRecurrence;
-    Launch result = launch("delta_recurrence", Kernel{delta_net}, {delta_net.value_heads, delta_net.batch.shape.spans},
-                           Kernel::most_threads, sizeof(Kernel::Shared));
+    Launch result =
+        launch(delta_net.replays ? "delta_replay" : "delta_recurrence", Kernel{delta_net},
+               {delta_net.value_heads, delta_net.batch.shape.spans}, Kernel::most_threads, sizeof(Kernel::Shared));
     result.bytes = 2.0 * sizeof(DeltaHeadState) * delta_net.value_heads * delta_net.batch.shape.spans;
+    result.independent = delta_net.independent;
     return result;
 }
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <numeric>
+
 #include "backends/gpu/kernels/common.h"
 
 /// Reads and writes the tiles of device/kv_layout.h in runs of 8 channels, numbered through the whole tile.
@@ -63,7 +66,8 @@ QUERN_DEVICE void store_kv_run(TensorType type, const KvTileLayout& layout, std:
         if (present) view<Floats<8>>(tile + 32 * run) = values;
     } else if (type == TensorType::f16 || type == TensorType::bf16) {
         if (present)
-            view<Words<4>>(tile + 16 * run) = type == TensorType::f16 ? narrow_f16(values) : narrow_bf16(values);
+            view<Words<4>>(tile + 16 * run) =
+                type == TensorType::f16 ? narrow<Half::f16>(values) : narrow<Half::bf16>(values);
     } else {
         store_quantised_run(type, layout, tile, run, values, present);
     }
@@ -121,7 +125,8 @@ struct StoredRun {
 
 /// Converts `channels` channels, from `first_channel`, of every token of a tile to f16, with `threads` threads, of
 /// which this is `thread`. Tokens from `tokens` on read as zeros. Calls `store(token, run in the row, values)`.
-template <int head_size, int channels, int threads, class Store>
+/// As many loads are in flight as fit in about `registers`.
+template <int head_size, int channels, int threads, int registers = 48, class Store>
 QUERN_DEVICE void load_kv_tile(TensorType type, const KvTileLayout& layout, const std::byte* tile, int first_channel,
                                int tokens, unsigned thread, Store store) {
     constexpr int runs_in_row = channels / 8;
@@ -130,10 +135,10 @@ QUERN_DEVICE void load_kv_tile(TensorType type, const KvTileLayout& layout, cons
     const unsigned first_run = (thread / runs_in_row * head_size + first_channel) / 8 + thread % runs_in_row;
     const auto convert = [&](auto empty) {
         using Run = decltype(empty);
-        // As many loads are in flight as fit in about 48 registers.
-        constexpr int most = Run::words == 8 ? 2 : Run::words == 4 || Run::five_bits ? 8 : 16;
-        constexpr int batch = runs_for_thread % most == 0 ? most : runs_for_thread;
-        QUERN_UNROLL
+        constexpr int roomy = Run::words == 8 ? 2 : Run::words == 4 || Run::five_bits ? 8 : 16;
+        constexpr int most = registers < 48 ? (roomy + 3) / 4 : roomy;
+        constexpr int batch = std::gcd(runs_for_thread, most);
+        QUERN_UNROLL_BY(registers < 48 ? 1 : 64)
         for (int first = 0; first < runs_for_thread; first += batch) {
             Run runs[batch];
             QUERN_UNROLL

@@ -8,18 +8,43 @@ namespace kernels {
 constexpr int row_threads = 256;
 constexpr int row_step = 8 * row_threads;
 
-/// Calls `use(column, normed values)` over a row, given this thread's part of its sum of squares.
-template <class Use>
-QUERN_DEVICE void normalise(const float* row, int width, const Norm& norm, float squares, std::byte* shared, Use use) {
-    const float factor =
-        rsqrt_fast(sum_block(squares, &view<float>(shared)) / static_cast<float>(width) + norm.epsilon);
-    for (int column = 8 * thread_index(); column < width; column += row_step) {
-        Floats<8> values = view<Floats<8>>(row + column);
-        const Floats<8> weights = view<Floats<8>>(norm.weight + column);
-        QUERN_UNROLL
-        for (int i = 0; i < 8; ++i) values.at[i] *= factor * weights.at[i];
-        use(column, values);
+/// Stores `values_at(column)` for every run of 8 of `width` columns, from the output's column `first`.
+template <class Values>
+QUERN_DEVICE void store_row(const InputRows& output, int row, int first, int width, Values values_at) {
+    for (int column = 8 * thread_index(); column < round_up(width, 8 * warp_lanes); column += row_step) {
+        store_values(output, row, first + column, column < width ? values_at(column) : Floats<8>{}, column < width);
     }
+}
+
+/// What a norm multiplies by, given this thread's part of the sum of squares.
+QUERN_DEVICE float block_factor(float squares, int width, const Norm& norm, std::byte* shared) {
+    return rsqrt_fast(sum_block(squares, &view<float>(shared)) / static_cast<float>(width) + norm.epsilon);
+}
+
+template <class Values>
+QUERN_DEVICE float row_factor(int width, const Norm& norm, std::byte* shared, Values values_at) {
+    float squares = 0;
+    for (int column = 8 * thread_index(); column < width; column += row_step)
+        squares += sum_of_squares(values_at(column));
+    return block_factor(squares, width, norm, shared);
+}
+
+QUERN_DEVICE Floats<8> weighted(Floats<8> values, float factor, const Norm& norm, int column) {
+    const Floats<8> weights = view<Floats<8>>(norm.weight + column);
+    QUERN_UNROLL
+    for (int i = 0; i < 8; ++i) values.at[i] *= factor * weights.at[i];
+    return values;
+}
+
+/// Returns what gives the normed row's runs.
+template <class Values>
+QUERN_DEVICE auto normed(int width, const Norm& norm, std::byte* shared, Values values_at) {
+    const float factor = row_factor(width, norm, shared, values_at);
+    return [=](int column) { return weighted(values_at(column), factor, norm, column); };
+}
+
+QUERN_DEVICE auto runs_of(const float* row) {
+    return [=](int column) { return view<Floats<8>>(row + column); };
 }
 
 struct AddAndNorm {
@@ -46,8 +71,9 @@ struct AddAndNorm {
             squares += sum_of_squares(values);
         }
         if (norm.weight == nullptr) return;
-        normalise(own, width, norm, squares, shared,
-                  [&](int column, const Floats<8>& values) { store_values(output, row, column, values); });
+        const float factor = block_factor(squares, width, norm, shared);
+        store_row(output, row, 0, width,
+                  [&](int column) { return weighted(view<Floats<8>>(own + column), factor, norm, column); });
     }
 };
 
@@ -61,14 +87,11 @@ struct HeadNorm {
     QUERN_DEVICE void operator()(std::byte* shared) const {
         const int index = block_x();
         if (index >= batch.counts->outputs) return;
-        const float* own = residual + int64_t{batch.output_rows[index]} * output.width;
-        float squares = 0;
-        for (int column = 8 * thread_index(); column < output.width; column += row_step) {
-            squares += sum_of_squares(view<Floats<8>>(own + column));
-        }
-        normalise(own, output.width, norm, squares, shared, [&](int column, const Floats<8>& values) {
-            view<Floats<8>>(hidden + int64_t{index} * output.width + column) = values;
-            store_values(output, index, column, values);
+        const int width = output.width;
+        const auto values_at =
+            normed(width, norm, shared, runs_of(residual + int64_t{batch.output_rows[index]} * width));
+        store_row(output, index, 0, width, [&](int column) {
+            return view<Floats<8>>(hidden + int64_t{index} * width + column) = values_at(column);
         });
     }
 };
@@ -81,12 +104,63 @@ struct Swiglu {
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
         const int row = block_x();
         if (row >= batch.counts->rows) return;
-        for (int column = 8 * thread_index(); column < output.width; column += row_step) {
+        store_row(output, row, 0, output.width, [&](int column) {
             Floats<8> values = load_values<8>(products, row, column);
             const Floats<8> up = load_values<8>(products, row, output.width + column);
             QUERN_UNROLL
             for (int i = 0; i < 8; ++i) values.at[i] = silu(values.at[i]) * up.at[i];
-            store_values(output, row, column, values);
+            return values;
+        });
+    }
+};
+
+struct JoinHiddenKernel {
+    JoinHidden join;
+
+    QUERN_DEVICE void operator()(std::byte* shared) const {
+        const int row = block_x();
+        if (row >= join.batch.counts->rows) return;
+        const int width = join.output.width / 2;
+        const BatchSpan span = join.batch.spans[join.batch.rows[row].span];
+        if (block_y() == 0) {
+            const float* embedded = join.embedded + int64_t{row} * width;
+            store_row(join.output, row, 0, width, normed(width, join.embedded_norm, shared, runs_of(embedded)));
+        } else if (row == span.first_row && span.past == 0) {
+            store_row(join.output, row, width, width, [](int /*column*/) { return Floats<8>{}; });
+        } else {
+            const float* before = row > span.first_row ? join.residual + int64_t{row - 1} * width
+                                                       : join.carried + span.slot * join.slot_floats;
+            const auto hidden = normed(width, join.final_norm, shared, runs_of(before));
+            store_row(join.output, row, width, width, normed(width, join.hidden_norm, shared, hidden));
+        }
+    }
+};
+
+struct Carry {
+    Batch batch;
+    const float* residual;
+    int width;
+    float* carried;
+    int64_t slot_floats;
+
+    QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
+        if (block_x() >= batch.counts->spans) return;
+        const BatchSpan span = batch.spans[block_x()];
+        if (span.kept() == 0) return;
+        const float* last = residual + int64_t{span.first_row + span.kept() - 1} * width;
+        for (int column = 8 * thread_index(); column < width; column += row_step) {
+            view<Floats<8>>(carried + span.slot * slot_floats + column) = view<Floats<8>>(last + column);
+        }
+    }
+};
+
+struct Clear {
+    float* plain;
+    int width;
+
+    QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
+        for (int column = 8 * thread_index(); column < width; column += row_step) {
+            view<Floats<8>>(plain + int64_t{block_x()} * width + column) = {};
         }
     }
 };
@@ -98,30 +172,28 @@ struct Convert {
     OutputRows output;
     bool packing;
 
-    QUERN_DEVICE float half_done_factor(int row) const {
-        if (input.squares == nullptr) return 1;
-        float sum = 0;
-        for (int i = 0; i < input.width / 16; ++i) sum += input.squares[row * (input.width / 16) + i];
-        return rsqrt_fast(sum / static_cast<float>(input.width) + input.epsilon);
+    QUERN_DEVICE float input_value(int row, int column) const {
+        if (input.runs == nullptr) return low_bf16(input.values[input.offset(row, column)]);
+        const QuantisedRun& run = input.runs[row * (input.width / 32) + column / 32];
+        return run.scales[column % 32 / 16] * (&view<int8_t>(run.codes))[column % 32];
     }
 
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
         const int row = block_x();
         if (row >= batch.counts->rows) return;
-        const int width = input.values != nullptr ? input.width : output.width;
-        const float factor = half_done_factor(row);
+        const bool is_input = input.values != nullptr;
+        const int width = is_input ? input.width : output.width;
+        float* own = plain + int64_t{row} * width;
+        if (packing && is_input) return store_row(input, row, 0, width, runs_of(own));
+        const float factor = norm_factor(input, row);
         for (int column = thread_index(); column < width; column += row_threads) {
-            float& value = plain[int64_t{row} * width + column];
             const int64_t index = int64_t{row} * output.stride + column;
             if (!packing) {
-                value = input.values != nullptr ? factor * low_bf16(input.values[input.offset(row, column)])
-                                                : load_value(output, row, column);
-            } else if (input.values != nullptr) {
-                input.values[input.offset(row, column)] = to_bf16(value);
+                own[column] = is_input ? factor * input_value(row, column) : load_value(output, row, column);
             } else if (output.narrow) {
-                view<float>(output.values + 4 * index) = value;
+                view<float>(output.values + 4 * index) = own[column];
             } else {
-                view<uint16_t>(output.values + 2 * index) = to_bf16(value);
+                view<uint16_t>(output.values + 2 * index) = to_bf16(own[column]);
             }
         }
     }
@@ -129,32 +201,46 @@ struct Convert {
 
 }  // namespace kernels
 
+using kernels::row_threads;
+
 Launch add_and_norm(const Batch& batch, float* residual, const OutputRows& addend, const Norm& norm,
                     const InputRows& output) {
     const bool adds = addend.values != nullptr;
     const int width = adds ? addend.width : output.width;
     Launch result =
         launch(adds ? "add_norm" : "norm", kernels::AddAndNorm{batch, residual, addend, norm, output, width},
-               {batch.shape.rows}, kernels::row_threads, 4 * warp_lanes);
+               {batch.shape.rows}, row_threads, 4 * warp_lanes);
     result.bytes = (adds ? 12.0 : 6.0) * batch.shape.rows * width;
     return result;
 }
 
 Launch swiglu(const Batch& batch, const OutputRows& products, const InputRows& output) {
-    Launch result =
-        launch("swiglu", kernels::Swiglu{batch, products, output}, {batch.shape.rows}, kernels::row_threads);
+    Launch result = launch("swiglu", kernels::Swiglu{batch, products, output}, {batch.shape.rows}, row_threads);
     result.bytes = 6.0 * batch.shape.rows * output.width;
     return result;
 }
 
 Launch head_norm(const Batch& batch, const float* residual, const Norm& norm, float* hidden, const InputRows& output) {
     return launch("head_norm", kernels::HeadNorm{batch, residual, norm, hidden, output}, {batch.shape.outputs},
-                  kernels::row_threads, 4 * warp_lanes);
+                  row_threads, 4 * warp_lanes);
+}
+
+Launch join_hidden(const JoinHidden& join) {
+    return launch("join_hidden", kernels::JoinHiddenKernel{join}, {join.batch.shape.rows, 2}, row_threads,
+                  4 * warp_lanes);
+}
+
+Launch carry(const Batch& batch, const float* residual, int32_t width, float* carried, int64_t slot_floats) {
+    return launch("carry", kernels::Carry{batch, residual, width, carried, slot_floats}, {batch.shape.spans},
+                  row_threads);
+}
+
+Launch clear(const Batch& batch, float* plain, int32_t width) {
+    return launch("clear", kernels::Clear{plain, width}, {batch.shape.rows}, row_threads);
 }
 
 Launch convert(const Batch& batch, float* plain, const InputRows& input, const OutputRows& output, bool packing) {
-    return launch("convert", kernels::Convert{batch, plain, input, output, packing}, {batch.shape.rows},
-                  kernels::row_threads);
+    return launch("convert", kernels::Convert{batch, plain, input, output, packing}, {batch.shape.rows}, row_threads);
 }
 
 }  // namespace quern::gpu

@@ -1,56 +1,47 @@
 #pragma once
 
-#include "backends/gpu/kernels/common.h"
+#include "backends/gpu/kernels/units/dpas.h"
+#include "backends/gpu/kernels/units/mma.h"
+#include "backends/gpu/kernels/units/software.h"
+#include "backends/gpu/kernels/units/wmma.h"
 
-/// Operands of tile products, from 16 x 16 blocks of 16-bit values in shared memory. `stride` is in values, and 8
-/// more than a multiple of 32 or so, which keeps a block's rows in different banks.
+/// Products of 16 x 16 x 16 tiles. A Unit hides how one kind of hardware spreads them over the lanes of a warp:
+///
+///   lanes, lane(), warp()
+///   Sums, values                    a lane's sums; an even i and the next are neighbouring columns of one row
+///   row(i), column(i)               where sum i lies
+///   sides, side(i), side_row(side)  the rows of which a lane has sums
+///   row_lanes, join_row(value, how) the lanes that share a row
+///   load_left(block, stride)        from 16-bit values in shared memory, stored as [row][depth]
+///   load_right(block, stride)       from [column][depth]
+///   load_right_transposed           from [depth][column]
+///   multiply<format>(sums, left, right)
+///   as_left<format>(sums)           one product's result as the left operand of the next
+///   most_sums                       the tiles of sums that a warp has registers for
+///
+/// `stride` is in values, and 8 more than a multiple of 32 or so, which keeps a block's rows in different banks.
 namespace quern::gpu {
 
-/// From a block stored as [row][depth].
-QUERN_DEVICE Words<4> load_left(const uint16_t* block, int stride) {
-    return load_tiles(block + lane_index() % 16 * stride + lane_index() / 16 * 8);
+template <class Unit>
+struct UnitTag {
+    using Type = Unit;
+};
+
+template <class First, class... Others, class Action>
+Launch with_unit_among(MatrixUnit unit, int32_t tile_shape, Action action) {
+    // Without matrix instructions, the choice is between sizes of warp.
+    if constexpr (sizeof...(Others) > 0) {
+        if (First::kind != unit || (unit == MatrixUnit::none && tile_shape > 0)) {
+            return with_unit_among<Others...>(unit, tile_shape, action);
+        }
+    }
+    return action(UnitTag<First>{});
 }
 
-/// The right operands for columns 0 to 7 and 8 to 15, from a block stored as [column][depth].
-QUERN_DEVICE Words<4> load_right(const uint16_t* block, int stride) {
-    const int lane = lane_index();
-    return load_tiles(block + (lane % 8 + lane / 16 * 8) * stride + lane / 8 % 2 * 8);
-}
-
-/// The same from a block stored as [depth][column].
-QUERN_DEVICE Words<4> load_right_transposed(const uint16_t* block, int stride) {
-    return load_tiles_transposed(block + lane_index() % 16 * stride + lane_index() / 16 * 8);
-}
-
-/// Adds to two neighbouring tiles.
-QUERN_DEVICE void multiply_bf16(Tile* sums, const Words<4>& left, const Words<4>& right) {
-    mma_bf16(sums[0], left, right.at[0], right.at[1]);
-    mma_bf16(sums[1], left, right.at[2], right.at[3]);
-}
-
-QUERN_DEVICE void multiply_f16(Tile* sums, const Words<4>& left, const Words<4>& right) {
-    mma_f16(sums[0], left, right.at[0], right.at[1]);
-    mma_f16(sums[1], left, right.at[2], right.at[3]);
-}
-
-/// Two neighbouring tiles of sums, as the left operand of the next product.
-QUERN_DEVICE Words<4> as_left_bf16(const Tile* sums) {
-    return {{pack_bf16(sums[0].at[0], sums[0].at[1]), pack_bf16(sums[0].at[2], sums[0].at[3]),
-             pack_bf16(sums[1].at[0], sums[1].at[1]), pack_bf16(sums[1].at[2], sums[1].at[3])}};
-}
-
-QUERN_DEVICE Words<4> as_left_f16(const Tile* sums) {
-    return {{pack_f16(sums[0].at[0], sums[0].at[1]), pack_f16(sums[0].at[2], sums[0].at[3]),
-             pack_f16(sums[1].at[0], sums[1].at[1]), pack_f16(sums[1].at[2], sums[1].at[3])}};
-}
-
-/// Where element `i` of this lane's part of a tile lies.
-QUERN_DEVICE int tile_row(int i) {
-    return lane_index() / 4 + i / 2 * 8;
-}
-
-QUERN_DEVICE int tile_column(int i) {
-    return lane_index() % 4 * 2 + i % 2;
+/// Calls `action` with the UnitTag of the family's unit.
+template <class Action>
+Launch with_unit(const DeviceTraits& traits, KernelFamily family, Action action) {
+    return with_unit_among<QUERN_UNITS>(traits.unit_for(family), traits.options[family].tile_shape, action);
 }
 
 /// Starts copying `rows` x `columns` values, with all `threads` of the block.

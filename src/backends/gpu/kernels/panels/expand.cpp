@@ -1,19 +1,15 @@
 // From panels to plain rows: the embedding, and weights for a wide product.
 
-#include "backends/gpu/kernels/panel.h"
+#include "backends/gpu/kernels/panels/panel.h"
 
 namespace quern::gpu {
 namespace kernels {
 
-struct Embed {
-    Batch batch;
-    PackedMatrix table;
-    float* residual;
-
+struct PanelEmbed : Embed {
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
         const int row = block_x();
         if (row >= batch.counts->rows) return;
-        const int token = batch.rows[row].token;
+        const int token = batch.rows[row].token_among(drafts);
         const int first = block_y() * panel_columns + lane_index() % 4 * 64;
         float* values = residual + int64_t{row} * table.columns + first;
         const int64_t panel = int64_t{token / tile_rows} * table.panels() + block_y();
@@ -56,8 +52,10 @@ struct Expand {
 
 }  // namespace kernels
 
-Launch embed(const Batch& batch, const PackedMatrix& table, float* residual) {
-    return launch("embed", kernels::Embed{batch, table, residual}, {batch.shape.rows, table.panels()}, warp_lanes);
+namespace {
+
+Launch embed(const Embed& own) {
+    return launch("embed", kernels::PanelEmbed{own}, {own.batch.shape.rows, own.table.panels()}, warp_lanes);
 }
 
 Launch expand(const PackedMatrix& matrix, uint16_t* expanded) {
@@ -67,6 +65,12 @@ Launch expand(const PackedMatrix& matrix, uint16_t* expanded) {
                Expand::warps * warp_lanes, Expand::warps * tile_rows * panel_columns * 2);
     result.bytes = static_cast<double>(matrix.bytes()) + 2.0 * matrix.rows * matrix.columns;
     return result;
+}
+
+}  // namespace
+
+WeightKernels panel_kernels() {
+    return {panel_repack, embed, expand, panel_matvec};
 }
 
 }  // namespace quern::gpu

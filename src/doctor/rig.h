@@ -9,17 +9,7 @@
 
 #include "device/device.h"
 
-namespace quern::test {
-
-struct DeviceChoice {
-    std::string name = "CPU";
-    DeviceOptions options;
-};
-
-DeviceChoice& chosen_device();
-/// The chosen one, opened once.
-Device& tested_device();
-Device& reference_device();
+namespace quern::doctor {
 
 /// Rows of results.
 struct Table {
@@ -50,6 +40,8 @@ public:
     Address upload(const std::vector<T>& values) {
         return upload(std::as_bytes(std::span(values)));
     }
+    /// Bytes that are finite in any format, for timing. They are made far sooner than random ones.
+    Address filler(uint64_t bytes);
     /// Every bit of its codes and group scales is random.
     Matrix matrix(TensorType type, int32_t rows, int32_t columns);
     op::NormWeights norm(int32_t width) { return {upload(random(width, 0.2F, 1)), 1e-6F}; }
@@ -61,6 +53,9 @@ public:
     void continue_batch(const std::vector<int32_t>& rows);
     int32_t rows() const { return static_cast<int32_t>(rows_.size()); }
     std::vector<BatchRow>& batch_rows() { return rows_; }
+    std::vector<BatchSpan>& batch_spans() { return spans_; }
+    int32_t pages() const { return pages_; }
+    Device& device() { return device_; }
     /// Gives `cache` its pages, holding random keys and values for every span's past.
     void fill_cache(KvCache& cache);
 
@@ -73,6 +68,8 @@ public:
     void watch(std::string name, Address plain, int32_t width, int32_t rows);
     void watch(std::string name, ActivationRole role, const Activations& activations);
     void run();
+    /// Runs the operations several times instead, and returns the seconds that one run takes.
+    double time();
 
     template <class T>
     std::vector<T> download(Address address, size_t count) {
@@ -93,6 +90,7 @@ private:
     };
 
     void lay_out_rows();
+    Segment record();
 
     Device& device_;
     std::mt19937_64 generator_{1};
@@ -118,6 +116,18 @@ std::vector<Table> results_on(Device& device, const Scenario& scenario);
 
 /// Each row must be within `tolerance` of the reference's in the Euclidean norm, and each value within six times its
 /// share of that, plus its own rounding.
-void expect_conforms(const Scenario& scenario, double tolerance);
+struct Check {
+    std::string name;
+    Scenario scenario;
+    double tolerance = 0;
+};
 
-}  // namespace quern::test
+Device& reference_device();
+
+/// Empty if the device agrees with the reference.
+std::string first_difference(Device& device, const Check& check);
+
+/// The seconds that `start` takes on the device, once it is warm.
+double seconds_for(Device& device, const std::function<void()>& start);
+
+}  // namespace quern::doctor

@@ -1,8 +1,9 @@
-#include "support/rig.h"
+#include "doctor/rig.h"
 
-#include <gtest/gtest.h>
+#include <fmt/core.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <numeric>
 
@@ -13,7 +14,7 @@
 #include "formats/block_dispatch.h"
 #include "formats/blocks.h"
 
-namespace quern::test {
+namespace quern::doctor {
 namespace {
 
 /// Room for the rows of later runs.
@@ -38,22 +39,6 @@ void write_random_block(std::mt19937_64& generator, float spread, uint8_t* block
 
 }  // namespace
 
-DeviceChoice& chosen_device() {
-    static DeviceChoice choice;
-    return choice;
-}
-
-Device& tested_device() {
-    // Never closed: a driver may be gone by the time that statics are destroyed.
-    static Device* const device = open_device(chosen_device().name, chosen_device().options).release();
-    return *device;
-}
-
-Device& reference_device() {
-    static const auto device = open_device("Reference", {});
-    return *device;
-}
-
 Rig::~Rig() {
     for (const Buffer buffer : buffers_) device_.release(buffer);
 }
@@ -76,6 +61,16 @@ Address Rig::allocate(uint64_t bytes) {
 Address Rig::upload(std::span<const std::byte> bytes) {
     const Address address{buffers_.emplace_back(device_.allocate(std::max<size_t>(bytes.size(), 1))), 0};
     device_.write(address, bytes);
+    return address;
+}
+
+Address Rig::filler(uint64_t bytes) {
+    const Address address{buffers_.emplace_back(device_.allocate(bytes)), 0};
+    std::vector<uint8_t> pattern(std::min<uint64_t>(bytes, 1 << 16));
+    for (uint8_t& byte : pattern) byte = 0x20 | (generator_() & 0x8f);
+    device_.write(address, std::as_bytes(std::span(pattern)));
+    for (uint64_t done = pattern.size(); done < bytes; done *= 2)
+        device_.copy(address + done, address, std::min(done, bytes - done));
     return address;
 }
 
@@ -180,7 +175,7 @@ void Rig::watch(std::string name, ActivationRole role, const Activations& activa
     watch(std::move(name), unpacked, activations.width, rows());
 }
 
-void Rig::run() {
+Segment Rig::record() {
     const BatchCounts counts{rows(), static_cast<int32_t>(spans_.size()), static_cast<int32_t>(outputs_.size())};
     SegmentSpec spec{.shape = shape_,
                      .tables = {upload(std::vector{counts}), upload(spans_), upload(rows_), upload(outputs_),
@@ -189,13 +184,25 @@ void Rig::run() {
                      .operation_count = static_cast<uint32_t>(operations_.size())};
     spec.workspace = allocate(device_.workspace_bytes(spec));
     const Segment segment = device_.record(spec);
+    operations_.clear();
+    return segment;
+}
+
+double Rig::time() {
+    const Segment segment = record();
+    const double seconds = seconds_for(device_, [&] { device_.run(segment); });
+    device_.discard(segment);
+    return seconds;
+}
+
+void Rig::run() {
+    const Segment segment = record();
     device_.run(segment);
     for (const Watch& watch : watches_) {
         results.push_back(
             {watch.name, watch.width, download<float>(watch.plain, size_t{1} * watch.width * watch.rows)});
     }
     device_.discard(segment);
-    operations_.clear();
     watches_.clear();
 }
 
@@ -209,10 +216,30 @@ std::vector<Table> results_on(Device& device, const Scenario& scenario) {
     return std::move(rig.results);
 }
 
-void expect_conforms(const Scenario& scenario, double tolerance) {
-    const std::vector<Table> expected = results_on(reference_device(), scenario);
-    const std::vector<Table> actual = results_on(tested_device(), scenario);
-    ASSERT_FALSE(expected.empty());
+Device& reference_device() {
+    static const auto device = open_device("Reference", {});
+    return *device;
+}
+
+double seconds_for(Device& device, const std::function<void()>& start) {
+    const auto timed = [&](int32_t count) {
+        device.wait(device.fence());
+        const auto before = std::chrono::steady_clock::now();
+        for (int32_t i = 0; i < count; ++i) start();
+        device.wait(device.fence());
+        return std::chrono::duration<double>(std::chrono::steady_clock::now() - before).count() / count;
+    };
+    start();
+    // A twentieth of a second lets the clocks rise.
+    const auto count = static_cast<int32_t>(std::clamp(0.05 / timed(1), 1.0, 500.0));
+    return std::min(timed(count), timed(count));
+}
+
+std::string first_difference(Device& device, const Check& check) {
+    const double tolerance = check.tolerance;
+    const std::vector<Table> expected = results_on(reference_device(), check.scenario);
+    const std::vector<Table> actual = results_on(device, check.scenario);
+    if (expected.empty()) return "the scenario has no results";
     for (size_t index = 0; index < expected.size(); ++index) {
         const size_t width = expected[index].width;
         for (size_t first = 0; first < expected[index].values.size(); first += width) {
@@ -224,16 +251,19 @@ void expect_conforms(const Scenario& scenario, double tolerance) {
                 squares += double{right[i]} * right[i];
                 squared_errors += (double{found[i]} - right[i]) * (double{found[i]} - right[i]);
             }
-            ASSERT_LE(std::sqrt(squared_errors / squares), tolerance)
-                << expected[index].name << ", row " << first / width;
+            if (!(squared_errors <= tolerance * tolerance * squares)) {
+                return fmt::format("{}, row {} is off by {:.3g} of its size, where {:.3g} is allowed",
+                                   expected[index].name, first / width, std::sqrt(squared_errors / squares), tolerance);
+            }
             const double share = std::sqrt(squares / static_cast<double>(width));
             for (size_t i = 0; i < width; ++i) {
                 if (std::abs(found[i] - right[i]) <= tolerance * 6 * (share + std::abs(right[i]))) continue;
-                FAIL() << expected[index].name << ", row " << first / width << ", column " << i << " is " << found[i]
-                       << ", not " << right[i];
+                return fmt::format("{}, row {}, column {} is {}, not {}", expected[index].name, first / width, i,
+                                   found[i], right[i]);
             }
         }
     }
+    return {};
 }
 
-}  // namespace quern::test
+}  // namespace quern::doctor

@@ -8,7 +8,8 @@
 #include "base/arithmetic.h"
 #include "formats/block_layout.h"
 
-/// The layout of weights on the host, which is the same for every instruction set.
+/// The layout of weights on the host, which is the same for every instruction set, and on GPUs that multiply them in
+/// integers.
 ///
 /// A tile is 32 rows, and each row is one 32-bit lane of a line of 128 bytes, so a product needs no sums across lanes.
 /// A float tile is each column's 32 values in turn. A quantised tile is its GGUF blocks in turn, with the same bits:
@@ -17,7 +18,7 @@
 ///            Codes are cut into planes of 8, 4, 2 or 1 bits, and a plane of w bits holds 8 / w steps in each line.
 ///   scales   an f16 for each row, and then the minima if there are any
 ///   factors  (blocks of 256 only) each row's group scales and then its group minima, as a string of bits in its lane
-namespace quern::cpu {
+namespace quern::host_tiles {
 
 inline constexpr int32_t tile_rows = 32;
 inline constexpr int32_t line_bytes = 4 * tile_rows;
@@ -37,8 +38,8 @@ struct PackedMatrix {
 template <class Layout>
 struct TileFormat {
     static constexpr blocks::Shape shape = Layout::shape;
-    static constexpr int code_bits = std::bit_width(unsigned{shape.code_levels} - 1);
-    static constexpr int low_bits = std::bit_floor(unsigned{code_bits});
+    static constexpr int code_bits = std::bit_width(static_cast<unsigned>(shape.code_levels) - 1);
+    static constexpr int low_bits = std::bit_floor(static_cast<unsigned>(code_bits));
     static constexpr int high_bits = code_bits - low_bits;
     static constexpr int factor_bits = shape.groups() > 1
                                            ? std::bit_width(static_cast<unsigned>(shape.scale_levels) - 1)
@@ -53,4 +54,4 @@ struct TileFormat {
 /// Writes tile `tile` of the matrix from all its rows as GGUF stores them.
 void pack_tile(const PackedMatrix& matrix, int32_t tile, std::span<const std::byte> stored, std::byte* destination);
 
-}  // namespace quern::cpu
+}  // namespace quern::host_tiles

@@ -1,11 +1,11 @@
-#include "backends/cpu/packing.h"
+#include "device/host_tiles.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "formats/block_dispatch.h"
 
-namespace quern::cpu {
+namespace quern::host_tiles {
 namespace {
 
 template <class T>
@@ -85,4 +85,4 @@ void pack_tile(const PackedMatrix& matrix, int32_t tile, std::span<const std::by
     });
 }
 
-}  // namespace quern::cpu
+}  // namespace quern::host_tiles

@@ -1,6 +1,6 @@
 // From GGUF's blocks to the panels of panel.h, one warp for each panel. This runs once, so it is plain and not quick.
 
-#include "backends/gpu/kernels/panel.h"
+#include "backends/gpu/kernels/panels/panel.h"
 
 namespace quern::gpu {
 namespace kernels {
@@ -153,7 +153,7 @@ struct Repack {
 
 }  // namespace kernels
 
-Launch repack(const std::byte* stored, const PackedMatrix& destination) {
+Launch panel_repack(const std::byte* stored, const PackedMatrix& destination) {
     return launch("repack", kernels::Repack{stored, destination}, {destination.panels(), destination.tiles()},
                   warp_lanes);
 }

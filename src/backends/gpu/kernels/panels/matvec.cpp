@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "backends/gpu/kernels/panel.h"
+#include "backends/gpu/kernels/panels/panel.h"
 #include "backends/gpu/kernels/tiles.h"
 
 namespace quern::gpu {
@@ -42,19 +42,10 @@ struct MatvecKernel {
 
     /// Finishes the norms that the input's producer left half done.
     QUERN_DEVICE void find_factors(const Share& share, Shared& shared) const {
-        const InputRows& input = product.input;
         const int warps = block_threads() / warp_lanes;
         // The last warps have the fewest panels.
         for (int row = warps - 1 - warp_index(); row < share.rows; row += warps) {
-            float factor = 1;
-            if (input.squares != nullptr) {
-                const int count = input.width / 32;
-                const auto* squares = &view<Floats<2>>(input.squares) + (share.first_row + row) * count;
-                float sum = 0;
-                QUERN_UNROLL_BY(5)
-                for (int i = lane_index(); i < count; i += warp_lanes) sum += squares[i].at[0] + squares[i].at[1];
-                factor = rsqrt_fast(sum_lanes(sum) / static_cast<float>(input.width) + input.epsilon);
-            }
+            const float factor = norm_factor(product.input, share.first_row + row);
             if (lane_index() == 0) shared.factors[row] = factor;
         }
     }
@@ -73,7 +64,7 @@ struct MatvecKernel {
     }
 
     template <TensorType type>
-    QUERN_DEVICE void accumulate(const Share& share, Shared& shared, Tile* sums) const {
+    QUERN_DEVICE void accumulate(const Share& share, Shared& shared, Floats<4>* sums) const {
         using Decoder = Panel<type>;
         const int panels = product.matrices[share.matrix].panels();
         const int step = splits * Decoder::bytes;
@@ -114,10 +105,10 @@ struct MatvecKernel {
                 QUERN_UNROLL
                 for (int tile = 0; tile < row_tiles; ++tile) {
                     const Words<4> input = (inputs + rows[tile] + first)[run % 4 * warp_lanes];
-                    mma_bf16(sums[tile], {{upper.at[0], lower.at[0], upper.at[1], lower.at[1]}}, input.at[0],
-                             input.at[1]);
-                    mma_bf16(sums[tile], {{upper.at[2], lower.at[2], upper.at[3], lower.at[3]}}, input.at[2],
-                             input.at[3]);
+                    Nvidia::mma<Half::bf16>(sums[tile].at, {{upper.at[0], lower.at[0], upper.at[1], lower.at[1]}},
+                                            input.at[0], input.at[1]);
+                    Nvidia::mma<Half::bf16>(sums[tile].at, {{upper.at[2], lower.at[2], upper.at[3], lower.at[3]}},
+                                            input.at[2], input.at[3]);
                 }
             };
             if constexpr (is_float_type(type)) {
@@ -182,7 +173,7 @@ struct MatvecKernel {
 
         auto& shared = view<Shared>(memory);
         if (lane_index() == 0) shared.shares[warp_index()] = share;
-        Tile sums[row_tiles] = {};
+        Floats<4> sums[row_tiles] = {};
         with_type(product.matrices[share.matrix].type,
                   [&](auto tag) { accumulate<decltype(tag)::type>(share, shared, sums); });
         sync_warp();
@@ -190,7 +181,7 @@ struct MatvecKernel {
         find_factors(share, shared);
         QUERN_UNROLL
         for (int i = 0; i < 4 * row_tiles; ++i) {
-            shared.sums[warp_index()][i / 4 * 8 + tile_column(i % 4)][tile_row(i % 4)] = sums[i / 4].at[i % 4];
+            shared.sums[warp_index()][Mma<Nvidia>::column(i)][Mma<Nvidia>::row(i)] = sums[i / 4].at[i % 4];
         }
         await_copies<0>();
         sync_block();
@@ -209,42 +200,29 @@ int splits_for(int panels, int tiles, int most, const DeviceTraits& traits) {
 }
 
 template <int row_tiles>
-Launch launch_matvec(const char* name, const Matvec& product, const DeviceTraits& traits) {
+Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
     using Kernel = kernels::MatvecKernel<row_tiles>;
     Kernel kernel{product, ceil_div(product.most_rows, Kernel::rows_in_block)};
-    const bool paired = product.ending == Matvec::Ending::swiglu;
-    // The last matrices go first: they are the small ones, which may be f32 and would otherwise finish long after the
-    // rest.
-    int tiles = 0;
-    int channels = 0;
-    double bytes = 0;
-    for (int i = 0; i < product.count; ++i) {
-        const int place = paired ? i : product.count - 1 - i;
-        kernel.product.matrices[place] = product.matrices[i];
-        kernel.first_channels[place] = channels;
-        tiles += product.matrices[i].tiles();
-        channels += product.matrices[i].rows;
-        bytes += static_cast<double>(product.matrices[i].bytes());
-    }
-    const int tiles_in_block = paired ? 2 : 1;
+    const MatvecOrder order(product);
+    std::copy_n(order.matrices, product.count, kernel.product.matrices);
+    std::copy_n(order.first_channels, product.count, kernel.first_channels);
+    const int tiles = order.tiles;
+    const int tiles_in_block = product.ending == Matvec::Ending::swiglu ? 2 : 1;
     kernel.splits =
         splits_for(product.matrices[0].panels(), tiles, kernels::most_matvec_warps / tiles_in_block, traits);
     const int warps = kernel.splits * tiles_in_block;
     const int shared_bytes =
         sizeof(typename Kernel::Shared) - (kernels::most_matvec_warps - warps) * sizeof(Kernel::Shared::sums[0]);
-    Launch result =
-        launch(name, kernel, {tiles / tiles_in_block * kernel.row_groups}, warps * warp_lanes, shared_bytes);
-    result.bytes = bytes;
+    Launch result = launch(name_of(product.ending), kernel, {tiles / tiles_in_block * kernel.row_groups},
+                           warps * warp_lanes, shared_bytes);
+    result.bytes = order.bytes;
     return result;
 }
 
 }  // namespace
 
-Launch matvec(const Matvec& product, const DeviceTraits& traits) {
-    const char* name = product.ending == Matvec::Ending::store ? "matvec"
-                       : product.ending == Matvec::Ending::add ? "matvec_add"
-                                                               : "matvec_swiglu";
-    return product.most_rows <= 8 ? launch_matvec<1>(name, product, traits) : launch_matvec<2>(name, product, traits);
+Launch panel_matvec(const Matvec& product, const DeviceTraits& traits) {
+    return product.most_rows <= 8 ? launch_matvec<1>(product, traits) : launch_matvec<2>(product, traits);
 }
 
 }  // namespace quern::gpu

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "backends/gpu/kernels/common.h"
+#include "backends/gpu/kernels/weight_types.h"
 #include "formats/block_layout.h"
 
-/// The layout of weights on a GPU, and their decoders.
+/// The layout of weights for NVIDIA's matrix instructions and packed bf16 arithmetic, and their decoders.
 ///
 /// Of a panel's 16 x 256 weights, lane (g, t) holds rows g and g + 8, its two sides, at columns 64t to 64t + 63. That
 /// is 8 runs of 8 weights on each side. The order of the depth does not matter to a product, so each run is two steps
@@ -185,44 +185,11 @@ private:
     const Words<4>* own_;
 };
 
-constexpr bool is_float_type(TensorType type) {
-    return type == TensorType::f32 || type == TensorType::f16 || type == TensorType::bf16;
-}
-
 template <TensorType type>
 using Panel = std::conditional_t<is_float_type(type), FloatPanel<type>, QuantisedPanel<type>>;
 
-template <TensorType value>
-struct TypeTag {
-    static constexpr TensorType type = value;
-};
-
-template <TensorType type, class Action>
-QUERN_OUTLINED void call_with(const Action& action) {
-    action(TypeTag<type>{});
-}
-
-/// Calls `action` with the TypeTag of `type`.
-template <class Action>
-QUERN_DEVICE void with_type(TensorType type, Action action) {
-    // clang-format off
-    switch (type) {
-        case TensorType::f32: return call_with<TensorType::f32>(action);
-        case TensorType::f16: return call_with<TensorType::f16>(action);
-        case TensorType::bf16: return call_with<TensorType::bf16>(action);
-        case TensorType::q4_0: return call_with<TensorType::q4_0>(action);
-        case TensorType::q4_1: return call_with<TensorType::q4_1>(action);
-        case TensorType::q5_0: return call_with<TensorType::q5_0>(action);
-        case TensorType::q5_1: return call_with<TensorType::q5_1>(action);
-        case TensorType::q8_0: return call_with<TensorType::q8_0>(action);
-        case TensorType::q2_k: return call_with<TensorType::q2_k>(action);
-        case TensorType::q3_k: return call_with<TensorType::q3_k>(action);
-        case TensorType::q4_k: return call_with<TensorType::q4_k>(action);
-        case TensorType::q5_k: return call_with<TensorType::q5_k>(action);
-        case TensorType::q6_k: return call_with<TensorType::q6_k>(action);
-    }
-    // clang-format on
-}
+Launch panel_repack(const std::byte* stored, const PackedMatrix& destination);
+Launch panel_matvec(const Matvec& product, const DeviceTraits& traits);
 
 /// Calls `use(side, run, weights)` for all that this lane holds of panel `index` of the matrix.
 template <class Use>

@@ -1,0 +1,144 @@
+#pragma once
+
+#include "backends/gpu/kernels/weight_types.h"
+#include "device/host_tiles.h"
+
+/// Decoders for the layout of device/host_tiles.h. Each takes a run of 32 columns of `count` neighbouring rows, which
+/// is one load for each of its lines.
+namespace quern::gpu {
+
+template <int count>
+QUERN_DEVICE Words<(count + 1) / 2> load_halves(const std::byte* first) {
+    if constexpr (count == 1) return {{view<uint16_t>(first)}};
+    return view<Words<(count + 1) / 2>>(first);
+}
+
+template <TensorType type, int count>
+class QuantisedTileRun {
+    using Layout = blocks::Layout<type>;
+    using Format = host_tiles::TileFormat<Layout>;
+    static constexpr int line_bytes = host_tiles::line_bytes;
+    static constexpr int parts = Layout::shape.values / 32;
+    static constexpr bool two_levels = Format::factor_bits > 0;
+
+public:
+    static constexpr int groups = 32 / Layout::shape.group_values;
+    static constexpr bool has_minimum = Layout::shape.has_minimum;
+    static constexpr int zero = Format::code_bits == 8 ? 0 : Layout::shape.code_zero;
+
+    QUERN_DEVICE QuantisedTileRun(const PackedMatrix& matrix, int row, int run) {
+        const int blocks = matrix.columns / (32 * parts);
+        const std::byte* block =
+            matrix.data + (int64_t{row / host_tiles::tile_rows} * blocks + run / parts) * Format::bytes;
+        row %= host_tiles::tile_rows;
+        const int part = run % parts;
+        const auto line = [&](int offset, int index) {
+            return &view<Words<count>>(block + offset + index * line_bytes + 4 * row);
+        };
+        QUERN_UNROLL
+        for (int i = 0; i < Format::code_bits; ++i) lines_[i] = load_once(line(0, part * Format::code_bits + i));
+        QUERN_UNROLL
+        for (int kind = 0; kind < Format::kinds; ++kind) {
+            scales_[kind] = load_halves<count>(block + Format::scales_at + 2 * (kind * host_tiles::tile_rows + row));
+            if constexpr (two_levels) {
+                constexpr int bits = groups * Format::factor_bits;
+                const int position = (kind * parts + part) * bits;
+                const Words<count> low = *line(Format::factors_at, position / 32);
+                const Words<count> high = 32 % bits == 0 ? low : *line(Format::factors_at, (position + bits - 1) / 32);
+                QUERN_UNROLL
+                for (int i = 0; i < count; ++i) {
+                    factors_[kind].at[i] =
+                        static_cast<uint32_t>((uint64_t{high.at[i]} << 32 | low.at[i]) >> position % 32);
+                }
+            }
+        }
+    }
+
+    /// Four columns as signed bytes. A weight is scale * (code - zero) + minimum.
+    QUERN_DEVICE uint32_t codes(int row, int step) const {
+        uint32_t bytes = plane<Format::low_bits, 0>(row, step);
+        if constexpr (Format::high_bits > 0) bytes |= plane<Format::high_bits, Format::low_bits>(row, step);
+        return Format::code_bits == 8 ? bytes ^ 0x80808080U : bytes;
+    }
+
+    QUERN_DEVICE float scale(int row, int group) const { return factor(0, row, group, Layout::shape.scale_zero); }
+
+    QUERN_DEVICE float minimum(int row, int group) const {
+        if constexpr (has_minimum) return two_levels ? -factor(1, row, group, 0) : factor(1, row, group, 0);
+        return 0;
+    }
+
+    QUERN_DEVICE Floats<8> weights(int row, int first) const {
+        const int group = first * groups / 32;
+        Floats<8> values;
+        QUERN_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            const int code = static_cast<int8_t>(codes(row, (first + i) / 4) >> (i % 4 * 8)) - zero;
+            values.at[i] = math::fma(scale(row, group), static_cast<float>(code), minimum(row, group));
+        }
+        return values;
+    }
+
+private:
+    /// The plane of `width` bits that follows `below` others, in its place.
+    template <int width, int below>
+    QUERN_DEVICE uint32_t plane(int row, int step) const {
+        const uint32_t line = lines_[below + step * width / 8].at[row];
+        const int shift = step * width % 8 - below;
+        return (shift >= 0 ? line >> shift : line << -shift) & (((1U << width) - 1) << below) * 0x01010101U;
+    }
+
+    QUERN_DEVICE float factor(int kind, int row, int group, int offset) const {
+        const float whole = half_to_float(scales_[kind].at[row / 2] >> (row % 2 * 16));
+        if constexpr (!two_levels) return whole;
+        const uint32_t bits = factors_[kind].at[row] >> (group * Format::factor_bits);
+        return whole * (as_float(and_or(bits, (1U << Format::factor_bits) - 1, 0x4b000000U)) -
+                        (0x1p23F + static_cast<float>(offset)));
+    }
+
+    Words<count> lines_[Format::code_bits];
+    Words<(count + 1) / 2> scales_[Format::kinds];
+    Words<count> factors_[Format::kinds];
+};
+
+/// Too large for registers, so each column is read when it is wanted.
+template <TensorType type, int count>
+class FloatTileRun {
+    static constexpr int value_bytes = type == TensorType::f32 ? 4 : 2;
+
+public:
+    QUERN_DEVICE FloatTileRun(const PackedMatrix& matrix, int row, int run) {
+        constexpr int rows = host_tiles::tile_rows;
+        first_ = matrix.data + ((int64_t{row / rows} * matrix.columns + 32 * run) * rows + row % rows) * value_bytes;
+    }
+
+    QUERN_DEVICE Floats<count> column(int index) const {
+        const std::byte* stored = first_ + index * host_tiles::tile_rows * value_bytes;
+        if constexpr (type == TensorType::f32) return view<Floats<count>>(stored);
+        const auto pairs = load_halves<count>(stored);
+        Floats<count> values;
+        QUERN_UNROLL
+        for (int i = 0; i < count; ++i) {
+            const uint32_t bits = pairs.at[i / 2] >> (i % 2 * 16);
+            values.at[i] = type == TensorType::f16 ? half_to_float(bits) : low_bf16(bits);
+        }
+        return values;
+    }
+
+    QUERN_DEVICE Floats<8> weights(int row, int first) const {
+        Floats<8> values;
+        QUERN_UNROLL
+        for (int i = 0; i < 8; ++i) values.at[i] = column(first + i).at[row];
+        return values;
+    }
+
+private:
+    const std::byte* first_;
+};
+
+template <TensorType type, int count>
+using TileRun = std::conditional_t<is_float_type(type), FloatTileRun<type, count>, QuantisedTileRun<type, count>>;
+
+Launch tile_matvec(const Matvec& product, const DeviceTraits& traits);
+
+}  // namespace quern::gpu

@@ -1,0 +1,268 @@
+// Products of 1 to 64 rows with host tiles, in integers. A block takes 16 channels. Run r of 32 columns belongs to
+// split r % splits, and each warp has eight splits, which it adds as a tree. Integer sums are exact, so a row's result
+// is the same whether lanes or the matrix unit made it.
+
+#include "backends/gpu/kernels/host_tile.h"
+#include "backends/gpu/kernels/tiles.h"
+
+namespace quern::gpu {
+namespace kernels {
+
+template <class TileUnit, int rows_in_block>
+struct TileMatvec {
+    using Unit = TileUnit;
+    static constexpr bool starts_early = true;
+    static constexpr bool needs_many_registers = rows_in_block > 1;
+    static constexpr int most_threads = 512;
+
+    struct Shared {
+        float factors[rows_in_block];
+        /// For each warp; the second is the up matrix's.
+        float sums[most_threads / warp_lanes][2][rows_in_block][tile_rows];
+    };
+    using WarpSums = float[rows_in_block][tile_rows];
+
+    Matvec product;
+    int row_groups;
+    int first_channels[op::max_joined_matrices];
+
+    struct Share {
+        PackedMatrix matrix;
+        int first_channel;
+        int first_row;
+        int rows;
+
+        /// Absent rows repeat the last.
+        QUERN_DEVICE int row(int index) const { return first_row + smaller(index, rows - 1); }
+    };
+
+    QUERN_DEVICE const QuantisedRun& input_run(int row, int run) const {
+        return product.input.runs[row * (product.input.width / 32) + run];
+    }
+
+    /// `input` is a run's scales and then its totals.
+    template <class Run>
+    QUERN_DEVICE static float add_run(float sum, const Run& weights, int channel, const int (&dots)[2],
+                                      const Floats<4>& input) {
+        QUERN_UNROLL
+        for (int group = 0; group < Run::groups; ++group) {
+            const float total = Run::groups == 1 ? input.at[2] + input.at[3] : input.at[2 + group];
+            float codes = total * static_cast<float>(-Run::zero);
+            QUERN_UNROLL
+            for (int half = group; half < group + 2 / Run::groups; ++half) {
+                codes = math::fma(input.at[half], static_cast<float>(dots[half]), codes);
+            }
+            sum = math::fma(weights.scale(channel, group), codes, sum);
+            if (Run::has_minimum) sum = math::fma(weights.minimum(channel, group), total, sum);
+        }
+        return sum;
+    }
+
+    template <TensorType type>
+    QUERN_DEVICE void add_quantised(const Share& share, const TileRun<type, 4>& weights, int run,
+                                    float (&sums)[rows_in_block][4]) const {
+        QUERN_UNROLL
+        for (int row = 0; row < rows_in_block; ++row) {
+            const QuantisedRun& input = input_run(share.row(row), run);
+            const Words<8> codes = view<Words<8>>(input.codes);
+            const Floats<4> factors = view<Floats<4>>(input.scales);
+            QUERN_UNROLL
+            for (int channel = 0; channel < 4; ++channel) {
+                int dots[2] = {};
+                QUERN_UNROLL
+                for (int step = 0; step < 8; ++step) {
+                    dots[step / 4] = dot_bytes(weights.codes(channel, step), codes.at[step], dots[step / 4]);
+                }
+                sums[row][channel] = add_run(sums[row][channel], weights, channel, dots, factors);
+            }
+        }
+    }
+
+    template <TensorType type>
+    QUERN_DEVICE void add_floats(const Share& share, const TileRun<type, 4>& weights, int run,
+                                 float (&sums)[rows_in_block][4]) const {
+        QUERN_UNROLL_BY(rows_in_block == 1 ? 2 : 1)
+        for (int first = 0; first < 32; first += 8) {
+            Floats<4> columns[8];
+            QUERN_UNROLL
+            for (int i = 0; i < 8; ++i) columns[i] = weights.column(first + i);
+            QUERN_UNROLL
+            for (int row = 0; row < rows_in_block; ++row) {
+                const uint16_t* input = product.input.values + share.row(row) * product.input.width;
+                const Floats<8> values = widen_bf16<8>(view<Words<4>>(input + 32 * run + first));
+                QUERN_UNROLL
+                for (int i = 0; i < 32; ++i)
+                    sums[row][i % 4] = math::fma(columns[i / 4].at[i % 4], values.at[i / 4], sums[row][i % 4]);
+            }
+        }
+    }
+
+    /// Four lanes make a split, each with four channels.
+    template <TensorType type>
+    QUERN_DEVICE void multiply_in_lanes(const Share& share, WarpSums& result) const {
+        const int channel = thread_index() % 4 * 4;
+        float sums[rows_in_block][4] = {};
+        QUERN_ROLLED
+        for (int run = thread_index() / 4; run < share.matrix.columns / 32; run += block_threads() / 4) {
+            const TileRun<type, 4> weights(share.matrix, share.first_channel + channel, run);
+            if (run < block_threads() / 4) await_dependencies();
+            if constexpr (is_float_type(type)) {
+                add_floats<type>(share, weights, run, sums);
+            } else {
+                add_quantised<type>(share, weights, run, sums);
+            }
+        }
+        QUERN_UNROLL
+        for (int i = 0; i < 4 * rows_in_block; ++i) {
+            float sum = sums[i / 4][i % 4];
+            QUERN_UNROLL
+            for (int distance = 4; distance < warp_lanes; distance *= 2) sum += shuffle_xor(sum, distance);
+            if (lane_index() < 4) result[i / 4][channel + i % 4] = sum;
+        }
+    }
+
+    /// The tile's rows are the channels, and its columns the batch's rows.
+    template <TensorType type>
+    QUERN_DEVICE void multiply_in_unit(const Share& share, WarpSums& result) const {
+        const int runs = share.matrix.columns / 32;
+        float tree[3][8];
+        QUERN_ROLLED
+        for (int split = 0; split < 8; ++split) {
+            float sums[8] = {};
+            QUERN_ROLLED
+            for (int run = 8 * warp_index() + split; run < runs; run += block_threads() / 4) {
+                const TileRun<type, 1> weights(share.matrix, share.first_channel + Unit::row(0), run);
+                Words<8> dots[2];
+                QUERN_UNROLL
+                for (int half = 0; half < 2; ++half) {
+                    const auto codes = [&](int step) { return weights.codes(0, 4 * half + step); };
+                    const auto& input = input_run(share.row(Unit::right_column()), run);
+                    dots[half] = Unit::multiply_bytes({{codes(0), codes(1), codes(2), codes(3)}},
+                                                      view<Words<4>>(input.codes + 4 * half));
+                }
+                QUERN_UNROLL
+                for (int i = 0; i < 8; ++i) {
+                    const int own[]{static_cast<int>(dots[0].at[i]), static_cast<int>(dots[1].at[i])};
+                    sums[i] = add_run(sums[i], weights, 0, own,
+                                      view<Floats<4>>(input_run(share.row(Unit::column(i)), run).scales));
+                }
+            }
+            // Each level of the tree holds a left branch until its right one is whole.
+            QUERN_UNROLL
+            for (int i = 0; i < 8; ++i) {
+                QUERN_UNROLL
+                for (int level = 0; level < 3; ++level) {
+                    const int place = split % (2 << level);
+                    if (place == (1 << level) - 1) tree[level][i] = sums[i];
+                    if (place == (2 << level) - 1) sums[i] += tree[level][i];
+                }
+                if (split == 7) result[Unit::column(i)][Unit::row(0)] = sums[i];
+            }
+        }
+    }
+
+    QUERN_DEVICE void finish(const Share& share, const Shared& shared, int first_output) const {
+        // Whole warps stay in the loop, for the shuffles.
+        for (int item = thread_index(); item < round_up(share.rows * tile_rows, warp_lanes); item += block_threads()) {
+            const int own_row = smaller(item / tile_rows, share.rows - 1);
+            const int row = share.first_row + own_row;
+            const int channel = share.first_channel + item % tile_rows;
+            const bool present = item < share.rows * tile_rows && channel < share.matrix.rows;
+            const auto total = [&](int which) {
+                float sum = 0;
+                for (int warp = 0; warp < block_threads() / warp_lanes; ++warp)
+                    sum += shared.sums[warp][which][own_row][item % tile_rows];
+                return sum * shared.factors[own_row];
+            };
+            float value = total(0);
+            if (product.ending == Matvec::Ending::swiglu) {
+                store_values<1>(product.next, row, channel, {{silu(value) * total(1)}}, present);
+                continue;
+            }
+            float* output = product.output + int64_t{row} * product.output_stride + first_output + channel;
+            if (present && product.ending == Matvec::Ending::add) value += *output;
+            if (present) *output = value;
+            if (product.next_weight == nullptr) continue;
+            const float squares = sum_lanes<tile_rows>(value * value);
+            store_values<1>(product.next, row, channel, {{value * product.next_weight[channel]}}, present);
+            if (present && item % tile_rows == 0)
+                product.next.squares[row * share.matrix.tiles() + channel / tile_rows] = squares;
+        }
+    }
+
+    QUERN_DEVICE void operator()(std::byte* memory) const {
+        const bool paired = product.ending == Matvec::Ending::swiglu;
+        Share share{product.matrices[0], block_x() / row_groups * tile_rows, block_x() % row_groups * rows_in_block};
+        int first_output = first_channels[0];
+        // Constant indices keep the arguments out of private memory.
+        QUERN_UNROLL
+        for (int i = 1; i < op::max_joined_matrices; ++i) {
+            if (share.first_channel < share.matrix.tiles() * tile_rows) break;
+            share.first_channel -= share.matrix.tiles() * tile_rows;
+            share.matrix = product.matrices[i];
+            first_output = first_channels[i];
+        }
+        share.rows = smaller(*product.row_count - share.first_row, rows_in_block);
+        if (share.first_row > 0 && share.rows <= 0) return;
+
+        auto& shared = view<Shared>(memory);
+        QUERN_ROLLED
+        for (int which = 0; which < (paired ? 2 : 1); ++which) {
+            if (which == 1) share.matrix = product.matrices[1];
+            with_type(share.matrix.type, [&](auto tag) {
+                constexpr TensorType type = decltype(tag)::type;
+                if constexpr (Unit::kind == MatrixUnit::none || is_float_type(type)) {
+                    multiply_in_lanes<type>(share, shared.sums[warp_index()][which]);
+                } else {
+                    multiply_in_unit<type>(share, shared.sums[warp_index()][which]);
+                }
+            });
+        }
+        await_dependencies();
+        // The last warps have the fewest runs.
+        const int warps = block_threads() / warp_lanes;
+        for (int row = warps - 1 - warp_index(); row < share.rows; row += warps) {
+            const float factor = norm_factor(product.input, share.first_row + row);
+            if (lane_index() == 0) shared.factors[row] = factor;
+        }
+        sync_block();
+        finish(share, shared, first_output);
+    }
+};
+
+}  // namespace kernels
+
+namespace {
+
+template <class Unit, int rows>
+Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
+    using Kernel = kernels::TileMatvec<Unit, rows>;
+    const MatvecOrder order(product);
+    Kernel kernel{product, ceil_div(product.most_rows, rows)};
+    std::copy_n(order.matrices, product.count, kernel.product.matrices);
+    std::copy_n(order.first_channels, product.count, kernel.first_channels);
+    const int blocks = order.tiles / (product.ending == Matvec::Ending::swiglu ? 2 : 1);
+    const int threads = matvec_threads(blocks, product.input.width, traits);
+    const size_t unused = (Kernel::most_threads - threads) / warp_lanes * sizeof(Kernel::Shared::sums[0]);
+    Launch result = launch(name_of(product.ending), kernel, {blocks * kernel.row_groups}, threads,
+                           sizeof(typename Kernel::Shared) - unused);
+    result.bytes = order.bytes;
+    return result;
+}
+
+}  // namespace
+
+Launch tile_matvec(const Matvec& product, const DeviceTraits& traits) {
+    using Lanes = Software<warp_lanes>;
+    if (product.most_rows == 1) return launch_matvec<Lanes, 1>(product, traits);
+    if (product.most_rows <= 4) return launch_matvec<Lanes, 4>(product, traits);
+    return with_unit(traits, KernelFamily::narrow_products, [&]<class Unit>(UnitTag<Unit>) {
+        if constexpr (Unit::kind == MatrixUnit::wmma_rdna3 || Unit::kind == MatrixUnit::wmma_rdna4) {
+            return launch_matvec<Unit, 16>(product, traits);
+        } else {
+            return launch_matvec<Lanes, 8>(product, traits);
+        }
+    });
+}
+
+}  // namespace quern::gpu

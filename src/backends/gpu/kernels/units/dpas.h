@@ -1,0 +1,43 @@
+#pragma once
+
+#include "backends/gpu/kernels/units/lane_rows.h"
+
+namespace quern::gpu {
+
+/// Intel's 8 x 16 x 16 product D = A B + C in sub-groups of 16, two to a tile. Lane l has column l of all three, which
+/// for A is depth l. So the tile's left operand is B and its right one A, which leaves each lane with one row of the
+/// tile.
+template <class Instructions>
+struct Dpas : LaneRows<16> {
+    static constexpr MatrixUnit kind = MatrixUnit::dpas;
+    static constexpr bool available = true;
+    static constexpr int most_sums = 8;
+
+    struct alignas(16) Right {
+        uint16_t at[16];
+    };
+
+    QUERN_DEVICE static Right load_right(const uint16_t* block, int stride) {
+        Right right;
+        if (stride == 16) {
+            Instructions::read_block(right.at, block);
+            Instructions::read_block(right.at + 8, block + 8 * 16);
+        } else {
+            QUERN_UNROLL
+            for (int i = 0; i < 16; ++i) right.at[i] = block[i * stride + lane()];
+        }
+        return right;
+    }
+
+    QUERN_DEVICE static Right load_right_transposed(const uint16_t* block, int stride) {
+        return __builtin_bit_cast(Right, view<Words<8>>(block + lane() * stride));
+    }
+
+    template <Half format>
+    QUERN_DEVICE static void multiply(Sums& sums, const Left& left, const Right& right) {
+        Instructions::template dpas<format>(sums.at, right.at, left);
+        Instructions::template dpas<format>(sums.at + 8, right.at + 8, left);
+    }
+};
+
+}  // namespace quern::gpu

@@ -1,0 +1,80 @@
+#pragma once
+
+#include "backends/gpu/kernels/units/lane_rows.h"
+
+/// AMD's D = A B + C in waves of 32. Lane l has row l % 16 of A, and column l % 16 of B and of D. So the tile's left
+/// operand is B and its right one A, which leaves each lane with one row of the tile.
+namespace quern::gpu {
+
+/// Both halves of the wave hold the whole of A and B. Register i of D is its row 2i + l / 16.
+template <class Instructions>
+struct WmmaRdna3 : LaneRows<32> {
+    static constexpr MatrixUnit kind = MatrixUnit::wmma_rdna3;
+    static constexpr bool available = Instructions::available;
+    static constexpr int most_sums = 16;
+
+    using Right = Words<8>;
+
+    /// The column that this lane supplies. Interleaving them undoes the interleaving of D's rows.
+    QUERN_DEVICE static int right_column() { return lane() % 2 * 8 + lane() % 16 / 2; }
+
+    QUERN_DEVICE static Right load_right(const uint16_t* block, int stride) {
+        return view<Right>(block + right_column() * stride);
+    }
+
+    QUERN_DEVICE static Right load_right_transposed(const uint16_t* block, int stride) {
+        return gather<8>(block + right_column(), stride);
+    }
+
+    template <Half format>
+    QUERN_DEVICE static void multiply(Sums& sums, const Left& left, const Right& right) {
+        sums = Instructions::template wmma<format>(right, left, sums);
+    }
+
+    /// For 16 signed bytes of this lane's row and of its right_column.
+    QUERN_DEVICE static Words<8> multiply_bytes(const Words<4>& left, const Words<4>& right) {
+        return Instructions::wmma_bytes(right, left);
+    }
+};
+
+/// Each half of the wave holds half of the depth. Register i of D is its row 8 (l / 16) + i.
+template <class Instructions>
+struct WmmaRdna4 : LaneRows<32> {
+    static constexpr MatrixUnit kind = MatrixUnit::wmma_rdna4;
+    static constexpr bool available = Instructions::available;
+    static constexpr int most_sums = 16;
+
+    using Left = Words<4>;
+    using Right = Words<4>;
+
+    QUERN_DEVICE static int right_column() { return lane() % 16; }
+
+    QUERN_DEVICE static Left load_left(const uint16_t* block, int stride) {
+        return view<Left>(block + lane() % 16 * stride + lane() / 16 * 8);
+    }
+
+    QUERN_DEVICE static Right load_right(const uint16_t* block, int stride) { return load_left(block, stride); }
+
+    QUERN_DEVICE static Right load_right_transposed(const uint16_t* block, int stride) {
+        return gather<4>(block + lane() / 16 * 8 * stride + lane() % 16, stride);
+    }
+
+    template <Half format>
+    QUERN_DEVICE static void multiply(Sums& sums, const Left& left, const Right& right) {
+        sums = Instructions::template wmma<format>(right, left, sums);
+    }
+
+    template <Half format>
+    QUERN_DEVICE static Left as_left(const Sums& sums) {
+        return narrow<format>(sums);
+    }
+
+    QUERN_DEVICE static Words<8> multiply_bytes(const Words<4>& left, const Words<4>& right) {
+        const auto own = [](const Words<4>& all) {
+            return lane() < 16 ? Words<2>{{all.at[0], all.at[1]}} : Words<2>{{all.at[2], all.at[3]}};
+        };
+        return Instructions::wmma_bytes(own(right), own(left));
+    }
+};
+
+}  // namespace quern::gpu

@@ -1,0 +1,147 @@
+#pragma once
+
+// The thin layer of backends/gpu/kernels/common.h, for RDNA in waves of 32.
+
+#include <hip/hip_runtime.h>
+
+#include <cstddef>
+
+#include "backends/gpu/kernel_traits.h"
+#include "backends/hip/queue.h"
+
+#define QUERN_DEVICE __device__ __forceinline__
+#define QUERN_OUTLINED QUERN_DEVICE
+#define QUERN_NEVER_INLINE __device__ __attribute__((noinline))
+#define QUERN_PRAGMA(text) _Pragma(#text)
+#define QUERN_UNROLL QUERN_PRAGMA(unroll)
+#define QUERN_UNROLL_BY(count) QUERN_PRAGMA(unroll count)
+#define QUERN_ROLLED QUERN_PRAGMA(unroll 1)
+#define QUERN_UNITS WmmaRdna3<Rdna3>, WmmaRdna4<Rdna4>, Software<32>
+
+#include "backends/gpu/plain_layer.h"
+
+namespace quern::gpu {
+
+template <class T, int count>
+using Vector = T __attribute__((ext_vector_type(count)));
+
+template <class To, class From>
+QUERN_DEVICE To cast(const From& value) {
+    return __builtin_bit_cast(To, value);
+}
+
+// clang-format off
+namespace math {
+QUERN_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+QUERN_DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
+QUERN_DEVICE float fmin(float a, float b) { return __builtin_fminf(a, b); }
+QUERN_DEVICE float fabs(float x) { return __builtin_fabsf(x); }
+QUERN_DEVICE float rint(float x) { return __builtin_rintf(x); }
+QUERN_DEVICE float log(float x) { return logf(x); }
+QUERN_DEVICE float log1p(float x) { return log1pf(x); }
+}  // namespace math
+
+QUERN_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+QUERN_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
+QUERN_DEVICE int block_x() { return static_cast<int>(blockIdx.x); }
+QUERN_DEVICE int block_y() { return static_cast<int>(blockIdx.y); }
+QUERN_DEVICE int block_z() { return static_cast<int>(blockIdx.z); }
+template <class T> QUERN_DEVICE T shuffle(T value, int lane) { return cast<T>(__builtin_amdgcn_ds_bpermute(4 * lane, cast<int>(value))); }
+template <class T> QUERN_DEVICE T shuffle_xor(T value, int mask) { return shuffle(value, thread_index() % 32 ^ mask); }
+/// Keeps the compiler from hoisting so many loads that registers spill.
+QUERN_DEVICE void end_scheduling_group() { __builtin_amdgcn_sched_barrier(0); }
+
+using Halves = Vector<_Float16, 2>;
+QUERN_DEVICE float half_to_float(uint32_t bits) { return cast<Halves>(bits)[0]; }
+QUERN_DEVICE uint32_t pack_f16(float low, float high) { return cast<uint32_t>(Halves{static_cast<_Float16>(low), static_cast<_Float16>(high)}); }
+QUERN_DEVICE uint32_t add_f16x2(uint32_t a, uint32_t b) { return cast<uint32_t>(cast<Halves>(a) + cast<Halves>(b)); }
+QUERN_DEVICE uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) { return cast<uint32_t>(__builtin_elementwise_fma(cast<Halves>(a), cast<Halves>(b), cast<Halves>(c))); }
+QUERN_DEVICE float exp2_fast(float x) { return __builtin_amdgcn_exp2f(x); }
+QUERN_DEVICE float rsqrt_fast(float x) { return __builtin_amdgcn_rsqf(x); }
+QUERN_DEVICE float divide_fast(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
+QUERN_DEVICE void sine_cosine(float angle, float& sine, float& cosine) { sincosf(angle, &sine, &cosine); }
+// clang-format on
+
+QUERN_DEVICE void sync_block() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+QUERN_DEVICE void sync_warp() {
+    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+}
+
+QUERN_DEVICE int dot_bytes(uint32_t a, uint32_t b, int sum) {
+#if defined(__GFX11__) || defined(__GFX12__)
+    return __builtin_amdgcn_sudot4(true, static_cast<int>(a), true, static_cast<int>(b), sum, false);
+#else
+    return __builtin_amdgcn_sdot4(static_cast<int>(a), static_cast<int>(b), sum, false);
+#endif
+}
+
+/// `words` is the size of a 16-bit operand. Without the instructions, the functions are declared but never called.
+#define QUERN_DECLARE_WMMA(words)                                                                 \
+    static constexpr bool available = false;                                                      \
+    template <Half format>                                                                        \
+    __device__ static Floats<8> wmma(const Words<words>&, const Words<words>&, const Floats<8>&); \
+    __device__ static Words<8> wmma_bytes(const Words<words / 2>&, const Words<words / 2>&);
+
+#define QUERN_DEFINE_WMMA(words, suffix)                                                                     \
+    static constexpr bool available = true;                                                                  \
+    template <Half format>                                                                                   \
+    QUERN_DEVICE static Floats<8> wmma(const Words<words>& a, const Words<words>& b, const Floats<8>& c) {   \
+        using Operand = Vector<std::conditional_t<format == Half::f16, _Float16, short>, 2 * words>;         \
+        const auto sums = cast<Vector<float, 8>>(c);                                                         \
+        if constexpr (format == Half::f16) {                                                                 \
+            return cast<Floats<8>>(                                                                          \
+                __builtin_amdgcn_wmma_f32_16x16x16_f16_##suffix(cast<Operand>(a), cast<Operand>(b), sums));  \
+        } else {                                                                                             \
+            return cast<Floats<8>>(                                                                          \
+                __builtin_amdgcn_wmma_f32_16x16x16_bf16_##suffix(cast<Operand>(a), cast<Operand>(b), sums)); \
+        }                                                                                                    \
+    }                                                                                                        \
+    QUERN_DEVICE static Words<8> wmma_bytes(const Words<words / 2>& a, const Words<words / 2>& b) {          \
+        using Operand = Vector<int, words / 2>;                                                              \
+        return cast<Words<8>>(__builtin_amdgcn_wmma_i32_16x16x16_iu8_##suffix(                               \
+            true, cast<Operand>(a), true, cast<Operand>(b), Vector<int, 8>{}, false));                       \
+    }
+
+struct Rdna3 {
+#ifdef __GFX11__
+    QUERN_DEFINE_WMMA(8, w32)
+#else
+    QUERN_DECLARE_WMMA(8)
+#endif
+};
+
+struct Rdna4 {
+#ifdef __GFX12__
+    QUERN_DEFINE_WMMA(4, w32_gfx12)
+#else
+    QUERN_DECLARE_WMMA(4)
+#endif
+};
+
+#undef QUERN_DECLARE_WMMA
+#undef QUERN_DEFINE_WMMA
+
+template <class Kernel, int most_threads>
+__global__ void __launch_bounds__(most_threads) entry(const Kernel kernel) {
+    extern __shared__ Words<4> shared[];
+    if constexpr (is_available<Kernel>()) kernel(reinterpret_cast<std::byte*>(shared));
+}
+
+template <class Kernel>
+Launch launch(const char* name, const Kernel& kernel, Grid grid, int threads, size_t shared_bytes = 0) {
+    return {name, [=](Queue& queue) {
+                void* arguments[]{const_cast<Kernel*>(&kernel)};
+                check(
+                    hipLaunchKernel(reinterpret_cast<const void*>(entry<Kernel, most_threads_of<Kernel>()>),
+                                    dim3(grid.x, grid.y, grid.z), dim3(threads), arguments, shared_bytes, queue.stream),
+                    name);
+            }};
+}
+
+}  // namespace quern::gpu

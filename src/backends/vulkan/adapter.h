@@ -1,0 +1,49 @@
+#pragma once
+
+#include <vulkan/vulkan.h>
+
+#include <optional>
+#include <vector>
+
+#include "device/device.h"
+
+namespace quern::gpu {
+
+/// Throws an Error that names the action and the result.
+void check(VkResult result, const char* action);
+
+struct TileShape {
+    int32_t rows = 0;
+    int32_t columns = 0;
+    int32_t depth = 0;
+};
+
+/// A physical device that has all that the shaders need, and what it has beyond that.
+struct Adapter {
+    VkPhysicalDevice handle = VK_NULL_HANDLE;
+    VkPhysicalDeviceProperties properties{};
+    VkPhysicalDeviceMemoryProperties memory{};
+    DeviceInfo fixed_info;
+    uint32_t queue_family = 0;
+    /// Of every subgroup: 8, 16 or 32.
+    int32_t lanes = 0;
+    bool must_request_lanes = false;
+    /// An estimate, where the driver does not tell.
+    int32_t multiprocessors = 0;
+    /// Of its cooperative matrices of f16 with sums in f32.
+    std::optional<TileShape> tile;
+    bool reports_budget = false;
+
+    int32_t shared_bytes() const { return static_cast<int32_t>(properties.limits.maxComputeSharedMemorySize); }
+    /// With the memory that is free now.
+    DeviceInfo info() const;
+    /// The first that has all of `needed` and is in `allowed`, preferring one that has `liked` and lacks `disliked`.
+    uint32_t memory_type(uint32_t allowed, VkMemoryPropertyFlags needed, VkMemoryPropertyFlags liked,
+                         VkMemoryPropertyFlags disliked) const;
+    VkDevice create_device() const;
+};
+
+/// If there are devices but none will do, the Error says what each lacks.
+std::vector<Adapter> find_adapters();
+
+}  // namespace quern::gpu

@@ -1,0 +1,118 @@
+#include "backends/vulkan/queue.h"
+#include "device/host_tiles.h"
+#include "formats/block_dispatch.h"
+
+namespace quern::gpu {
+namespace {
+
+/// The fields that weights.glsl takes apart.
+int32_t weight_format(TensorType type) {
+    if (type_info(type).block_values == 1) return type == TensorType::f32 ? 1 : type == TensorType::f16 ? 2 : 3;
+    uint32_t format = 0;
+    blocks::with_layout(type, [&]<class Layout>(Layout) {
+        using Format = host_tiles::TileFormat<Layout>;
+        constexpr blocks::Shape shape = Layout::shape;
+        format = Format::code_bits << 2 | Format::factor_bits << 6 | shape.values / 32 << 10 |
+                 32 / shape.group_values << 14 | Format::kinds << 16 |
+                 (Format::code_bits == 8 ? 0 : shape.code_zero) << 18 | static_cast<uint32_t>(shape.scale_zero) << 24;
+    });
+    return static_cast<int32_t>(format);
+}
+
+Launch embed(const Embed& own) {
+    const PackedMatrix& table = own.table;
+    return launch(
+        "embed", {Shader::expand, 64, {weight_format(table.type), true, own.drafts != nullptr}},
+        Arguments(table.data, own.residual, own.batch.counts, own.batch.rows, own.drafts, table.rows, table.columns),
+        {own.batch.shape.rows, ceil_div(table.columns / 32, 64)});
+}
+
+Launch expand(const PackedMatrix& matrix, uint16_t* expanded) {
+    Launch result = launch("expand", {Shader::expand, 64, {weight_format(matrix.type), false}},
+                           Arguments(matrix.data, expanded, nullptr, nullptr, nullptr, matrix.rows, matrix.columns),
+                           {ceil_div(matrix.columns, 256), ceil_div(matrix.rows, 32)});
+    result.bytes = static_cast<double>(matrix.bytes()) + 2.0 * matrix.rows * matrix.columns;
+    return result;
+}
+
+Launch matvec(const Matvec& product, const DeviceTraits& traits) {
+    const MatvecOrder order(product);
+    const InputRows& input = product.input;
+    const int32_t rows = product.most_rows <= 2 ? product.most_rows : product.most_rows <= 4 ? 4 : 8;
+    const int32_t blocks = order.tiles / (product.ending == Matvec::Ending::swiglu ? 2 : 1);
+    Variant variant{
+        Shader::matvec,
+        matvec_threads(blocks, input.width, traits),
+        {static_cast<int32_t>(product.ending), rows, input.width, product.output_stride, bits_of(input.epsilon)}};
+    for (int32_t i = 0; i < product.count; ++i) {
+        variant.constants.insert(variant.constants.end(), {weight_format(order.matrices[i].type),
+                                                           order.matrices[i].rows, order.first_channels[i]});
+    }
+    const Arguments arguments(order.matrices[0].data, order.matrices[1].data, order.matrices[2].data,
+                              order.matrices[3].data, product.row_count, input.values, input.runs, input.squares,
+                              product.output, product.next_weight, product.next.values, product.next.runs,
+                              product.next.squares);
+    const Grid grid{ceil_div(product.most_rows, rows), blocks};
+    return {name_of(product.ending),
+            [=](Queue& queue) {
+                // The count is for subgroups of 32, and shared memory holds the sums of 16 subgroups.
+                Variant own = variant;
+                own.threads = variant.threads / warp_lanes * queue.adapter.lanes;
+                queue.dispatch(own, arguments, grid);
+            },
+            order.bytes};
+}
+
+struct GemmShape {
+    int32_t rows;
+    int32_t channels;
+    int32_t row_teams;
+    int32_t teams;
+};
+
+/// Subgroups with fewer lanes have fewer registers for sums.
+GemmShape gemm_shape(int32_t lanes, bool cooperative, int32_t candidate) {
+    if (!cooperative)
+        return lanes == 32 ? GemmShape{128, 64, 2, 8} : lanes == 16 ? GemmShape{64, 64, 2, 8} : GemmShape{32, 32, 2, 8};
+    constexpr GemmShape shapes[][3]{{{64, 64, 2, 8}, {128, 64, 4, 16}, {64, 32, 2, 8}},
+                                    {{128, 128, 4, 16}, {128, 64, 4, 8}, {128, 128, 2, 8}},
+                                    {{128, 128, 2, 4}, {128, 256, 2, 8}, {128, 128, 2, 8}}};
+    return shapes[lanes / 16][candidate % 3];
+}
+
+}  // namespace
+
+WeightKernels host_tile_kernels() {
+    return {nullptr, embed, expand, matvec};
+}
+
+Launch gemm(const Gemm& product, const DeviceTraits& traits) {
+    const bool cooperative = traits.unit_for(KernelFamily::wide_products) != MatrixUnit::none;
+    const int32_t candidate = traits.options[KernelFamily::wide_products].tile_shape;
+    const auto start = [=](Queue& queue) {
+        const Adapter& adapter = queue.adapter;
+        GemmShape shape = gemm_shape(adapter.lanes, cooperative, candidate);
+        if (shape.channels > 128 && adapter.shared_bytes() < 40 * 1024) shape = {128, 64, 2, 4};
+        const int32_t threads = shape.teams * adapter.lanes;
+        const int32_t spare_quads = (adapter.shared_bytes() - 4 * threads) / 16;
+        const int32_t lines = shape.rows + shape.channels;
+        const int32_t step = candidate >= 3 && product.depth % 64 == 0 && lines * 9 <= spare_quads ? 64 : 32;
+        const int32_t stage_quads = lines * (step / 8 + 1);
+        const int32_t stages = 2 * stage_quads <= spare_quads ? 2 : 1;
+        const int32_t band_quads = shape.row_teams * tile_of(adapter, cooperative).rows * (shape.channels / 4 + 1);
+        const int32_t row_blocks = ceil_div(product.rows, shape.rows);
+        const int32_t together = std::min(row_blocks, 2048 / shape.rows);
+        queue.dispatch(
+            {Shader::gemm,
+             threads,
+             {shape.rows, shape.channels, shape.row_teams, step, stages, std::max(stages * stage_quads, band_quads)},
+             cooperative},
+            Arguments(product.input, product.weights, product.output, product.row_scales, product.rows,
+                      product.channels, product.depth, product.output_stride),
+            {together, ceil_div(product.channels, shape.channels), ceil_div(row_blocks, together)});
+        queue.work += product.flops() * (cooperative ? 1 : 8);
+    };
+    return {cooperative ? "gemm" : "gemm_plain", start, 0, product.flops()};
+}
+
+}  // namespace quern::gpu

@@ -1,0 +1,122 @@
+// The launches of rows.comp and sample.comp.
+
+#include "backends/vulkan/queue.h"
+
+namespace quern::gpu {
+namespace {
+
+enum class RowJob : int32_t { add_and_norm, head_norm, swiglu, join_hidden, carry, clear, pack, unpack, scale };
+
+struct RowOperands {
+    const void* table = nullptr;
+    const float* plain = nullptr;
+    const float* other = nullptr;
+    const float* carried = nullptr;
+    int64_t slot_floats = 0;
+    Norm norms[3];
+    InputRows input;
+    OutputRows output;
+    int32_t width = 0;
+};
+
+Launch launch_rows(const char* name, RowJob job, const Batch& batch, const RowOperands& own, Grid grid,
+                   double bytes_for_value = 0) {
+    Launch result =
+        launch(name, {Shader::rows, 256, {static_cast<int32_t>(job)}},
+               Arguments(batch.counts, batch.spans, own.table, own.plain, own.other, own.carried, own.norms[0].weight,
+                         own.norms[1].weight, own.norms[2].weight, own.input.values, own.input.runs, own.output.values,
+                         4 * own.slot_floats, own.norms[0].epsilon, own.norms[1].epsilon, own.norms[2].epsilon,
+                         own.width, own.output.stride, int32_t{own.output.narrow}),
+               grid);
+    result.bytes = bytes_for_value * grid.x * own.width;
+    return result;
+}
+
+Launch launch_sample(const char* name, const Sample& sample, bool draws) {
+    return launch(name, {Shader::sample, logit_run, {draws, sample.vocabulary}},
+                  Arguments(sample.batch.counts, sample.logits, sample.requests, sample.adjustments, sample.masks,
+                            sample.tokens, sample.adjusted, sample.maxima),
+                  {draws ? 1 : sample.runs(), sample.batch.shape.outputs});
+}
+
+}  // namespace
+
+Launch add_and_norm(const Batch& batch, float* residual, const OutputRows& addend, const Norm& norm,
+                    const InputRows& output) {
+    const bool adds = addend.values != nullptr;
+    return launch_rows(adds ? "add_norm" : "norm", RowJob::add_and_norm, batch,
+                       {.plain = residual,
+                        .norms = {norm},
+                        .input = output,
+                        .output = addend,
+                        .width = adds ? addend.width : output.width},
+                       {batch.shape.rows}, adds ? 12 : 6);
+}
+
+Launch swiglu(const Batch& batch, const OutputRows& products, const InputRows& output) {
+    return launch_rows("swiglu", RowJob::swiglu, batch, {.input = output, .output = products, .width = output.width},
+                       {batch.shape.rows}, 6);
+}
+
+Launch head_norm(const Batch& batch, const float* residual, const Norm& norm, float* hidden, const InputRows& output) {
+    return launch_rows("head_norm", RowJob::head_norm, batch,
+                       {.table = batch.output_rows,
+                        .plain = residual,
+                        .other = hidden,
+                        .norms = {norm},
+                        .input = output,
+                        .width = output.width},
+                       {batch.shape.outputs});
+}
+
+Launch join_hidden(const JoinHidden& join) {
+    return launch_rows("join_hidden", RowJob::join_hidden, join.batch,
+                       {join.batch.rows,
+                        join.residual,
+                        join.embedded,
+                        join.carried,
+                        join.slot_floats,
+                        {join.embedded_norm, join.final_norm, join.hidden_norm},
+                        join.output,
+                        {},
+                        join.output.width / 2},
+                       {join.batch.shape.rows, 2});
+}
+
+Launch carry(const Batch& batch, const float* residual, int32_t width, float* carried, int64_t slot_floats) {
+    return launch_rows("carry", RowJob::carry, batch,
+                       {.plain = residual, .carried = carried, .slot_floats = slot_floats, .width = width},
+                       {batch.shape.spans});
+}
+
+Launch clear(const Batch& batch, float* plain, int32_t width) {
+    return launch_rows("clear", RowJob::clear, batch, {.plain = plain, .width = width}, {batch.shape.rows});
+}
+
+Launch convert(const Batch& batch, float* plain, const InputRows& input, const OutputRows& output, bool packing) {
+    return launch_rows("convert", packing ? RowJob::pack : RowJob::unpack, batch,
+                       {.plain = plain,
+                        .other = input.squares,
+                        .norms = {{nullptr, input.epsilon}},
+                        .input = input,
+                        .output = output,
+                        .width = std::max(input.width, output.width)},
+                       {batch.shape.rows});
+}
+
+Launch scale_rows(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales) {
+    return launch_rows(
+        "scale_rows", RowJob::scale, batch,
+        {.plain = scales, .input = input, .output = {reinterpret_cast<std::byte*>(scaled)}, .width = input.width},
+        {batch.shape.rows}, 4);
+}
+
+Launch adjust_logits(const Sample& sample) {
+    return launch_sample("adjust_logits", sample, false);
+}
+
+Launch draw_tokens(const Sample& sample) {
+    return launch_sample("draw_tokens", sample, true);
+}
+
+}  // namespace quern::gpu

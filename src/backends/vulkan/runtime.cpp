@@ -1,0 +1,242 @@
+#include "backends/gpu/runtime.h"
+
+#include <deque>
+
+#include "backends/vulkan/memory.h"
+#include "backends/vulkan/queue.h"
+#include "base/fail.h"
+#include "device/plugin_export.h"
+
+namespace quern::gpu {
+namespace {
+
+/// A bound for the kernels that do not count their work.
+constexpr int32_t most_commands_in_submission = 192;
+
+void order(VkCommandBuffer commands, VkPipelineStageFlags stages, VkAccessFlags accesses) {
+    constexpr VkPipelineStageFlags before = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
+    const VkMemoryBarrier barrier{VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr,
+                                  VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT, accesses};
+    vkCmdPipelineBarrier(commands, before, stages, 0, 1, &barrier, 0, nullptr, 0, nullptr);
+}
+
+/// Between two kernels, the narrower barrier spares the driver some flushes.
+void order_kernels(VkCommandBuffer commands, bool after_kernel) {
+    constexpr VkPipelineStageFlags compute = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
+    const VkMemoryBarrier barrier{VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr, VK_ACCESS_SHADER_WRITE_BIT,
+                                  VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT};
+    if (!after_kernel) return order(commands, compute, barrier.dstAccessMask);
+    vkCmdPipelineBarrier(commands, compute, compute, 0, 1, &barrier, 0, nullptr, 0, nullptr);
+}
+
+class VulkanRuntime final : public Runtime {
+public:
+    VulkanRuntime(const Adapter& adapter, const DeviceOptions& options)
+        : adapter_(adapter),
+          traits_{adapter.multiprocessors, adapter.shared_bytes(),
+                  adapter.tile ? MatrixUnit::cooperative : MatrixUnit::none, options, 4},
+          device_(adapter.create_device(), [](VkDevice own) { vkDestroyDevice(own, nullptr); }),
+          pipelines_(adapter_, device()),
+          on_device_(adapter_, device(), false),
+          on_host_(adapter_, device(), true) {
+        vkGetDeviceQueue(device(), adapter.queue_family, 0, &queue_);
+        const VkCommandPoolCreateInfo pool{VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, nullptr,
+                                           VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, adapter.queue_family};
+        check(vkCreateCommandPool(device(), &pool, nullptr, &pool_), "creating a command pool");
+        const VkSemaphoreTypeCreateInfo counting{VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO, nullptr,
+                                                 VK_SEMAPHORE_TYPE_TIMELINE};
+        const VkSemaphoreCreateInfo semaphore{VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &counting};
+        check(vkCreateSemaphore(device(), &semaphore, nullptr, &finished_), "creating a semaphore");
+    }
+
+    ~VulkanRuntime() override {
+        vkDeviceWaitIdle(device());
+        vkDestroySemaphore(device(), finished_, nullptr);
+        vkDestroyCommandPool(device(), pool_, nullptr);
+    }
+
+    DeviceInfo info() const override { return adapter_.info(); }
+    DeviceTraits traits() const override { return traits_; }
+
+    std::shared_ptr<std::byte> allocate(uint64_t bytes, Memory memory) override {
+        return (memory == Memory::device ? on_device_ : on_host_).allocate(bytes);
+    }
+
+    void copy(std::byte* destination, const std::byte* source, uint64_t bytes, Direction direction) override {
+        const Buffers::Place to = (direction == Direction::to_host ? on_host_ : on_device_).find(destination);
+        const Buffers::Place from = (direction == Direction::to_device ? on_host_ : on_device_).find(source);
+        order(open(), VK_PIPELINE_STAGE_TRANSFER_BIT, VK_ACCESS_TRANSFER_READ_BIT | VK_ACCESS_TRANSFER_WRITE_BIT);
+        const VkBufferCopy region{from.offset, to.offset, bytes};
+        vkCmdCopyBuffer(current_.commands, from.buffer, to.buffer, 1, &region);
+        if (direction == Direction::to_host)
+            order(current_.commands, VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
+        after_kernel_ = false;
+        count_command();
+    }
+
+    void start(const Launch& launch) override {
+        open();
+        if (!launch.independent) order_kernels(current_.commands, after_kernel_);
+        launch.start(current_);
+        after_kernel_ = true;
+        count_command();
+    }
+
+    std::function<void()> mark() override {
+        submit({});
+        return [this, value = submissions_] {
+            const VkSemaphoreWaitInfo wait{VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, nullptr, 0, 1, &finished_, &value};
+            check(vkWaitSemaphores(device(), &wait, UINT64_MAX), "a step");
+        };
+    }
+
+    std::function<void()> capture(std::span<const Launch> launches) override {
+        const std::shared_ptr<std::vector<VkCommandBuffer>> parts(new std::vector<VkCommandBuffer>, [this](auto* own) {
+            if (!own->empty()) vkFreeCommandBuffers(device(), pool_, static_cast<uint32_t>(own->size()), own->data());
+            delete own;
+        });
+        for (size_t first = 0; first < launches.size(); first += most_commands_in_submission) {
+            Queue recording{adapter_, pipelines_, parts->emplace_back(new_commands())};
+            begin(recording.commands, VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT);
+            for (size_t i = first; i < std::min(launches.size(), first + most_commands_in_submission); ++i) {
+                if (!launches[i].independent) order_kernels(recording.commands, i > 0);
+                launches[i].start(recording);
+            }
+            check(vkEndCommandBuffer(recording.commands), "recording commands");
+        }
+        return [this, parts] {
+            for (VkCommandBuffer part : *parts) submit(part);
+            after_kernel_ = true;
+        };
+    }
+
+    std::vector<double> time(std::span<const Launch> launches) override {
+        if (adapter_.properties.limits.timestampComputeAndGraphics == VK_FALSE) return Runtime::time(launches);
+        const auto count = static_cast<uint32_t>(launches.size() + 1);
+        const VkQueryPoolCreateInfo info{VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO, nullptr, 0, VK_QUERY_TYPE_TIMESTAMP,
+                                         count};
+        VkQueryPool stamps = VK_NULL_HANDLE;
+        check(vkCreateQueryPool(device(), &info, nullptr, &stamps), "timing");
+        const std::shared_ptr<void> owner(nullptr, [&](void*) { vkDestroyQueryPool(device(), stamps, nullptr); });
+        vkCmdResetQueryPool(open(), stamps, 0, count);
+        for (uint32_t i = 0; i < count; ++i) {
+            if (i > 0) start(launches[i - 1]);
+            vkCmdWriteTimestamp(open(), VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, stamps, i);
+        }
+        mark()();
+        std::vector<uint64_t> ticks(count);
+        check(vkGetQueryPoolResults(device(), stamps, 0, count, 8 * ticks.size(), ticks.data(), 8,
+                                    VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
+              "timing");
+        std::vector<double> seconds;
+        // Only the low 32 bits are sure to count.
+        for (uint32_t i = 1; i < count; ++i) {
+            seconds.push_back(static_cast<uint32_t>(ticks[i] - ticks[i - 1]) * 1e-9 *
+                              adapter_.properties.limits.timestampPeriod);
+        }
+        return seconds;
+    }
+
+    void record_product(Recording& recording, const WideProduct& product) override {
+        const uint64_t rows = product.batch.shape.rows;
+        auto* scales = recording.take<float>(rows);
+        WideProduct scaled = product;
+        scaled.input.values = recording.take<uint16_t>(rows * product.input.width);
+        recording.add(scale_rows(product.batch, product.input, scaled.input.values, scales));
+        record_expanded_product(recording, scaled, weights(), [&](Gemm own) {
+            own.row_scales = scales;
+            return gemm(own, traits_);
+        });
+    }
+
+    void record_attend_wide(Recording& recording, const Attention& attention) override {
+        for (Launch& part : attend_in_parts(attention, traits_)) recording.add(std::move(part));
+    }
+
+private:
+    VkDevice device() const { return device_.get(); }
+
+    VkCommandBuffer new_commands() const {
+        const VkCommandBufferAllocateInfo info{VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, nullptr, pool_,
+                                               VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
+        VkCommandBuffer commands = VK_NULL_HANDLE;
+        check(vkAllocateCommandBuffers(device(), &info, &commands), "allocating a command buffer");
+        return commands;
+    }
+
+    static void begin(VkCommandBuffer commands, VkCommandBufferUsageFlags usage) {
+        const VkCommandBufferBeginInfo info{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO, nullptr, usage};
+        check(vkBeginCommandBuffer(commands, &info), "recording commands");
+    }
+
+    /// The buffer that takes commands now.
+    VkCommandBuffer open() {
+        if (current_.commands != VK_NULL_HANDLE) return current_.commands;
+        uint64_t done = 0;
+        check(vkGetSemaphoreCounterValue(device(), finished_, &done), "a step");
+        const bool reuses = !submitted_.empty() && submitted_.front().first <= done;
+        VkCommandBuffer commands = reuses ? submitted_.front().second : new_commands();
+        if (reuses) submitted_.pop_front();
+        begin(commands, VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT);
+        current_.work = 0;
+        command_count_ = 0;
+        return current_.commands = commands;
+    }
+
+    void count_command() {
+        if (++command_count_ >= most_commands_in_submission ||
+            current_.work >= most_work_in_submission(traits_.multiprocessors) / 2)
+            submit({});
+    }
+
+    /// What has been recorded, and then `replayed` if there is one.
+    void submit(VkCommandBuffer replayed) {
+        std::vector<VkCommandBuffer> all;
+        if (current_.commands != VK_NULL_HANDLE) {
+            all.push_back(std::exchange(current_.commands, {}));
+            submitted_.emplace_back(submissions_ + 1, all.back());
+            check(vkEndCommandBuffer(all.back()), "recording commands");
+        }
+        if (replayed != VK_NULL_HANDLE) all.push_back(replayed);
+        if (all.empty()) return;
+        const uint64_t value = submissions_ + 1;
+        const VkTimelineSemaphoreSubmitInfo counted{
+            VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO, nullptr, 0, nullptr, 1, &value};
+        const VkSubmitInfo info{VK_STRUCTURE_TYPE_SUBMIT_INFO,     &counted,   0, nullptr,   nullptr,
+                                static_cast<uint32_t>(all.size()), all.data(), 1, &finished_};
+        check(vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE), "a step");
+        submissions_ = value;
+    }
+
+    Adapter adapter_;
+    DeviceTraits traits_;
+    std::shared_ptr<VkDevice_T> device_;
+    Pipelines pipelines_;
+    Buffers on_device_;
+    Buffers on_host_;
+    VkQueue queue_ = VK_NULL_HANDLE;
+    VkCommandPool pool_ = VK_NULL_HANDLE;
+    /// Counts the submissions that have finished.
+    VkSemaphore finished_ = VK_NULL_HANDLE;
+    uint64_t submissions_ = 0;
+    std::deque<std::pair<uint64_t, VkCommandBuffer>> submitted_;
+    Queue current_{adapter_, pipelines_};
+    int32_t command_count_ = 0;
+    bool after_kernel_ = false;
+};
+
+std::vector<DeviceInfo> list_vulkan_devices() {
+    std::vector<DeviceInfo> infos;
+    for (const Adapter& adapter : find_adapters()) infos.push_back(adapter.info());
+    return infos;
+}
+
+std::unique_ptr<Device> open_vulkan_device(int32_t index, const DeviceOptions& options) {
+    if (options.eight_bit_products) fail("the Vulkan back end has no 8-bit products");
+    return make_device(std::make_unique<VulkanRuntime>(find_adapters().at(index), options));
+}
+
+}  // namespace
+}  // namespace quern::gpu
+
+QUERN_EXPORT_BACKEND(quern::Backend{quern::gpu::list_vulkan_devices, quern::gpu::open_vulkan_device})

@@ -1,0 +1,66 @@
+#include "backends/vulkan/shaders.h"
+
+#include <initializer_list>
+
+namespace quern::gpu {
+namespace {
+
+using Code = std::initializer_list<uint32_t>;
+
+// In the order of Shader. The chunked DeltaNet runs on cooperative matrices only.
+const Code plain[]{
+    {
+#include "expand.inc"
+    },
+    {
+#include "matvec.inc"
+    },
+    {
+#include "rows.inc"
+    },
+    {
+#include "attention_heads.inc"
+    },
+    {
+#include "delta_recurrence.inc"
+    },
+    {
+#include "delta_ends.inc"
+    },
+    {
+#include "sample.inc"
+    },
+    {
+#include "gemm.inc"
+    },
+    {
+#include "attend.inc"
+    },
+};
+
+// From Shader::gemm on.
+const Code with_matrices[4] {
+#if QUERN_COOPERATIVE
+    {
+#include "gemm_cooperative.inc"
+    },
+        {
+#include "attend_cooperative.inc"
+        },
+        {
+#include "delta_solve_cooperative.inc"
+        },
+        {
+#include "delta_scan_cooperative.inc"
+        },
+#endif
+};
+
+}  // namespace
+
+std::span<const uint32_t> code_of(Shader shader, bool cooperative) {
+    const auto index = static_cast<int>(shader);
+    return cooperative ? with_matrices[index - static_cast<int>(Shader::gemm)] : plain[index];
+}
+
+}  // namespace quern::gpu

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace quern::gpu {
+
+enum class Shader : uint8_t {
+    expand,
+    matvec,
+    rows,
+    attention_heads,
+    delta_recurrence,
+    delta_ends,
+    sample,
+    // These multiply tiles.
+    gemm,
+    attend,
+    delta_solve,
+    delta_scan,
+};
+
+std::span<const uint32_t> code_of(Shader shader, bool cooperative);
+
+}  // namespace quern::gpu

@@ -1,0 +1,72 @@
+// A block of sums that all teams hold together. GLSL has no templates, so this is included once for each block, after
+// defining:
+//
+//   BLOCK(name)                  gives the names of this block's functions and constants
+//   BLOCK_ROWS, BLOCK_COLUMNS    its size
+//   BLOCK_ROW_TEAMS              teams take turns at its rows of tiles; each such round is a band
+//   BLOCK_COUNT                  how many blocks of this size there are; `which` must be a constant after unrolling
+
+const int BLOCK(BAND) = BLOCK_ROW_TEAMS * TILE_ROWS;
+const int BLOCK(BANDS) = BLOCK_ROWS / BLOCK(BAND);
+const int BLOCK(TILES) = BLOCK_COLUMNS / (TEAMS / BLOCK_ROW_TEAMS) / TILE_COLUMNS;
+
+Sums BLOCK(sums)[BLOCK_COUNT * BLOCK(BANDS) * BLOCK(TILES)];
+
+#define OWN_SUMS(band, tile) BLOCK(sums)[(which * BLOCK(BANDS) + (band)) * BLOCK(TILES) + (tile)]
+#define EACH_BAND UNROLL for (int band = 0; band < BLOCK(BANDS); ++band)
+#define EACH_TILE UNROLL for (int tile = 0; tile < BLOCK(TILES); ++tile)
+
+int BLOCK(row)(int band) { return band * BLOCK(BAND) + (team() & (BLOCK_ROW_TEAMS - 1)) * TILE_ROWS; }
+int BLOCK(column)(int tile) { return ((team() >> findLSB(BLOCK_ROW_TEAMS)) * BLOCK(TILES) + tile) * TILE_COLUMNS; }
+
+void BLOCK(clear)(int which) {
+    EACH_BAND EACH_TILE OWN_SUMS(band, tile) = Sums(0.0);
+}
+
+void BLOCK(add)(int which, Operand left, Operand right, int depth) {
+    // Shallow tiles mean software, whose unrolled code takes long to compile and runs no faster.
+    const int unrolled = TILE_DEPTH < 16 ? TILE_DEPTH : depth;
+    ROLLED for (int first = 0; first < depth; first += unrolled) UNROLL for (int i = 0; i < unrolled; i += TILE_DEPTH) {
+        const int k = TILE_DEPTH < 16 ? first : i;
+        Left lefts[BLOCK(BANDS)];
+        EACH_BAND lefts[band] = load_left(left, BLOCK(row)(band), k);
+        EACH_TILE {
+            const Right own = load_right(right, BLOCK(column)(tile), k);
+            EACH_BAND OWN_SUMS(band, tile) = multiply_add(lefts[band], own, OWN_SUMS(band, tile));
+        }
+    }
+}
+
+void BLOCK(scale)(int which, float factor) {
+    EACH_BAND EACH_TILE OWN_SUMS(band, tile) = OWN_SUMS(band, tile) * factor;
+}
+
+/// The pool holds each row's factor 16 times, since a cooperative matrix does not say where a sum lies.
+void BLOCK(scale_rows)(int which, int factors) {
+    EACH_BAND {
+        const Sums own = load_sums(factors, 4, BLOCK(row)(band), 0);
+        EACH_TILE OWN_SUMS(band, tile) = OWN_SUMS(band, tile) * own;
+    }
+}
+
+void BLOCK(load)(int which, int first, int stride) {
+    EACH_BAND EACH_TILE OWN_SUMS(band, tile) = load_sums(first, stride, BLOCK(row)(band), BLOCK(column)(tile));
+}
+
+/// As f32 into the pool, with the band's first row at `first`.
+void BLOCK(store_band)(int which, int band, int first, int stride) {
+    EACH_TILE store_sums(OWN_SUMS(band, tile), first, stride, BLOCK(row)(0), BLOCK(column)(tile));
+}
+
+void BLOCK(store)(int which, int first, int stride) {
+    EACH_BAND BLOCK(store_band)(which, band, first + band * BLOCK(BAND) * stride, stride);
+}
+
+#undef OWN_SUMS
+#undef EACH_BAND
+#undef EACH_TILE
+#undef BLOCK
+#undef BLOCK_ROWS
+#undef BLOCK_COLUMNS
+#undef BLOCK_ROW_TEAMS
+#undef BLOCK_COUNT

@@ -1,0 +1,90 @@
+// DeltaNet token by token. A block keeps one value head's state in registers: four lanes for each value channel.
+#version 460
+#include "common.glsl"
+#include "batch.glsl"
+#include "delta.glsl"
+
+const int PASS_ROWS = 16;
+
+/// q, k and v after the convolution; outputs replace the values.
+shared vec4 streams[PASS_ROWS][3][SIZE / 4];
+shared vec2 gates[PASS_ROWS];
+
+vec4 memory[8];
+
+float total(vec4 sums) { return sum_threads((sums.x + sums.y) + (sums.z + sums.w), 4); }
+
+void advance(int row) {
+    const int own = thread() & 3;
+    vec4 recalled = vec4(0);
+    vec4 squares = vec4(0);
+    vec4 keys[8];
+    UNROLL for (int j = 0; j < 8; ++j) {
+        keys[j] = streams[row][1][own + 4 * j];
+        recalled = fma(memory[j], keys[j], recalled);
+        squares = fma(keys[j], keys[j], squares);
+    }
+    const float key_factor = inversesqrt(total(squares) + 1e-6);
+    const float decay = gates[row].x;
+    // One lane reads the value that it will replace.
+    const float value = sum_threads(own == 0 ? streams[row][2][thread() >> 4][thread() >> 2 & 3] : 0, 4);
+    const float update = gates[row].y * key_factor * (value - decay * key_factor * total(recalled));
+    vec4 result = squares = vec4(0);
+    UNROLL for (int j = 0; j < 8; ++j) {
+        const vec4 query = streams[row][0][own + 4 * j];
+        memory[j] = fma(vec4(update), keys[j], decay * memory[j]);
+        result = fma(memory[j], query, result);
+        squares = fma(query, query, squares);
+    }
+    const float scaled = total(result) * inversesqrt(total(squares) + 1e-6) * QUERY_LENGTH;
+    if (own == 0) streams[row][2][thread() >> 4][thread() >> 2 & 3] = scaled;
+}
+
+void main() {
+    if (block_y() >= counts.spans) return;
+    const Span span = spans.at[block_y()];
+    const int head = block_x();
+    const bool replays = output_values == 0;
+    const int end = span.first_row + span.rows - (replays ? span.held_back : 0);
+    if (end == span.first_row) return;
+
+    const Address state = state_of(span.slot, head);
+    const int own_memory = (thread() >> 2) * (SIZE / 4) + (thread() & 3);
+    UNROLL for (int j = 0; j < 8; ++j) memory[j] = span.past > 0 ? FloatQuads(state).at[own_memory + 4 * j] : vec4(0);
+    const int stream = thread() >> 7;
+    const int channel = thread() & (SIZE - 1);
+    const int column = conv_head(head, min(stream, 2)) * SIZE + channel;
+    const vec4 taps = conv.at[column];
+    vec4 window = vec4(0);
+    UNROLL for (int age = 0; age < 3; ++age) {
+        if (span.past > 0 && stream < 3) window[age + 1] = Floats(state).at[history_index(age, stream, channel)];
+    }
+
+    ROLLED for (int first = span.first_row; first < end; first += PASS_ROWS) {
+        const int rows = min(PASS_ROWS, end - first);
+        const int own_row = min(thread() >> 4, rows - 1);
+        const int own_run = thread() & 15;
+        const Run gate = output_gate(first + own_row, head, 8 * own_run);
+        if (stream < 3) {
+            for (int row = 0; row < rows; ++row) {
+                window = vec4(window.yzw, load_value(input_rows(), first + row, column));
+                streams[row][stream][channel >> 2][channel & 3] = convolve(taps, window);
+            }
+        } else if (channel < rows) {
+            const vec2 own = gates_of(first + channel, head);
+            gates[channel] = vec2(exp(own.x), own.y);
+        }
+        barrier();
+        ROLLED for (int row = 0; row < rows; ++row) advance(row);
+        barrier();
+        const Run values = normed(Run(streams[own_row][2][2 * own_run], streams[own_row][2][2 * own_run + 1]));
+        if (!replays && thread() >> 4 < rows) store_values(output_rows(), first + own_row, head * SIZE + 8 * own_run, matrixCompMult(values, gate));
+        if (first + PASS_ROWS < end) barrier();
+    }
+
+    if (span.held_back == span.rows) return;
+    UNROLL for (int j = 0; j < 8; ++j) FloatQuads(state).at[own_memory + 4 * j] = memory[j];
+    UNROLL for (int age = 0; age < 3; ++age) {
+        if (stream < 3) Floats(state).at[history_index(age, stream, channel)] = window[age + 1];
+    }
+}

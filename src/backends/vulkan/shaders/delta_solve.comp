@@ -1,0 +1,78 @@
+// The solver and the reader of one chunk and value head.
+#version 460
+#include "common.glsl"
+#include "batch.glsl"
+#include "delta.glsl"
+
+const int STRIDE = CHUNK / 4 + 1;
+const int POOL_QUADS = CHUNK * STRIDE;
+
+#include "tiles.glsl"
+#define BLOCK(name) square_##name
+#define BLOCK_ROWS CHUNK
+#define BLOCK_COLUMNS CHUNK
+#define BLOCK_ROW_TEAMS 2
+#define BLOCK_COUNT 1
+#include "block.glsl"
+
+shared vec2 gates[CHUNK];
+shared float decayed[CHUNK];  ///< as logarithms, since the chunk's start
+
+/// The products of one stream with the keys, into the pool.
+void multiply(int stream) {
+    square_clear(0);
+    square_add(0, in_memory(chunk_head(block_y(), conv_head(block_x(), stream)), SIZE / 8, false),
+               in_memory(chunk_head(block_y(), conv_head(block_x(), 1)), SIZE / 8, false), SIZE);
+    barrier();
+    square_store(0, 0, STRIDE);
+    barrier();
+}
+
+/// A run of the pool, decayed from its columns to its row, with zeros from column `end` on.
+Run decayed_run(int row, int run, int end) {
+    Run values = pool_run(row * STRIDE + 2 * run);
+    UNROLL for (int i = 0; i < 8; ++i) {
+        values[i / 4][i % 4] *= 8 * run + i < end ? exp(min(decayed[row] - decayed[8 * run + i], 0)) : 0;
+    }
+    return values;
+}
+
+void main() {
+    Span span;
+    const int first = find_piece(counts, spans, block_y(), 1, CHUNK, span);
+    if (first < 0) return;
+    const int column = thread();
+    if (column < CHUNK) gates[column] = first + column < span.rows ? gates_of(span.first_row + first + column, block_x()) : vec2(0);
+    barrier();
+    if (column < CHUNK) {
+        // Past -60 the state is gone in any case, and a larger sum would lose the small decays that follow it.
+        float sum = 0;
+        for (int i = 0; i <= column; ++i) sum += max(gates[i].x, -60);
+        Floats(decays_of(block_y(), block_x())).at[column] = decayed[column] = sum;
+    }
+
+    const Address solver = solver_of(block_y(), block_x());
+    multiply(0);
+    for (int i = thread(); i < CHUNK * 8; i += THREADS) {
+        WordQuads(solver).at[CHUNK * 8 + i] = narrow_f16(decayed_run(i >> 3, i & 7, (i >> 3) + 1));
+    }
+    multiply(1);
+    for (int i = thread(); i < CHUNK * 8; i += THREADS) {
+        const Run lower = decayed_run(i >> 3, i & 7, i >> 3) * gates[i >> 3].y;
+        UNROLL for (int j = 0; j < 2; ++j) pool[(i >> 3) * STRIDE + 2 * (i & 7) + j] = floatBitsToUint(lower[j]);
+    }
+    barrier();
+    if (column >= CHUNK) return;
+
+    // Forward substitution, one column for each thread.
+    vec4 solved[CHUNK / 4];
+    UNROLL for (int i = 0; i < CHUNK / 4; ++i) solved[i] = vec4(0);
+    ROLLED for (int row = 0; row < CHUNK; ++row) {
+        vec4 sums = vec4(0);
+        UNROLL for (int j = 0; j < CHUNK / 4; ++j) sums = fma(uintBitsToFloat(pool[row * STRIDE + j]), solved[j], sums);
+        const float value = (row == column ? gates[column].y : 0) - dot(sums, vec4(1));
+        // An index that is not constant would move the array out of registers.
+        UNROLL for (int j = 0; j < CHUNK / 4; ++j) solved[j] = mix(solved[j], vec4(value), equal(4 * j + ivec4(0, 1, 2, 3), ivec4(row)));
+        Halves(solver).at[row * CHUNK + column] = float16_t(value);
+    }
+}

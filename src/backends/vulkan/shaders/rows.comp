@@ -1,0 +1,132 @@
+// The kernels that give each row a block. `JOB` is a RowJob of rows.cpp, where each one's arguments are named.
+#version 460
+#include "common.glsl"
+#include "batch.glsl"
+
+const int ADD_AND_NORM = 0, HEAD_NORM = 1, SWIGLU = 2, JOIN_HIDDEN = 3, CARRY = 4, CLEAR = 5, PACK = 6, UNPACK = 7, SCALE = 8;
+
+layout(constant_id = 8) const int JOB = 0;
+
+layout(push_constant) uniform Arguments {
+    Counts counts;
+    ConstSpans spans;
+    Address table;  ///< the batch's rows, or its output rows
+    Address plain;
+    Address other;
+    Address carried;
+    Address norms[3];
+    Address input_values;
+    Address input_runs;
+    Address output_values;
+    uint64_t slot_bytes;
+    float epsilons[3];
+    int width;
+    int output_stride;
+    bool narrow;
+};
+
+#define EACH_RUN for (int column = 8 * thread(); column < width; column += 8 * THREADS)
+
+Address plain_row(Address rows, int row) { return advanced(rows, row, 4 * width); }
+float block_factor(float squares, int norm) { return inversesqrt(sum_block(squares) / width + epsilons[norm]); }
+Run weighted(Run values, int norm, int column) { return matrixCompMult(values, load_run(norms[norm], column)); }
+
+float row_factor(Address row, int norm) {
+    float squares = 0;
+    EACH_RUN squares += sum_of_squares(load_run(row, column));
+    return block_factor(squares, norm);
+}
+
+void join_hidden(int row) {
+    const InputRows joined = InputRows(input_values, input_runs, 2 * width);
+    const Span span = spans.at[ConstRows(table).at[row].span];
+    if (block_y() == 0) {
+        const float factor = row_factor(plain_row(other, row), 0);
+        EACH_RUN store_values(joined, row, column, weighted(load_run(plain_row(other, row), column) * factor, 0, column));
+    } else if (row == span.first_row && span.past == 0) {
+        EACH_RUN store_values(joined, row, width + column, Run(0));
+    } else {
+        const Address before = row > span.first_row ? plain_row(plain, row - 1) : carried + span.slot * slot_bytes;
+        float factor = row_factor(before, 1);
+        float squares = 0;
+        EACH_RUN squares += sum_of_squares(weighted(load_run(before, column) * factor, 1, column));
+        factor *= block_factor(squares, 2);
+        EACH_RUN store_values(joined, row, width + column, weighted(weighted(load_run(before, column) * factor, 1, column), 2, column));
+    }
+}
+
+void convert(int row, InputRows inputs, OutputRows outputs) {
+    Floats own = Floats(plain_row(plain, row));
+    if (JOB == PACK && input_values != 0) {
+        EACH_RUN store_values(inputs, row, column, load_run(Address(own), column));
+        return;
+    }
+    const float factor = other == 0 ? 1 : norm_factor(other, row, width, epsilons[0]);
+    for (int column = thread(); column < width; column += THREADS) {
+        if (JOB == PACK && narrow) {
+            Floats(row_of(outputs, row)).at[column] = own.at[column];
+        } else if (JOB == PACK) {
+            const vec4 pair = vec4(own.at[column], own.at[min(column + 1, width - 1)], 0, 0);
+            if ((column & 1) == 0) Words(row_of(outputs, row)).at[column >> 1] = narrow_bf16(pair).x;
+        } else if (input_runs != 0) {
+            const Address run = advanced(input_runs, (row * width + column) >> 5, 48);
+            const int code = bitfieldExtract(Ints(run).at[column >> 2 & 7], (column & 3) * 8, 8);
+            own.at[column] = factor * Floats(run).at[8 + (column >> 4 & 1)] * code;
+        } else {
+            own.at[column] = input_values != 0 ? load_value(OutputRows(input_values, width, false), row, column)
+                                               : load_value(outputs, row, column);
+        }
+    }
+}
+
+/// From bf16 to f16, times the power of two that brings the largest just within range.
+void scale(int row) {
+    const OutputRows source = OutputRows(input_values, width, false);
+    float largest = 0;
+    EACH_RUN largest = max(largest, largest_magnitude(load_values(source, row, column)));
+    const int exponent = clamp(int(floatBitsToUint(max_block(largest)) >> 23) - 127 - 14, -100, 113);
+    EACH_RUN WordQuads(advanced(output_values, row, 2 * width)).at[column >> 3] = narrow_f16(load_values(source, row, column) * ldexp(1.0, -exponent));
+    if (thread() == 0) Floats(plain).at[row] = ldexp(1.0, exponent);
+}
+
+void main() {
+    const int row = block_x();
+    if (row >= (JOB == HEAD_NORM ? counts.outputs : JOB == CARRY ? counts.spans : counts.rows)) return;
+    const InputRows inputs = InputRows(input_values, input_runs, width);
+    const OutputRows outputs = OutputRows(output_values, output_stride, narrow);
+    if (JOB == ADD_AND_NORM) {
+        const Address own = plain_row(plain, row);
+        float squares = 0;
+        EACH_RUN {
+            Run values = load_run(own, column);
+            if (output_values != 0) store_run(own, column, values += load_values(outputs, row, column));
+            squares += sum_of_squares(values);
+        }
+        if (norms[0] == 0) return;
+        const float factor = block_factor(squares, 0);
+        EACH_RUN store_values(inputs, row, column, weighted(load_run(own, column) * factor, 0, column));
+    } else if (JOB == HEAD_NORM) {
+        const Address own = plain_row(plain, ConstInts(table).at[row]);
+        const float factor = row_factor(own, 0);
+        EACH_RUN {
+            const Run values = weighted(load_run(own, column) * factor, 0, column);
+            store_run(plain_row(other, row), column, values);
+            store_values(inputs, row, column, values);
+        }
+    } else if (JOB == SWIGLU) {
+        EACH_RUN store_values(inputs, row, column, matrixCompMult(silu(load_values(outputs, row, column)), load_values(outputs, row, width + column)));
+    } else if (JOB == JOIN_HIDDEN) {
+        join_hidden(row);
+    } else if (JOB == CARRY) {
+        const Span span = spans.at[row];
+        if (span.held_back == span.rows) return;
+        const Address last = plain_row(plain, span.first_row + span.rows - span.held_back - 1);
+        EACH_RUN store_run(carried + span.slot * slot_bytes, column, load_run(last, column));
+    } else if (JOB == CLEAR) {
+        EACH_RUN store_run(plain_row(plain, row), column, Run(0));
+    } else if (JOB == SCALE) {
+        scale(row);
+    } else {
+        convert(row, inputs, outputs);
+    }
+}

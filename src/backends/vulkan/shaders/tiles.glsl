@@ -1,0 +1,105 @@
+// Tile products of f16 with sums in f32: cooperative matrices in the driver's shape, or else a plain form in which each
+// lane has one sum. The shader first defines POOL_QUADS, the size of the shared memory that holds all its operands.
+
+layout(constant_id = 3) const int TILE_ROWS = 16;
+layout(constant_id = 4) const int TILE_COLUMNS = 16;
+layout(constant_id = 5) const int TILE_DEPTH = 16;
+
+shared uvec4 pool[POOL_QUADS];
+
+/// Lines of f16, each a row of a left operand or a column of a right one, unless it is transposed. Places and strides
+/// count quads.
+struct Operand {
+    bool is_shared;
+    Address address;
+    int first;
+    int stride;
+    bool transposed;
+};
+
+Operand in_pool(int first, int stride, bool transposed) { return Operand(true, 0, first, stride, transposed); }
+Operand in_memory(Address address, int stride, bool transposed) { return Operand(false, address, 0, stride, transposed); }
+
+Run pool_run(int first) { return Run(uintBitsToFloat(pool[first]), uintBitsToFloat(pool[first + 1])); }
+
+#ifdef COOPERATIVE
+
+#define Sums coopmat<float, gl_ScopeSubgroup, TILE_ROWS, TILE_COLUMNS, gl_MatrixUseAccumulator>
+#define Left coopmat<float16_t, gl_ScopeSubgroup, TILE_ROWS, TILE_DEPTH, gl_MatrixUseA>
+#define Right coopmat<float16_t, gl_ScopeSubgroup, TILE_DEPTH, TILE_COLUMNS, gl_MatrixUseB>
+
+#define LOAD_AS(tile, operand, place, order) \
+    if (operand.is_shared) coopMatLoad(tile, pool, place, operand.stride, order); \
+    else coopMatLoad(tile, WordQuads(operand.address).at, place, operand.stride, order)
+
+#define LOAD(tile, operand, line, depth, straight, turned) \
+    if (operand.transposed) { LOAD_AS(tile, operand, operand.first + depth * operand.stride + (line >> 3), turned); } \
+    else { LOAD_AS(tile, operand, operand.first + line * operand.stride + (depth >> 3), straight); }
+
+Left load_left(Operand operand, int row, int depth) {
+    Left tile;
+    LOAD(tile, operand, row, depth, gl_CooperativeMatrixLayoutRowMajor, gl_CooperativeMatrixLayoutColumnMajor)
+    return tile;
+}
+
+Right load_right(Operand operand, int column, int depth) {
+    Right tile;
+    LOAD(tile, operand, column, depth, gl_CooperativeMatrixLayoutColumnMajor, gl_CooperativeMatrixLayoutRowMajor)
+    return tile;
+}
+
+Sums multiply_add(Left left, Right right, Sums sums) { return coopMatMulAdd(left, right, sums); }
+
+Sums load_sums(int first, int stride, int row, int column) {
+    Sums sums;
+    coopMatLoad(sums, pool, first + row * stride + (column >> 2), stride, gl_CooperativeMatrixLayoutRowMajor);
+    return sums;
+}
+
+void store_sums(Sums sums, int first, int stride, int row, int column) {
+    coopMatStore(sums, pool, first + row * stride + (column >> 2), stride, gl_CooperativeMatrixLayoutRowMajor);
+}
+
+#else
+
+// The depth is 8.
+#define Sums float
+#define Left Run
+#define Right Run
+
+uvec4 quad_of(Operand operand, int index) {
+    if (operand.is_shared) return pool[operand.first + index];
+    return WordQuads(operand.address).at[index];
+}
+
+Run load_line(Operand operand, int line, int depth) {
+    if (!operand.transposed) return widen_f16(quad_of(operand, line * operand.stride + (depth >> 3)));
+    Run values;
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const uint pair = quad_of(operand, (depth + i) * operand.stride + (line >> 3))[line >> 1 & 3];
+        values[i / 4][i % 4] = unpackHalf2x16(pair >> (line & 1) * 16).x;
+    }
+    return values;
+}
+
+int lane_row() { return lane() >> findLSB(TILE_COLUMNS); }
+int lane_column() { return lane() & (TILE_COLUMNS - 1); }
+Left load_left(Operand operand, int row, int depth) { return load_line(operand, row + lane_row(), depth); }
+Right load_right(Operand operand, int column, int depth) { return load_line(operand, column + lane_column(), depth); }
+
+Sums multiply_add(Left left, Right right, Sums sums) {
+    UNROLL for (int i = 0; i < 8; ++i) sums = fma(left[i / 4][i % 4], right[i / 4][i % 4], sums);
+    return sums;
+}
+
+Sums load_sums(int first, int stride, int row, int column) {
+    column += lane_column();
+    return uintBitsToFloat(pool[first + (row + lane_row()) * stride + (column >> 2)][column & 3]);
+}
+
+void store_sums(Sums sums, int first, int stride, int row, int column) {
+    column += lane_column();
+    pool[first + (row + lane_row()) * stride + (column >> 2)][column & 3] = floatBitsToUint(sums);
+}
+
+#endif

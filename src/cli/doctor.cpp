@@ -1,0 +1,47 @@
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "app/settings.h"
+#include "app/values.h"
+#include "base/log.h"
+#include "cli/commands.h"
+#include "doctor/report.h"
+#include "doctor/trials.h"
+
+namespace quern::cli {
+
+int doctor_command(Arguments arguments) {
+    using Text = std::string_view;
+    doctor::Examination examination{.patience = std::chrono::seconds(ModelSettings{}.device_check_seconds)};
+    bool as_json = false;
+    std::string trials;
+    parse_arguments(
+        {"quern doctor [FLAGS]",
+         "Lists the devices and what is missing, checks each device's kernels, and measures them. The status is 1 if "
+         "a\n"
+         "device gives wrong answers.",
+         {{"-dev, --device", "NAME,...", "Default: all but the emulated ones.",
+           [&](Text v) {
+               for (const Text name : split_list(v)) examination.devices.emplace_back(name);
+           }},
+          {"--quick", "", "Only the checks of a first load.", [&](Text) { examination.quick = true; }},
+          {"--device-check", "SECONDS", "When a kernel counts as hung. Default: 120.",
+           [&](Text v) { examination.patience = std::chrono::seconds(parse_int(v, 1, 86400)); }},
+          {"-o, --output", "text|json", "Default: text.",
+           [&](Text v) { as_json = parse_choice(v, "text|json") == "json"; }},
+          {"-v, --verbose", "", "Log each tile shape's time.", [](Text) { log::set_level(log::Level::debug); }},
+          {"--trials", "JSON", "", [&](Text v) { trials = v; }}}},
+        arguments);
+    if (!trials.empty()) {
+        doctor::serve_trials(trials);
+        return 0;
+    }
+    Json report{{"version", QUERN_VERSION}};
+    report.update(doctor::examine(examination));
+    fmt::print("{}", as_json ? report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"
+                             : doctor::report_text(report));
+    return report["healthy"] == true ? 0 : 1;
+}
+
+}  // namespace quern::cli

@@ -1,0 +1,1 @@
+quern_library(doctor quern_loader quern_formats)

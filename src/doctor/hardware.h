@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "device/loader.h"
+
+/// What the machine has that no back end offers, and what to do about it.
+namespace quern::doctor {
+
+struct UnusedGpu {
+    std::string vendor;
+    std::string bus_address;
+    std::string fix;
+};
+
+std::vector<UnusedGpu> unused_gpus(const DeviceList& list, const std::string& pci_folder = "/sys/bus/pci/devices");
+
+/// What a back end needs.
+std::string_view fix_for(const MissingBackend& backend);
+
+}  // namespace quern::doctor

@@ -1,0 +1,114 @@
+// The child reports in lines that each hold a JSON object: `step` before it starts one, and then `passed`, `measured`
+// or, to end a trial, `failure`.
+
+#include "doctor/trials.h"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/child_process.h"
+#include "base/dynamic_library.h"
+#include "base/json.h"
+#include "device/loader.h"
+#include "doctor/suites.h"
+
+namespace quern::doctor {
+namespace {
+
+Json to_json(const Trial& trial) {
+    Json kernels = Json::array();
+    for (const KernelChoice& choice : trial.options.kernels) kernels.push_back({choice.level, choice.tile_shape});
+    return {trial.kind, trial.family, kernels};
+}
+
+Trial to_trial(const Json& fields) {
+    Trial trial{fields.at(0), fields.at(1)};
+    for (size_t i = 0; i < kernel_families; ++i)
+        trial.options.kernels[i] = {fields.at(2).at(i).at(0), fields.at(2).at(i).at(1)};
+    return trial;
+}
+
+void report(const char* key, const Json& value) {
+    fmt::print("{}\n", Json{{key, value}}.dump(-1, ' ', false, Json::error_handler_t::replace));
+    std::fflush(stdout);
+}
+
+/// Returns the failure, if there is one.
+std::string perform(const std::string& name, const Trial& trial) {
+    report("step", "opening the device");
+    const auto device = open_device(name, trial.options);
+    if (trial.kind == Trial::Kind::measure) {
+        report("step", "the ceilings");
+        report("measured", {"bandwidth", 1, measure_bandwidth(*device), 0});
+        report("measured", {"matrix rate", 1, 0, measure_matrix_rate(*device)});
+    } else {
+        for (const Check& check : (trial.kind == Trial::Kind::long_check ? long_checks : short_checks)(trial.family)) {
+            report("step", check.name);
+            if (const std::string difference = first_difference(*device, check); !difference.empty()) {
+                return fmt::format("it was wrong in {}: {}", check.name, difference);
+            }
+            report("passed", true);
+        }
+        if (trial.kind != Trial::Kind::check_and_time) return {};
+    }
+    for (const Workload& load : workloads(device->info())) {
+        if (trial.kind != Trial::Kind::measure && load.family != trial.family) continue;
+        report("step", load.name);
+        report("measured", {load.name, load.seconds_on(*device), load.bytes, load.flops});
+        if (trial.kind != Trial::Kind::measure) break;
+    }
+    return {};
+}
+
+Outcome await_outcome(ChildProcess& child, std::chrono::seconds patience) {
+    Outcome outcome;
+    std::string step = "starting";
+    while (const auto line = child.read_line(patience)) {
+        // Drivers print too.
+        const Json message = Json::parse(*line, nullptr, false);
+        if (!message.is_object()) continue;
+        step = message.value("step", step);
+        outcome.checks += message.contains("passed") ? 1 : 0;
+        if (const auto own = message.find("measured"); own != message.end()) {
+            outcome.measurements.push_back({own->at(0), own->at(1), own->at(2), own->at(3)});
+        }
+        if (!message.contains("failure")) continue;
+        outcome.failure = message["failure"];
+        return outcome;
+    }
+    outcome.failure = child.has_ended() ? fmt::format("it crashed in {}", step)
+                                        : fmt::format("it hung for {} s in {}", patience.count(), step);
+    return outcome;
+}
+
+}  // namespace
+
+std::vector<Outcome> run_trials(const std::string& device, const std::vector<Trial>& trials,
+                                std::chrono::seconds patience) {
+    std::vector<Outcome> outcomes;
+    // A failure may leave the driver in any state, so the rest get a new process.
+    while (outcomes.size() < trials.size()) {
+        Json rest = Json::array();
+        for (size_t i = outcomes.size(); i < trials.size(); ++i) rest.push_back(to_json(trials[i]));
+        ChildProcess child(
+            {executable_path(), "doctor", "--trials", Json{{"device", device}, {"trials", rest}}.dump()});
+        do {
+            outcomes.push_back(await_outcome(child, patience));
+        } while (outcomes.size() < trials.size() && outcomes.back().failure.empty());
+    }
+    return outcomes;
+}
+
+void serve_trials(std::string_view request) {
+    const Json fields = parse_json(request, "the trials");
+    for (const Json& trial : fields.at("trials")) {
+        try {
+            report("failure", perform(fields.at("device"), to_trial(trial)));
+        } catch (const std::exception& error) {
+            report("failure", error.what());
+        }
+    }
+}
+
+}  // namespace quern::doctor

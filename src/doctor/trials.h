@@ -1,0 +1,47 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+#include "device/device.h"
+
+/// Tries a device's kernels in a child process, since a driver may crash or hang on them.
+namespace quern::doctor {
+
+struct Trial {
+    enum class Kind : int32_t {
+        check,           ///< the short checks of one family
+        check_and_time,  ///< and then its first workload
+        long_check,
+        measure,  ///< the ceilings and every workload
+    };
+
+    Kind kind = Kind::check;
+    KernelFamily family{};
+    DeviceOptions options;
+};
+
+struct Measurement {
+    std::string name;
+    double seconds = 0;
+    double bytes = 0;
+    double flops = 0;
+};
+
+struct Outcome {
+    /// Empty if all went well.
+    std::string failure;
+    int32_t checks = 0;
+    /// For `measure`, the first two are a second's worth of bandwidth and of matrix rate.
+    std::vector<Measurement> measurements;
+};
+
+/// A step that takes longer than `patience` counts as hung.
+std::vector<Outcome> run_trials(const std::string& device, const std::vector<Trial>& trials,
+                                std::chrono::seconds patience);
+
+/// The child's side. It gets what run_trials passes to `quern doctor --trials`.
+void serve_trials(std::string_view request);
+
+}  // namespace quern::doctor

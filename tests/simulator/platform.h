@@ -1,0 +1,91 @@
+#pragma once
+
+// The thin layer of backends/gpu/kernels/common.h, on the host.
+
+#include <cmath>
+
+#include "backends/gpu/kernel_traits.h"
+#include "base/fail.h"
+#include "base/half.h"
+#include "simulator/fibres.h"
+#include "simulator/instructions.h"
+
+#define QUERN_DEVICE inline
+#define QUERN_OUTLINED
+#define QUERN_NEVER_INLINE
+#define QUERN_UNROLL
+#define QUERN_UNROLL_BY(count)
+#define QUERN_ROLLED
+#define QUERN_UNITS Mma<Nvidia>, WmmaRdna3<Rdna<8>>, WmmaRdna4<Rdna<4>>, Dpas<Xe2>, Software<32>
+
+#include "backends/gpu/plain_layer.h"
+
+namespace quern::gpu {
+
+struct Queue {
+    size_t shared_bytes = 0;
+    Fault fault = Fault::none;
+};
+
+namespace math = std;
+using simulator::sync_block;
+
+// clang-format off
+inline int thread_index() { return simulator::place().thread; }
+inline int block_threads() { return simulator::place().threads; }
+inline int block_x() { return simulator::place().block.x; }
+inline int block_y() { return simulator::place().block.y; }
+inline int block_z() { return simulator::place().block.z; }
+template <class T> T shuffle(T value, int lane) { return simulator::Exchange(value)[lane]; }
+template <class T> T shuffle_xor(T value, int mask) { return shuffle(value, (thread_index() % simulator::place().lanes) ^ mask); }
+inline void sync_warp() { shuffle(0, 0); }
+inline void end_scheduling_group() {}
+
+inline float half_to_float(uint32_t bits) { return f16_to_float(static_cast<uint16_t>(bits)); }
+inline uint32_t pack_f16(float low, float high) { return float_to_f16(low) | uint32_t{float_to_f16(high)} << 16; }
+inline float exp2_fast(float x) { return std::exp2(x); }
+inline float rsqrt_fast(float x) { return 1 / std::sqrt(x); }
+inline float divide_fast(float a, float b) { return a / b; }
+inline void sine_cosine(float angle, float& sine, float& cosine) { sine = std::sin(angle), cosine = std::cos(angle); }
+// clang-format on
+
+inline uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
+    const auto half = [&](int shift) {
+        return half_to_float(a >> shift) * half_to_float(b >> shift) + half_to_float(c >> shift);
+    };
+    return pack_f16(half(0), half(16));
+}
+
+inline uint32_t add_f16x2(uint32_t a, uint32_t b) {
+    return fma_f16x2(a, 0x3c003c00U, b);
+}
+
+inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+    const auto half = [&](int shift) {
+        return std::fma(as_float(a >> shift << 16), as_float(b >> shift << 16), as_float(c >> shift << 16));
+    };
+    return pack_bf16(half(0), half(16));
+}
+
+inline uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
+    return fma_bf16x2(a, b, 0x80008000U);
+}
+
+inline int dot_bytes(uint32_t a, uint32_t b, int sum) {
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += static_cast<int8_t>(a >> shift) * static_cast<int8_t>(b >> shift);
+    return sum;
+}
+
+template <class Kernel>
+Launch launch(const char* name, const Kernel& kernel, Grid grid, int threads, size_t shared_bytes = 0) {
+    return {name, [=](Queue& queue) {
+                if (shared_bytes > queue.shared_bytes || threads > most_threads_of<Kernel>()) {
+                    fail("{} asks for {} threads and {} bytes of shared memory", name, threads, shared_bytes);
+                }
+                current_fault = queue.fault;
+                simulator::run_grid(grid, threads, lanes_of<Kernel>(), shared_bytes, kernel);
+            }};
+}
+
+}  // namespace quern::gpu

@@ -1,0 +1,103 @@
+#include "backends/gpu/runtime.h"
+
+#include "base/host_memory.h"
+#include "base/units.h"
+#include "device/plugin_export.h"
+#include "simulator/platform.h"
+
+namespace quern::gpu {
+namespace {
+
+struct Model {
+    const char* name;
+    MatrixUnit unit;
+    Fault fault = Fault::none;
+    /// After this many kernels, the device is lost.
+    int64_t life = INT64_MAX;
+    uint64_t memory_bytes = 1024 * mebibyte;
+};
+
+using enum MatrixUnit;
+constexpr Model models[]{
+    {"HIP-rdna4", wmma_rdna4},
+    {"HIP-rdna3", wmma_rdna3},
+    {"HIP-dpas", dpas},
+    {"HIP-mma", mma},
+    {"HIP-rdna4-disturbed", wmma_rdna4, Fault::disturbed_layout},
+    {"HIP-rdna3-disturbed", wmma_rdna3, Fault::disturbed_layout},
+    {"HIP-dpas-disturbed", dpas, Fault::disturbed_layout},
+    {"HIP-crashing", wmma_rdna4, Fault::crash},
+    {"HIP-hanging", wmma_rdna4, Fault::hang},
+    {"HIP-lost", none, Fault::none, 400},
+    {"HIP-overstated", none, Fault::none, INT64_MAX, 16 * mebibyte},
+};
+
+DeviceInfo describe(const Model& model) {
+    DeviceInfo info{.description = "a simulated GPU",
+                    .kind = DeviceKind::gpu,
+                    .total_bytes = 1024 * mebibyte,
+                    .free_bytes = 1024 * mebibyte,
+                    .largest_buffer_bytes = 4 * mebibyte,
+                    .preferred_prompt_rows = 128,
+                    .tile_shapes = {1, 2, 1, 1}};
+    std::string_view(model.name).copy(info.name, sizeof info.name - 1);
+    return info;
+}
+
+class SimulatedRuntime final : public Runtime {
+public:
+    SimulatedRuntime(const Model& model, const DeviceOptions& options)
+        : model_(model), traits_{2, (model.unit == mma ? 227 : 64) * 1024, model.unit, options} {}
+
+    DeviceInfo info() const override { return describe(model_); }
+    DeviceTraits traits() const override { return traits_; }
+    WeightKernels weights() const override {
+        const bool best = traits_.options[KernelFamily::narrow_products].level == KernelLevel::best;
+        return model_.unit == mma && best ? panel_kernels() : host_tile_kernels();
+    }
+
+    std::shared_ptr<std::byte> allocate(uint64_t bytes, Memory memory) override {
+        const uint64_t counted = memory == Memory::device ? bytes : 0;
+        if (used_ + counted > model_.memory_bytes) fail("cannot allocate {} for {}", format_bytes(bytes), model_.name);
+        used_ += counted;
+        return {allocate_host_block(bytes, address_alignment).release(), [this, counted](std::byte* block) {
+                    used_ -= counted;
+                    FreeHostBlock{}(block);
+                }};
+    }
+
+    void copy(std::byte* destination, const std::byte* source, uint64_t bytes, Direction /*direction*/) override {
+        std::memcpy(destination, source, bytes);
+    }
+
+    void start(const Launch& launch) override {
+        Queue queue{static_cast<size_t>(traits_.shared_bytes), model_.fault};
+        if (--model_.life >= 0) launch.start(queue);
+    }
+
+    std::function<void()> mark() override {
+        return [this] {
+            if (model_.life < 0) fail("{} was lost", model_.name);
+        };
+    }
+
+private:
+    Model model_;
+    DeviceTraits traits_;
+    uint64_t used_ = 0;
+};
+
+std::vector<DeviceInfo> list_models() {
+    std::vector<DeviceInfo> infos;
+    for (const Model& model : models) infos.push_back(describe(model));
+    return infos;
+}
+
+std::unique_ptr<Device> open_model(int32_t index, const DeviceOptions& options) {
+    return make_device(std::make_unique<SimulatedRuntime>(models[index], options));
+}
+
+}  // namespace
+}  // namespace quern::gpu
+
+QUERN_EXPORT_BACKEND(quern::Backend{quern::gpu::list_models, quern::gpu::open_model})

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "doctor/scenarios.h"
+
+namespace quern::test {
+
+using namespace doctor;
+
+struct DeviceChoice {
+    std::string name = "CPU";
+    DeviceOptions options;
+    std::string plugin;  ///< that has it, if the loader would not find that
+};
+
+DeviceChoice& chosen_device();
+/// The chosen one, opened once.
+Device& tested_device();
+
+void expect_conforms(const Check& check);
+inline void expect_conforms(const Scenario& scenario, double tolerance) {
+    expect_conforms({"", scenario, tolerance});
+}
+
+}  // namespace quern::test

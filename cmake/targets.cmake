@@ -40,7 +40,7 @@ function(quern_fuzzer name seeds)
 endfunction()
 
 # quern_device_test(NAME [LIBRARIES...]): as quern_test, for a suite that takes `--device NAME`. It runs on the CPU with
-# its best and its portable kernels, and on SYCL. The longest tests run only with the best.
+# its best and its portable kernels, and on SYCL's and Vulkan's emulated devices. The longest tests run only with the best.
 function(quern_device_test name)
     file(GLOB sources CONFIGURE_DEPENDS *.cpp)
     add_executable(test_${name} ${sources})
@@ -49,10 +49,29 @@ function(quern_device_test name)
     add_test(NAME ${name} COMMAND test_${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     add_test(NAME ${name}_portable COMMAND test_${name} --portable --gtest_filter=-*.Deep*:*LargeRows*:*LargeHeads*:*LargePrompt*:Sch*:Pre*
              WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+    # These compile each kernel at first use, which takes most of their time, so the variations are sampled.
+    set(short -*.Deep*:*.Large*:*BesideAnotherType/*f*:*BesideAnotherType/q*_1)
+    set(sampled DeltaNet.*:*AtPageEdges/q8_0:*Projects/q3_K:*RaggedWidths:Sample.Every*:WholeModel.Short*)
     if(QUERN_SYCL)
-        add_test(NAME ${name}_sycl COMMAND test_${name} --device SYCL0 --gtest_filter=-*.Deep*:*.Large*
-                 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
         # Intel's CPU driver needs its toolchain's C++ library, which is newer than the distribution's.
-        set_tests_properties(${name}_sycl PROPERTIES ENVIRONMENT LD_PRELOAD=${QUERN_SYCL_LIBRARIES}/libstdc++.so.6)
+        set(environment LD_PRELOAD=${QUERN_SYCL_LIBRARIES}/libstdc++.so.6)
+        quern_device_run(${name} sycl_16 "${environment}" --device SYCL0 --gtest_filter=${short})
+        quern_device_run(${name} sycl_32 "${environment}" --device SYCL0 --tile-shape 1 --gtest_filter=${sampled})
     endif()
+    if(QUERN_VULKAN)
+        file(GLOB driver ${QUERN_VULKAN_HEADERS}/../share/vulkan/icd.d/lvp_icd*.json)
+        set(layers ${QUERN_VULKAN_HEADERS}/../share/vulkan/explicit_layer.d)
+        set(environment VK_DRIVER_FILES=${driver})
+        if(EXISTS ${layers}/VkLayer_khronos_validation.json)
+            list(APPEND environment VK_ADD_LAYER_PATH=${layers} VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation)
+        endif()
+        quern_device_run(${name} vulkan_8 "${environment}" --device Vulkan0 --gtest_filter=${short})
+        quern_device_run(${name} vulkan_16_plain "${environment};LP_NATIVE_VECTOR_WIDTH=512" --device Vulkan0 --plain --gtest_filter=${sampled})
+    endif()
+endfunction()
+
+# quern_device_run(NAME VARIANT ENVIRONMENT ARGUMENTS...)
+function(quern_device_run name variant environment)
+    add_test(NAME ${name}_${variant} COMMAND test_${name} ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+    set_tests_properties(${name}_${variant} PROPERTIES ENVIRONMENT "${environment}" FAIL_REGULAR_EXPRESSION "Validation Error")
 endfunction()

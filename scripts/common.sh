@@ -33,8 +33,61 @@ install_build_packages() {
         libfmt-dev libspdlog-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libxxhash-dev
 }
 
-find_nvcc() {
-    PATH=$PATH:/usr/local/cuda/bin command -v nvcc
+toolchains=${XDG_CACHE_HOME:-$HOME/.cache}/quern/toolchains
+# The backend_* functions add to these.
+options=()
+skipped=()
+
+# find_tool PROGRAM FOLDER...: looks in the folders, and then on the path.
+find_tool() {
+    local IFS=:
+    PATH="${*:2}:$PATH" command -v "$1"
+}
+
+# backend_cuda ARCHITECTURES
+backend_cuda() {
+    local nvcc
+    if nvcc=$(find_tool nvcc /usr/local/cuda/bin "$toolchains/cuda/bin"); then
+        options+=(-DQUERN_CUDA=ON "-DCMAKE_CUDA_COMPILER=$nvcc" "-DQUERN_CUDA_ARCHITECTURES=$1")
+    else
+        options+=(-DQUERN_CUDA=OFF)
+        skipped+=("CUDA (there is no nvcc)")
+    fi
+}
+
+# For this machine's AMD cards, or without one for the three that Quern is checked for.
+backend_hip() {
+    local rocm architectures
+    for rocm in "${ROCM_PATH:-/opt/rocm}" "$toolchains/hip"; do
+        [[ -f $rocm/include/hip/hip_runtime.h ]] || continue
+        architectures=$("$rocm/llvm/bin/amdgpu-arch" 2>/dev/null | grep -Ex 'gfx(103|11.|12.).' | sort -u | paste -sd ';' || true)
+        options+=(-DQUERN_HIP=ON "-DQUERN_HIP_ROOT=$rocm" "-DQUERN_HIP_ARCHITECTURES=${architectures:-gfx1100;gfx1151;gfx1201}")
+        return
+    done
+    options+=(-DQUERN_HIP=OFF)
+    skipped+=("HIP (there is no ROCm)")
+}
+
+backend_sycl() {
+    local icpx
+    if icpx=$(find_tool icpx "$toolchains/sycl/bin" /opt/intel/oneapi/compiler/latest/bin); then
+        options+=(-DQUERN_SYCL=ON "-DQUERN_SYCL_COMPILER=$icpx")
+    else
+        options+=(-DQUERN_SYCL=OFF)
+        skipped+=("SYCL (there is no icpx)")
+    fi
+}
+
+# A newer shader compiler among the toolchains, or the Vulkan SDK's, goes before the distribution's.
+backend_vulkan() {
+    local glslc
+    install_packages glslc libvulkan-dev mesa-vulkan-drivers
+    if glslc=$(find_tool glslc "$toolchains/vulkan/bin" "${VULKAN_SDK:-/usr}/bin"); then
+        options+=(-DQUERN_VULKAN=ON "-DQUERN_GLSLC=$glslc" "-DQUERN_VULKAN_HEADERS=${glslc%/bin/glslc}/include")
+    else
+        options+=(-DQUERN_VULKAN=OFF)
+        skipped+=("Vulkan (there is no glslc)")
+    fi
 }
 
 # The compute capabilities of this machine's NVIDIA cards, as "86;90".

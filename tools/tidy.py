@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Run clang-tidy on every source that has changed, with what it includes, since it last passed.
 
-    tidy.py BUILD_FOLDER SYCL_INCLUDE_FOLDER
+    tidy.py BUILD_FOLDER...
 
-The shared GPU kernels are checked as SYCL host code. CUDA's own files are left to nvcc's warnings, since the
-distribution's clang-tidy cannot read CUDA's headers.
+The shared GPU kernels are checked as the simulator compiles them. The few files that are CUDA's, HIP's or SYCL's own
+are left to their compilers' warnings, since the distribution's clang-tidy cannot read their headers.
 """
 
 import hashlib
@@ -20,15 +20,15 @@ ROOT = Path(__file__).resolve().parents[1]
 PASSED = ROOT / ".cache/tidy"
 
 
-def flags_by_source(build: Path, sycl_include: str) -> dict[str, list[str]]:
+def flags_by_source(builds: list[str]) -> dict[str, list[str]]:
     def kept(flag: str) -> bool:
         return flag.startswith(("-I", "-D", "-std"))
 
-    commands = json.loads((build / "compile_commands.json").read_text())
-    sources = {entry["file"]: list(filter(kept, shlex.split(entry["command"]))) for entry in commands}
-    gpu = ["-std=c++20", f"-I{ROOT}/src", '-DQUERN_GPU_PLATFORM="backends/sycl/platform.h"', "-isystem", sycl_include]
-    for folder in ("gpu", "sycl"):
-        sources |= {str(path): gpu for path in (ROOT / "src/backends" / folder).rglob("*.cpp")}
+    sources: dict[str, list[str]] = {}
+    for build in builds:
+        for entry in json.loads((Path(build) / "compile_commands.json").read_text()):
+            if "quern-cuda" not in entry["command"]:
+                sources.setdefault(entry["file"], list(filter(kept, shlex.split(entry["command"]))))
     return sources
 
 
@@ -47,7 +47,7 @@ def check(source: str, flags: list[str]) -> bool:
 
 def main() -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
-    sources = flags_by_source(Path(sys.argv[1]), sys.argv[2])
+    sources = flags_by_source(sys.argv[1:])
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(check, sources, sources.values()))
     print(f"clang-tidy: {sum(results)} of {len(results)} sources pass")

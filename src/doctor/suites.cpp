@@ -148,9 +148,11 @@ std::vector<Workload> workloads(const DeviceInfo& device) {
     const int32_t rows = std::clamp(2048 / divisor / divisor, 72, 2048);
     const int32_t kv_heads = std::max(1, 4 / divisor);
     const int32_t key_heads = std::max(1, 16 / divisor);
-    return {feed_forward_load(1, q4_0, divisor),
-            feed_forward_load(1, q3_k, divisor),
-            feed_forward_load(8, q4_0, divisor),
+    // Smaller weights would stay in a processor's cache.
+    const int32_t narrow = divisor <= 4 && device.kind != DeviceKind::emulated ? 1 : divisor;
+    return {feed_forward_load(1, q4_0, narrow),
+            feed_forward_load(1, q3_k, narrow),
+            feed_forward_load(8, q4_0, narrow),
             feed_forward_load(rows, q4_0, divisor),
             attention_load(rows, 8192 / divisor, kv_heads),
             attention_load(1, 65536 / divisor, kv_heads),

@@ -78,6 +78,7 @@ TEST(WholeModel, StepsUseTheirFastKernels) {
     }
     // SYCL has no matrix unit on a CPU.
     const bool plain = chosen_device().options.lowest_level() == KernelLevel::plain ||
+                       std::string_view(runner.device().info().driver).ends_with("no matrices") ||
                        (device.starts_with("SYCL") && runner.device().info().kind == DeviceKind::emulated);
     EXPECT_EQ(generated, std::string(plain ? "attend_plain" : "attend_narrow") +
                              "*2 delta_recurrence*6 embed*1 finish_attention*2 head_norm*1 matvec*8 matvec_add*16 "

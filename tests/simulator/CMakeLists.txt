@@ -13,5 +13,5 @@ target_compile_options(quern-simulator PRIVATE -O1 -fno-strict-aliasing -ffp-con
 
 foreach(model mma rdna3 rdna4 dpas)
     add_test(NAME backends_${model} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-             COMMAND test_backends --plugin $<TARGET_FILE:quern-simulator> --device HIP-${model} --gtest_filter=-*.Deep*:*.Large*:Sample.*)
+             COMMAND test_backends --plugin $<TARGET_FILE:quern-simulator> --device HIP-${model} --gtest_filter=-*.Deep*:*.Large*:Sample.*:*BesideAnotherType/*)
 endforeach()

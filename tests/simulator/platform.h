@@ -40,6 +40,7 @@ template <class T> T shuffle(T value, int lane) { return simulator::Exchange(val
 template <class T> T shuffle_xor(T value, int mask) { return shuffle(value, (thread_index() % simulator::place().lanes) ^ mask); }
 inline void sync_warp() { shuffle(0, 0); }
 inline void end_scheduling_group() {}
+inline int unhoisted(int value) { return value; }
 
 inline float half_to_float(uint32_t bits) { return f16_to_float(static_cast<uint16_t>(bits)); }
 inline uint32_t pack_f16(float low, float high) { return float_to_f16(low) | uint32_t{float_to_f16(high)} << 16; }

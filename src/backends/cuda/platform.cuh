@@ -46,6 +46,7 @@ QUERN_DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
 QUERN_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t order) { return __byte_perm(a, b, order); }
 QUERN_DEVICE int dot_bytes(uint32_t a, uint32_t b, int sum) { return __dp4a(static_cast<int>(a), static_cast<int>(b), sum); }
 QUERN_DEVICE void end_scheduling_group() {}
+QUERN_DEVICE int unhoisted(int value) { return value; }
 QUERN_DEVICE float rsqrt_fast(float x) { return rsqrtf(x); }
 QUERN_DEVICE float divide_fast(float a, float b) { return __fdividef(a, b); }
 QUERN_DEVICE void sine_cosine(float angle, float& sine, float& cosine) { sincosf(angle, &sine, &cosine); }
@@ -134,6 +135,8 @@ QUERN_DEVICE void prefetch(const void* address) {
 QUERN_DEVICE uint32_t shared_address(const void* pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
+
+inline constexpr bool copies_in_background = true;
 
 QUERN_DEVICE void copy_async(void* shared, const void* source, bool present) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(source),

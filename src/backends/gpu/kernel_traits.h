@@ -29,13 +29,11 @@ constexpr bool is_available() {
     return true;
 }
 
-/// Where a thread can have more registers at the cost of fewer threads. Kernels that hold tiles want that.
+/// Where a thread can have more registers at the cost of fewer threads.
 template <class Kernel>
 constexpr bool needs_many_registers() {
     if constexpr (requires { Kernel::needs_many_registers; }) return Kernel::needs_many_registers;
-    return requires {
-        typename Kernel::Unit;
-    };
+    return false;
 }
 
 template <class Kernel>

@@ -35,11 +35,20 @@ constexpr const char* name_of(Matvec::Ending ending) {
     return ending == Matvec::Ending::store ? "matvec" : ending == Matvec::Ending::add ? "matvec_add" : "matvec_swiglu";
 }
 
+/// The channels of a block, in a product of host tiles. A few rows of floats are many times the bytes of a quantised
+/// tile, and their blocks would finish last if they were as wide.
+constexpr int32_t block_channels(const PackedMatrix& matrix, Matvec::Ending ending) {
+    const bool floats =
+        matrix.type == TensorType::f32 || matrix.type == TensorType::f16 || matrix.type == TensorType::bf16;
+    return floats && matrix.rows <= 64 && ending == Matvec::Ending::store ? 4 : tile_rows;
+}
+
 /// The matrices of a product in the order of its blocks, and where each one's channels go.
 struct MatvecOrder {
     PackedMatrix matrices[op::max_joined_matrices];
     int32_t first_channels[op::max_joined_matrices] = {};
     int32_t tiles = 0;
+    int32_t blocks = 0;  ///< of host tiles
     double bytes = 0;
 
     /// The last matrices go first: they are the small ones, which may be f32 and would otherwise finish long after the
@@ -50,6 +59,9 @@ struct MatvecOrder {
             matrices[place] = product.matrices[i];
             first_channels[place] = channels;
             tiles += product.matrices[i].tiles();
+            if (i == 0 || product.ending == Matvec::Ending::store) {
+                blocks += ceil_div(product.matrices[i].rows, block_channels(product.matrices[i], product.ending));
+            }
             bytes += static_cast<double>(product.matrices[i].bytes());
         }
     }

@@ -36,8 +36,15 @@ QUERN_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t order) {
     return result;
 }
 
+inline constexpr bool copies_in_background = false;
+
+/// Word by word, since a whole struct that is only ever copied may not get registers.
 QUERN_DEVICE void copy_async(void* shared, const void* source, bool present) {
-    *static_cast<Words<4>*>(shared) = present ? *static_cast<const Words<4>*>(source) : Words<4>{};
+    uint32_t words[4];
+    QUERN_UNROLL
+    for (int i = 0; i < 4; ++i) words[i] = static_cast<const Words<4>*>(source)->at[i];
+    QUERN_UNROLL
+    for (int i = 0; i < 4; ++i) static_cast<Words<4>*>(shared)->at[i] = present ? words[i] : 0;
 }
 
 }  // namespace quern::gpu

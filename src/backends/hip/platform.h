@@ -50,6 +50,8 @@ template <class T> QUERN_DEVICE T shuffle(T value, int lane) { return cast<T>(__
 template <class T> QUERN_DEVICE T shuffle_xor(T value, int mask) { return shuffle(value, thread_index() % 32 ^ mask); }
 /// Keeps the compiler from hoisting so many loads that registers spill.
 QUERN_DEVICE void end_scheduling_group() { __builtin_amdgcn_sched_barrier(0); }
+/// Keeps it from working out before a loop, and holding in registers, all that follows from a value.
+QUERN_DEVICE int unhoisted(int value) { asm volatile("" : "+v"(value)); return value & 1023; }
 
 using Halves = Vector<_Float16, 2>;
 QUERN_DEVICE float half_to_float(uint32_t bits) { return cast<Halves>(bits)[0]; }
@@ -81,6 +83,13 @@ QUERN_DEVICE int dot_bytes(uint32_t a, uint32_t b, int sum) {
 #endif
 }
 
+/// Without this, a product could sink past the end of its scheduling group, and keep its operands in registers.
+template <class To, class From>
+QUERN_DEVICE To in_order(From sums) {
+    asm volatile("" : "+v"(sums));
+    return cast<To>(sums);
+}
+
 /// `words` is the size of a 16-bit operand. Without the instructions, the functions are declared but never called.
 #define QUERN_DECLARE_WMMA(words)                                                                 \
     static constexpr bool available = false;                                                      \
@@ -95,16 +104,16 @@ QUERN_DEVICE int dot_bytes(uint32_t a, uint32_t b, int sum) {
         using Operand = Vector<std::conditional_t<format == Half::f16, _Float16, short>, 2 * words>;         \
         const auto sums = cast<Vector<float, 8>>(c);                                                         \
         if constexpr (format == Half::f16) {                                                                 \
-            return cast<Floats<8>>(                                                                          \
+            return in_order<Floats<8>>(                                                                      \
                 __builtin_amdgcn_wmma_f32_16x16x16_f16_##suffix(cast<Operand>(a), cast<Operand>(b), sums));  \
         } else {                                                                                             \
-            return cast<Floats<8>>(                                                                          \
+            return in_order<Floats<8>>(                                                                      \
                 __builtin_amdgcn_wmma_f32_16x16x16_bf16_##suffix(cast<Operand>(a), cast<Operand>(b), sums)); \
         }                                                                                                    \
     }                                                                                                        \
     QUERN_DEVICE static Words<8> wmma_bytes(const Words<words / 2>& a, const Words<words / 2>& b) {          \
         using Operand = Vector<int, words / 2>;                                                              \
-        return cast<Words<8>>(__builtin_amdgcn_wmma_i32_16x16x16_iu8_##suffix(                               \
+        return in_order<Words<8>>(__builtin_amdgcn_wmma_i32_16x16x16_iu8_##suffix(                           \
             true, cast<Operand>(a), true, cast<Operand>(b), Vector<int, 8>{}, false));                       \
     }
 

@@ -42,6 +42,8 @@ namespace quern::gpu {
 
 struct Queue {
     sycl::queue queue;
+    /// Only Xe2 and later can trade threads for registers.
+    bool has_large_register_file = false;
 };
 
 namespace math = sycl;
@@ -59,6 +61,7 @@ inline void sync_warp() { sycl::group_barrier(this_warp()); }
 template <class T> T shuffle(T value, int lane) { return sycl::select_from_group(this_warp(), value, lane); }
 template <class T> T shuffle_xor(T value, int mask) { return sycl::permute_group_by_xor(this_warp(), value, mask); }
 inline void end_scheduling_group() {}
+inline int unhoisted(int value) { return value; }
 
 inline sycl::half2 halves(uint32_t bits) { return sycl::bit_cast<sycl::half2>(bits); }
 inline float half_to_float(uint32_t bits) { return sycl::bit_cast<sycl::half>(static_cast<uint16_t>(bits)); }
@@ -115,7 +118,7 @@ struct Xe2 {
     }
 };
 
-template <class Kernel>
+template <class Kernel, bool large_register_file>
 struct Entry {
     Kernel kernel;
     sycl::local_accessor<Words<4>> shared;
@@ -126,11 +129,20 @@ struct Entry {
 
     auto get(sycl::ext::oneapi::experimental::properties_tag /*tag*/) const {
         namespace oneapi = sycl::ext::oneapi::experimental;
-        constexpr unsigned registers = needs_many_registers<Kernel>() ? 256 : 128;
-        return oneapi::properties{oneapi::sub_group_size<lanes_of<Kernel>()>,
-                                  sycl::ext::intel::experimental::grf_size<registers>};
+        if constexpr (large_register_file) {
+            return oneapi::properties{oneapi::sub_group_size<lanes_of<Kernel>()>,
+                                      sycl::ext::intel::experimental::grf_size<256>};
+        } else {
+            return oneapi::properties{oneapi::sub_group_size<lanes_of<Kernel>()>};
+        }
     }
 };
+
+template <class Kernel>
+constexpr bool uses_dpas() {
+    if constexpr (requires { Kernel::Unit::kind; }) return Kernel::Unit::kind == MatrixUnit::dpas;
+    return false;
+}
 
 template <class Kernel>
 Launch launch(const char* name, const Kernel& kernel, Grid grid, int threads, size_t shared_bytes = 0) {
@@ -138,7 +150,12 @@ Launch launch(const char* name, const Kernel& kernel, Grid grid, int threads, si
     const sycl::nd_range<3> range(sycl::range<3>(grid.z, grid.y, grid.x) * block, block);
     return {name, [=](Queue& queue) {
                 queue.queue.submit([&](sycl::handler& handler) {
-                    handler.parallel_for(range, Entry<Kernel>{kernel, {shared_bytes / sizeof(Words<4>) + 1, handler}});
+                    const sycl::local_accessor<Words<4>> shared(shared_bytes / sizeof(Words<4>) + 1, handler);
+                    constexpr bool large = needs_many_registers<Kernel>();
+                    if (queue.has_large_register_file)
+                        return handler.parallel_for(range, Entry<Kernel, large>{kernel, shared});
+                    if constexpr (!uses_dpas<Kernel>())
+                        handler.parallel_for(range, Entry<Kernel, false>{kernel, shared});
                 });
             }};
 }

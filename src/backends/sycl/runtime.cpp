@@ -72,6 +72,7 @@ public:
         : index_(index),
           queue_{sycl::queue(usable_devices().at(index), rethrow_first, sycl::property::queue::in_order())} {
         const sycl::device device = queue_.queue.get_device();
+        queue_.has_large_register_file = has_dpas_of_16_lanes(device);
         // A GPU counts its vector engines, of which a core has eight.
         const uint32_t cores = device.get_info<sycl::info::device::max_compute_units>() / (device.is_gpu() ? 8 : 1);
         traits_ = {static_cast<int32_t>(std::max(cores, 1U)),

@@ -39,7 +39,7 @@ Launch matvec(const Matvec& product, const DeviceTraits& traits) {
     const MatvecOrder order(product);
     const InputRows& input = product.input;
     const int32_t rows = product.most_rows <= 2 ? product.most_rows : product.most_rows <= 4 ? 4 : 8;
-    const int32_t blocks = order.tiles / (product.ending == Matvec::Ending::swiglu ? 2 : 1);
+    const int32_t blocks = order.blocks;
     Variant variant{
         Shader::matvec,
         matvec_threads(blocks, input.width, traits),
@@ -77,7 +77,7 @@ GemmShape gemm_shape(int32_t lanes, bool cooperative, int32_t candidate) {
     constexpr GemmShape shapes[][3]{{{64, 64, 2, 8}, {128, 64, 4, 16}, {64, 32, 2, 8}},
                                     {{128, 128, 4, 16}, {128, 64, 4, 8}, {128, 128, 2, 8}},
                                     {{128, 128, 2, 4}, {128, 256, 2, 8}, {128, 128, 2, 8}}};
-    return shapes[lanes / 16][candidate % 3];
+    return shapes[lanes / 16][candidate];
 }
 
 }  // namespace
@@ -96,7 +96,7 @@ Launch gemm(const Gemm& product, const DeviceTraits& traits) {
         const int32_t threads = shape.teams * adapter.lanes;
         const int32_t spare_quads = (adapter.shared_bytes() - 4 * threads) / 16;
         const int32_t lines = shape.rows + shape.channels;
-        const int32_t step = candidate >= 3 && product.depth % 64 == 0 && lines * 9 <= spare_quads ? 64 : 32;
+        constexpr int32_t step = 32;
         const int32_t stage_quads = lines * (step / 8 + 1);
         const int32_t stages = 2 * stage_quads <= spare_quads ? 2 : 1;
         const int32_t band_quads = shape.row_teams * tile_of(adapter, cooperative).rows * (shape.channels / 4 + 1);

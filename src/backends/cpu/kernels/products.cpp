@@ -105,8 +105,33 @@ template <TensorType type>
 struct Product {
     static constexpr bool quantised = type_info(type).block_values > 1;
 
+    /// The same sums in the same order, but they stay in registers.
+    static void multiply_one(const std::byte* block, int columns, const QuantisedRun* run,
+                             float* sums) requires quantised {
+        using Decoder = Weights<blocks::Layout<type>>;
+        constexpr int parts = Decoder::shape.values / 32;
+        constexpr int part_bytes = Decoder::Format::bytes / parts;
+        Floats totals[tile_rows / lanes] = {};
+        for (int column = 0; column < columns; column += 32 * parts, block += Decoder::Format::bytes) {
+            QUERN_PRAGMA(GCC unroll 1)
+            for (int part = 0; part < parts; ++part, ++run) {
+                QUERN_UNROLL
+                for (int line = 0; line < part_bytes; line += 64)
+                    __builtin_prefetch(block + part * part_bytes + prefetch_distance + line);
+                QUERN_UNROLL
+                for (int i = 0; i < tile_rows / lanes; ++i) {
+                    Decoder weights;
+                    weights.decode(block, part, i * lanes);
+                    totals[i] = weights.add_product(totals[i], *run);
+                }
+            }
+        }
+        std::memcpy(sums, totals, sizeof totals);
+    }
+
     static void multiply(const std::byte* tile, int columns, const RowGroup& group,
                          float* __restrict sums) requires quantised {
+        if (group.rows == 1) return multiply_one(tile, columns, group.runs, sums);
         using Decoder = Weights<blocks::Layout<type>>;
         constexpr int parts = Decoder::shape.values / 32;
         constexpr int part_bytes = Decoder::Format::bytes / parts;

@@ -7,11 +7,11 @@
 namespace quern::gpu {
 namespace kernels {
 
-template <int head_size, int channels, int threads, int registers>
+template <int head_size, int channels, int threads, int thrift>
 QUERN_OUTLINED void fill_tile(uint16_t* shared, TensorType type, KvTileLayout layout, const std::byte* tile,
                               int first_channel, int tokens) {
-    load_kv_tile<head_size, channels, threads, registers>(
-        type, layout, tile, first_channel, tokens, thread_index(),
+    load_kv_tile<head_size, channels, threads, thrift>(
+        type, layout, tile, first_channel, tokens, unhoisted(thread_index()),
         [&](unsigned token, unsigned run, const Words<4>& values) {
             view<Words<4>>(shared + token * (channels + 8) + 8 * run) = values;
         });
@@ -28,6 +28,7 @@ struct Attend {
     static constexpr bool roomy = Unit::kind == MatrixUnit::mma;
     static constexpr int warps = narrow || roomy || head_size < 512 ? 4 : 2;
     static constexpr int most_threads = warps * Unit::lanes;
+    static constexpr bool needs_many_registers = Unit::kind != MatrixUnit::none;
     static constexpr int queries = narrow ? 16 : 16 * warps;
     static constexpr int own_keys = narrow ? page_tokens / warps : page_tokens;
     /// Where a head's outputs would not fit in registers, several blocks share it.
@@ -54,13 +55,16 @@ struct Attend {
     }
 
     QUERN_DEVICE void fill(Shared& shared, bool is_value, const std::byte* keys, int first_channel, int tokens) const {
-        fill_tile<head_size, step, most_threads, roomy ? 48 : 16>(
+        fill_tile<head_size, step, most_threads,
+                  roomy                                         ? 1
+                  : narrow || sizeof(typename Unit::Left) == 16 ? 4
+                                                                : 8>(
             shared.tile, is_value ? attention.cache.value_type : attention.cache.key_type,
             is_value ? attention.value_layout : attention.key_layout,
             keys + (is_value ? attention.key_layout.bytes : 0), first_channel, tokens);
     }
 
-    /// Adds the warps' results in order, leaving the whole in the last warp.
+    /// Adds the warps' results in order, leaving the whole in each.
     QUERN_DEVICE static void join_warps(Shared& shared, Softmax& softmax, Sums (&outputs)[channels / 16]) {
         static_assert(sizeof shared.tile >= sizeof(float) * 16 * channels);
         QUERN_UNROLL
@@ -85,21 +89,24 @@ struct Attend {
         }
         constexpr int quads = Unit::values / 4;
         Floats<4>* totals = &view<Floats<4>>(shared.tile) + Unit::lane();
+        const auto own = [&](int j, int i) -> float& { return outputs[j / quads].at[j % quads * 4 + i]; };
         QUERN_ROLLED
         for (int warp = 0; warp < warps; ++warp) {
-            if (warp == Unit::warp()) {
+            QUERN_UNROLL
+            for (int j = 0; j < channels / 16 * quads; ++j) {
+                if (warp != Unit::warp()) continue;
+                Floats<4>& total = totals[j * Unit::lanes];
                 QUERN_UNROLL
-                for (int j = 0; j < channels / 16 * quads; ++j) {
-                    Floats<4> total = warp > 0 ? totals[j * Unit::lanes] : Floats<4>{};
-                    QUERN_UNROLL
-                    for (int i = 0; i < 4; ++i) {
-                        float& own = outputs[j / quads].at[j % quads * 4 + i];
-                        own = total.at[i] = math::fma(own, factors[Unit::side(i)], total.at[i]);
-                    }
-                    totals[j * Unit::lanes] = total;
-                }
+                for (int i = 0; i < 4; ++i)
+                    total.at[i] = math::fma(own(j, i), factors[Unit::side(i)], warp > 0 ? total.at[i] : 0);
+                end_scheduling_group();
             }
             sync_block();
+        }
+        QUERN_UNROLL
+        for (int j = 0; j < channels / 16 * quads; ++j) {
+            QUERN_UNROLL
+            for (int i = 0; i < 4; ++i) own(j, i) = totals[j * Unit::lanes].at[i];
         }
     }
 
@@ -142,6 +149,7 @@ struct Attend {
                     for (int j = 0; j < own_keys; j += 16) {
                         Unit::template multiply<Half::f16>(
                             scores[j / 16], left, Unit::load_right(shared.tile + (own_key + j) * stride + k, stride));
+                        end_scheduling_group();
                     }
                 }
                 sync_block();
@@ -163,6 +171,7 @@ struct Attend {
                         Unit::template multiply<Half::f16>(
                             outputs[(first + j) / 16], weights[k / 16],
                             Unit::load_right_transposed(shared.tile + (own_key + k) * stride + j, stride));
+                        end_scheduling_group();
                     }
                 }
                 sync_block();

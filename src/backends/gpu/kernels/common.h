@@ -9,6 +9,7 @@
 ///   pack_bf16, pack_f16, half_to_float, add_f16x2, fma_f16x2, permute_bytes, and_or, dot_bytes
 ///   exp2_fast, rsqrt_fast, divide_fast, sine_cosine, and <cmath> as math::
 ///   the instructions of each matrix unit that it has (see units/), and QUERN_UNITS, which lists those units
+///   end_scheduling_group, unhoisted   hints that keep a compiler from spilling registers
 ///   await_dependencies                see `launch`
 ///   launch(name, kernel, grid, threads, shared bytes)
 ///

@@ -235,8 +235,8 @@ struct DeltaScan {
         copy_block<2 * delta_chunk, delta_chunk, chunk_threads>(
             stage.mixers, mixer_stride, delta_net.mixers + index * 2 * mixer_values, delta_chunk);
         if (thread_index() < delta_chunk / 4) {
-            copy_async(stage.decays + 4 * thread_index(), delta_net.decays + index * delta_chunk + 4 * thread_index(),
-                       true);
+            const int first = 4 * unhoisted(thread_index());
+            copy_async(stage.decays + first, delta_net.decays + index * delta_chunk + first, true);
         }
         commit_copies();
     }
@@ -287,6 +287,8 @@ struct DeltaScan {
         QUERN_UNROLL
         for (int i = 0; i < 32; ++i) value(i) = to_bf16(outputs[i / 8].at[i % 8]);
 
+        // The decays are read again, rather than held in registers meanwhile.
+        sync_warp();
         const float last = stage.decays[delta_chunk - 1];
         const float whole_decay = exp_fast(last);
         QUERN_UNROLL
@@ -304,13 +306,13 @@ struct DeltaScan {
             }
         }
 
-        sync_warp();
-        uint16_t* destination = stream_of(chunk, 2) + first_value() + 16 * warp_index() + lane_index() % 2 * 8;
+        const int thread = unhoisted(thread_index());
+        uint16_t* destination = stream_of(chunk, 2) + first_value() + thread / warp_lanes * 16 + thread % 2 * 8;
         QUERN_UNROLL
         for (int first = 0; first < delta_chunk; first += 16) {
-            const int token = first + lane_index() / 2;
+            const int token = first + thread % warp_lanes / 2;
             view<Words<4>>(destination + token * delta_head_size) =
-                view<Words<4>>(own_values + token * mixer_stride + lane_index() % 2 * 8);
+                view<Words<4>>(own_values + token * mixer_stride + thread % 2 * 8);
         }
     }
 
@@ -340,12 +342,19 @@ struct DeltaScan {
         fetch(first_chunk, ring[0]);
 
         DeltaHeadState& state = state_of(delta_net, span.slot, head());
-        const auto stored = [&](int i) {
-            return &state.memory[first_value() + 16 * warp_index() + Unit::row(i % 8)][column_of(i)];
+        const auto first_own = [&] {
+            return &state.memory[first_value() + unhoisted(16 * warp_index() + Unit::row(0))]
+                                [unhoisted(Unit::column(0))];
         };
-        Sums memory[8];
-        QUERN_UNROLL
-        for (int i = 0; i < 64; ++i) memory[i / 8].at[i % 8] = span.past > 0 ? *stored(i) : 0;
+        float* own = first_own();
+        const auto stored = [&](int i) {
+            return own + 8 * Unit::side(i) * delta_head_size + (column_of(i) - Unit::column(0));
+        };
+        Sums memory[8] = {};
+        if (span.past > 0) {
+            QUERN_UNROLL
+            for (int i = 0; i < 64; ++i) memory[i / 8].at[i % 8] = *stored(i);
+        }
         if (first_value() == 0) move_history(span, state);
 
         const int chunks = ceil_div(span.rows, delta_chunk);
@@ -359,6 +368,7 @@ struct DeltaScan {
                 fetch(first_chunk + i + 1, ring[0]);
             }
         }
+        own = first_own();
         QUERN_UNROLL
         for (int i = 0; i < 64; ++i) *stored(i) = memory[i / 8].at[i % 8];
     }

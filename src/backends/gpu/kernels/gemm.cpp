@@ -28,6 +28,7 @@ struct GemmKernel {
     static constexpr int most_threads = shape.row_warps * shape.channel_warps * Unit::lanes;
     static constexpr int block_rows = 16 * shape.row_tiles * shape.row_warps;
     static constexpr int block_channels = 16 * shape.channel_tiles * shape.channel_warps;
+    static constexpr bool needs_many_registers = Unit::kind != MatrixUnit::none;
     static constexpr int step = 32;
     /// Only NVIDIA copies to shared memory in the background. Elsewhere the next step waits in registers.
     static constexpr bool copies_async = Unit::kind == MatrixUnit::mma;
@@ -42,7 +43,7 @@ struct GemmKernel {
         static constexpr bool whole_tiles = Unit::kind == MatrixUnit::dpas;
         static constexpr int stride = whole_tiles ? 16 : step + 8;
         static constexpr int own_runs = rows * step / 8 / most_threads;
-        using Runs = Words<4>[own_runs];
+        using Runs = uint32_t[own_runs][4];
 
         uint16_t values[rows * (whole_tiles ? step : stride)];
 
@@ -55,13 +56,16 @@ struct GemmKernel {
         QUERN_DEVICE static void read(Runs& runs, const uint16_t* source, int depth, int present_rows) {
             QUERN_UNROLL
             for (int i = 0; i < own_runs; ++i) {
-                runs[i] = view<Words<4>>(source + smaller(own_row(i), present_rows - 1) * depth + own_depth());
+                const auto& run = view<Words<4>>(source + smaller(own_row(i), present_rows - 1) * depth + own_depth());
+                QUERN_UNROLL
+                for (int j = 0; j < 4; ++j) runs[i][j] = run.at[j];
             }
         }
 
         QUERN_DEVICE void write(const Runs& runs) {
             QUERN_UNROLL
-            for (int i = 0; i < own_runs; ++i) view<Words<4>>(values + place(own_row(i), own_depth())) = runs[i];
+            for (int i = 0; i < 4 * own_runs; ++i)
+                view<Words<4>>(values + place(own_row(i / 4), own_depth())).at[i % 4] = runs[i / 4][i % 4];
         }
     };
     using Input = Operand<block_rows>;

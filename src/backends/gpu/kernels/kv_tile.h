@@ -125,8 +125,8 @@ struct StoredRun {
 
 /// Converts `channels` channels, from `first_channel`, of every token of a tile to f16, with `threads` threads, of
 /// which this is `thread`. Tokens from `tokens` on read as zeros. Calls `store(token, run in the row, values)`.
-/// As many loads are in flight as fit in about `registers`.
-template <int head_size, int channels, int threads, int registers = 48, class Store>
+/// As many loads are in flight as fit in about 48 / `thrift` registers.
+template <int head_size, int channels, int threads, int thrift = 1, class Store>
 QUERN_DEVICE void load_kv_tile(TensorType type, const KvTileLayout& layout, const std::byte* tile, int first_channel,
                                int tokens, unsigned thread, Store store) {
     constexpr int runs_in_row = channels / 8;
@@ -136,9 +136,9 @@ QUERN_DEVICE void load_kv_tile(TensorType type, const KvTileLayout& layout, cons
     const auto convert = [&](auto empty) {
         using Run = decltype(empty);
         constexpr int roomy = Run::words == 8 ? 2 : Run::words == 4 || Run::five_bits ? 8 : 16;
-        constexpr int most = registers < 48 ? (roomy + 3) / 4 : roomy;
+        constexpr int most = ceil_div(roomy, thrift);
         constexpr int batch = std::gcd(runs_for_thread, most);
-        QUERN_UNROLL_BY(registers < 48 ? 1 : 64)
+        QUERN_UNROLL_BY(thrift > 1 ? 1 : 64)
         for (int first = 0; first < runs_for_thread; first += batch) {
             Run runs[batch];
             QUERN_UNROLL

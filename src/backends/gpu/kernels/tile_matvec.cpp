@@ -12,7 +12,7 @@ template <class TileUnit, int rows_in_block>
 struct TileMatvec {
     using Unit = TileUnit;
     static constexpr bool starts_early = true;
-    static constexpr bool needs_many_registers = rows_in_block > 1;
+    static constexpr bool needs_many_registers = true;
     static constexpr int most_threads = 512;
 
     struct Shared {
@@ -35,6 +35,8 @@ struct TileMatvec {
         /// Absent rows repeat the last.
         QUERN_DEVICE int row(int index) const { return first_row + smaller(index, rows - 1); }
     };
+
+    QUERN_DEVICE int channels_of(const Share& share) const { return block_channels(share.matrix, product.ending); }
 
     QUERN_DEVICE const QuantisedRun& input_run(int row, int run) const {
         return product.input.runs[row * (product.input.width / 32) + run];
@@ -75,6 +77,7 @@ struct TileMatvec {
                 }
                 sums[row][channel] = add_run(sums[row][channel], weights, channel, dots, factors);
             }
+            if (row % 4 == 3) end_scheduling_group();
         }
     }
 
@@ -93,19 +96,23 @@ struct TileMatvec {
                 QUERN_UNROLL
                 for (int i = 0; i < 32; ++i)
                     sums[row][i % 4] = math::fma(columns[i / 4].at[i % 4], values.at[i / 4], sums[row][i % 4]);
+                if (row % 4 == 3) end_scheduling_group();
             }
         }
     }
 
-    /// Four lanes make a split, each with four channels.
+    /// A lane has four channels, so four lanes make a split, or one in a narrower block.
     template <TensorType type>
     QUERN_DEVICE void multiply_in_lanes(const Share& share, WarpSums& result) const {
-        const int channel = thread_index() % 4 * 4;
+        const int shift = is_float_type(type) && channels_of(share) == 4 ? 0 : 2;
+        const int thread = unhoisted(thread_index());
+        const int channel = (thread & ((1 << shift) - 1)) * 4;
+        const int splits = block_threads() >> shift;
         float sums[rows_in_block][4] = {};
         QUERN_ROLLED
-        for (int run = thread_index() / 4; run < share.matrix.columns / 32; run += block_threads() / 4) {
+        for (int run = thread >> shift; run < share.matrix.columns / 32; run += splits) {
             const TileRun<type, 4> weights(share.matrix, share.first_channel + channel, run);
-            if (run < block_threads() / 4) await_dependencies();
+            if (run < splits) await_dependencies();
             if constexpr (is_float_type(type)) {
                 add_floats<type>(share, weights, run, sums);
             } else {
@@ -116,8 +123,10 @@ struct TileMatvec {
         for (int i = 0; i < 4 * rows_in_block; ++i) {
             float sum = sums[i / 4][i % 4];
             QUERN_UNROLL
-            for (int distance = 4; distance < warp_lanes; distance *= 2) sum += shuffle_xor(sum, distance);
-            if (lane_index() < 4) result[i / 4][channel + i % 4] = sum;
+            for (int distance = 1; distance < warp_lanes; distance *= 2) {
+                if (distance >> shift > 0) sum += shuffle_xor(sum, distance);
+            }
+            if (lane_index() >> shift == 0) result[i / 4][channel + i % 4] = sum;
         }
     }
 
@@ -125,7 +134,7 @@ struct TileMatvec {
     template <TensorType type>
     QUERN_DEVICE void multiply_in_unit(const Share& share, WarpSums& result) const {
         const int runs = share.matrix.columns / 32;
-        float tree[3][8];
+        float tree[3][8] = {};
         QUERN_ROLLED
         for (int split = 0; split < 8; ++split) {
             float sums[8] = {};
@@ -153,8 +162,8 @@ struct TileMatvec {
                 QUERN_UNROLL
                 for (int level = 0; level < 3; ++level) {
                     const int place = split % (2 << level);
-                    if (place == (1 << level) - 1) tree[level][i] = sums[i];
-                    if (place == (2 << level) - 1) sums[i] += tree[level][i];
+                    tree[level][i] = place == (1 << level) - 1 ? sums[i] : tree[level][i];
+                    sums[i] = place == (2 << level) - 1 ? sums[i] + tree[level][i] : sums[i];
                 }
                 if (split == 7) result[Unit::column(i)][Unit::row(0)] = sums[i];
             }
@@ -167,7 +176,8 @@ struct TileMatvec {
             const int own_row = smaller(item / tile_rows, share.rows - 1);
             const int row = share.first_row + own_row;
             const int channel = share.first_channel + item % tile_rows;
-            const bool present = item < share.rows * tile_rows && channel < share.matrix.rows;
+            const bool present =
+                item < share.rows * tile_rows && channel < share.matrix.rows && item % tile_rows < channels_of(share);
             const auto total = [&](int which) {
                 float sum = 0;
                 for (int warp = 0; warp < block_threads() / warp_lanes; ++warp)
@@ -192,16 +202,19 @@ struct TileMatvec {
 
     QUERN_DEVICE void operator()(std::byte* memory) const {
         const bool paired = product.ending == Matvec::Ending::swiglu;
-        Share share{product.matrices[0], block_x() / row_groups * tile_rows, block_x() % row_groups * rows_in_block};
+        int block = block_x() / row_groups;
+        Share share{product.matrices[0], 0, block_x() % row_groups * rows_in_block};
         int first_output = first_channels[0];
         // Constant indices keep the arguments out of private memory.
         QUERN_UNROLL
         for (int i = 1; i < op::max_joined_matrices; ++i) {
-            if (share.first_channel < share.matrix.tiles() * tile_rows) break;
-            share.first_channel -= share.matrix.tiles() * tile_rows;
+            const int blocks = channels_of(share) == 4 ? ceil_div(share.matrix.rows, 4) : share.matrix.tiles();
+            if (block < blocks) break;
+            block -= blocks;
             share.matrix = product.matrices[i];
             first_output = first_channels[i];
         }
+        share.first_channel = block * channels_of(share);
         share.rows = smaller(*product.row_count - share.first_row, rows_in_block);
         if (share.first_row > 0 && share.rows <= 0) return;
 
@@ -241,7 +254,7 @@ Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
     Kernel kernel{product, ceil_div(product.most_rows, rows)};
     std::copy_n(order.matrices, product.count, kernel.product.matrices);
     std::copy_n(order.first_channels, product.count, kernel.first_channels);
-    const int blocks = order.tiles / (product.ending == Matvec::Ending::swiglu ? 2 : 1);
+    const int blocks = order.blocks;
     const int threads = matvec_threads(blocks, product.input.width, traits);
     const size_t unused = (Kernel::most_threads - threads) / warp_lanes * sizeof(Kernel::Shared::sums[0]);
     Launch result = launch(name_of(product.ending), kernel, {blocks * kernel.row_groups}, threads,

@@ -49,10 +49,11 @@ template <int rows, int columns, int threads>
 QUERN_DEVICE void copy_block(uint16_t* shared, int shared_stride, const uint16_t* source, int source_stride,
                              int present_rows = rows) {
     constexpr int runs = columns / 8;
-    QUERN_UNROLL
+    const int thread = unhoisted(thread_index());
+    QUERN_UNROLL_BY(copies_in_background ? 64 : 4)
     for (int first = 0; first < rows * runs; first += threads) {
-        const int row = (first + thread_index()) / runs;
-        const int column = (first + thread_index()) % runs * 8;
+        const int row = (first + thread) / runs;
+        const int column = (first + thread) % runs * 8;
         if (rows * runs % threads != 0 && row >= rows) break;
         const bool present = row < present_rows;
         copy_async(shared + row * shared_stride + column, source + (present ? row * source_stride + column : 0),

@@ -18,16 +18,10 @@ layout(push_constant) uniform Arguments {
     int columns;
 };
 
-void main() {
-    int run = 8 * block_x() + (thread() & 7);
-    int row = 32 * block_y() + (thread() >> 3) * 4;
-    if (EMBEDS) {
-        if (block_x() >= counts.rows) return;
-        run = block_y() * THREADS + thread();
-        row = rows.at[block_x()].token;
-        if (HAS_DRAFTS && row < 0) row = max(drafts.at[max(-1 - row, 0)], 0);
-    }
-    if (32 * run >= columns) return;
+/// A block expands 32 rows by 256 columns. They are read across the rows and written along them.
+shared uvec4 expanded[32][33];
+
+void decode(int row, int run) {
 
     WeightRun weights;
     if (float_kind(FORMAT) == 0) weights = load_weights(matrix, FORMAT, columns, row, run);
@@ -46,8 +40,25 @@ void main() {
             const Run own = Run(values[0][j], values[1][j], values[2][j], values[3][j],
                                 values[4][j], values[5][j], values[6][j], values[7][j]);
             if (EMBEDS && j == (row & 3)) store_run(advanced(destination, block_x(), 4 * columns), 32 * run + first, own);
-            if (EMBEDS || row + j >= matrix_rows) continue;
-            WordQuads(advanced(destination, row + j, 2 * columns)).at[4 * run + first / 8] = narrow_f16(own);
+            if (!EMBEDS) expanded[(row + j) & 31][(4 * run + first / 8) & 31] = narrow_f16(own);
         }
+    }
+}
+
+void main() {
+    if (EMBEDS) {
+        const int run = block_y() * THREADS + thread();
+        if (block_x() >= counts.rows || 32 * run >= columns) return;
+        int token = rows.at[block_x()].token;
+        if (HAS_DRAFTS && token < 0) token = max(drafts.at[max(-1 - token, 0)], 0);
+        decode(token, run);
+        return;
+    }
+    const int run = 8 * block_x() + (thread() >> 3);
+    if (32 * run < columns) decode(32 * block_y() + (thread() & 7) * 4, run);
+    barrier();
+    const int quad = 32 * block_x() + (thread() & 31);
+    for (int row = thread() >> 5; row < min(32, matrix_rows - 32 * block_y()) && 8 * quad < columns; row += 2) {
+        WordQuads(advanced(destination, 32 * block_y() + row, 2 * columns)).at[quad] = expanded[row][thread() & 31];
     }
 }

@@ -76,8 +76,9 @@ vec4 add_quantised(vec4 sum, WeightRun weights, int format, int input_run) {
     return result;
 }
 
-void multiply(Address matrix, int format, int first_channel, int which) {
-    const int channel = first_channel + (thread() & 3) * 4;
+/// `quads` threads share a run: 4, or 1 in a block of four channels.
+void multiply(Address matrix, int format, int first_channel, int quads, int which) {
+    const int channel = first_channel + (thread() & (quads - 1)) * 4;
     precise vec4 sums[ROWS];
     UNROLL for (int row = 0; row < ROWS; ++row) sums[row] = vec4(0);
     if (float_kind(format) == 0) {
@@ -88,7 +89,7 @@ void multiply(Address matrix, int format, int first_channel, int which) {
             }
         }
     } else {
-        ROLLED for (int first = (thread() >> 2) * 16; first < COLUMNS; first += SPLITS * 16) {
+        ROLLED for (int first = thread() / quads * 16; first < COLUMNS; first += THREADS / quads * 16) {
             vec4 columns[16];
             UNROLL for (int i = 0; i < 16; ++i) columns[i] = load_column(matrix, format, COLUMNS, channel, first + i);
             UNROLL for (int i = 0; i < 2 * ROWS; ++i) {
@@ -98,8 +99,8 @@ void multiply(Address matrix, int format, int first_channel, int which) {
         }
     }
     UNROLL for (int row = 0; row < ROWS; ++row) {
-        UNROLL for (int distance = 4; distance < LANES; distance *= 2) sums[row] += subgroupShuffleXor(sums[row], distance);
-        if (lane() < 4) team_sums[which][team()][row][lane()] = sums[row];
+        UNROLL for (int distance = quads; distance < LANES; distance *= 2) sums[row] += subgroupShuffleXor(sums[row], distance);
+        if (lane() < quads) team_sums[which][team()][row][lane()] = sums[row];
     }
 }
 
@@ -129,21 +130,25 @@ void main() {
     const ivec4 formats = ivec4(FORMAT_0, FORMAT_1, FORMAT_2, FORMAT_3);
     const ivec4 firsts = ivec4(FIRST_0, FIRST_1, FIRST_2, FIRST_3);
     int own = ENDING == STORE ? -1 : 0;
-    int own_channels = 0;
+    int block = block_y();
+int own_channels = 0;
     int first_result = 0;
     UNROLL for (int i = 0; i < 4; ++i) {
         if (channels[i] == 0) continue;
+        // As block_channels in backends/gpu/kernels.h.
+        const int width = ENDING == STORE && float_kind(formats[i]) != 0 && channels[i] <= 64 ? 4 : 16;
         if (ENDING == STORE) {
             if (own >= 0) continue;
-            if (first_channel >= channels[i]) {
-                first_channel -= (channels[i] + 15) & ~15;
+            if (block >= ceil_div(channels[i], width)) {
+                block -= ceil_div(channels[i], width);
                 continue;
             }
             own = i;
-            own_channels = channels[i];
+            first_channel = block * width;
+            own_channels = min(channels[i], first_channel + width);
             first_result = firsts[i];
         }
-        multiply(matrices[i], formats[i], first_channel, ENDING == SWIGLU ? i & 1 : 0);
+        multiply(matrices[i], formats[i], first_channel, width / 4, ENDING == SWIGLU ? i & 1 : 0);
     }
     // The last teams have the fewest runs.
     for (int i = TEAMS - 1 - team(); i < rows; i += TEAMS) {

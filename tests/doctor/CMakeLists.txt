@@ -1,0 +1,1 @@
+quern_test(doctor test_support)

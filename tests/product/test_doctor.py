@@ -1,0 +1,84 @@
+"""The first-load check and `quern doctor`, on simulated GPUs that are right, wrong, crash or hang."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from harness import BUILD, GREETING, QUERN, TINY, quern
+
+SIMULATOR = BUILD / "libquern-simulator.so"
+FAMILIES = ["narrow_products", "wide_products", "attention", "delta_net"]
+
+
+@pytest.fixture
+def simulated(tmp_path):
+    shutil.copy(QUERN, tmp_path / "quern")
+    shutil.copy(SIMULATOR, tmp_path / "libquern-hip.so")
+
+    def run(*arguments):
+        return subprocess.run([tmp_path / "quern", *map(str, arguments)], capture_output=True, text=True, timeout=600)
+
+    return run
+
+
+def kernels_of(simulated, device, *flags):
+    result = simulated("doctor", "--quick", "-dev", device, "-o", "json", *flags)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return next(own["kernels"] for own in json.loads(result.stdout)["devices"] if own["name"] == device)
+
+
+def greet(simulated, device, *flags):
+    flags = "--temp", 0, "-c", 256, "--reasoning", "off", "--no-warmup", "--spec-type", "none", *flags
+    return simulated("run", "-m", TINY, "-dev", device, "-p", "Hello", *flags)
+
+
+def test_right_kernels_are_kept(simulated):
+    assert {own["level"] for own in kernels_of(simulated, "HIP-dpas").values()} == {"best"}
+
+
+@pytest.mark.parametrize("unit, families", [("rdna3", FAMILIES), ("dpas", ["wide_products", "attention"])])
+def test_a_disturbed_layout_fails_every_kernel_that_uses_it(simulated, unit, families):
+    for family, own in kernels_of(simulated, f"HIP-{unit}-disturbed").items():
+        assert (own["level"], "was wrong" in own["fault"]) == (("plain", True) if family in families else ("best", False))
+
+
+@pytest.mark.parametrize("device, cause", [("HIP-rdna4-disturbed", "was wrong"), ("HIP-crashing", "crashed")])
+def test_a_faulty_kernel_is_replaced_and_the_answer_stays_right(simulated, device, cause):
+    first = greet(simulated, device)
+    assert first.stdout.strip() == GREETING, first.stderr
+    assert "checking the kernels" in first.stderr
+    assert first.stderr.count(cause) == len(FAMILIES)
+    again = greet(simulated, device, "-n", 1)
+    assert "checking the kernels" not in again.stderr
+    assert again.stderr.count(cause) == len(FAMILIES)
+
+
+def test_a_damaged_verdict_only_costs_a_new_check(simulated, tmp_path):
+    verdict = tmp_path / "cache/quern/devices/HIP-overstated.json"
+    verdict.parent.mkdir(parents=True)
+    verdict.write_text('{"for": 1')
+    assert "checking the kernels" in greet(simulated, "HIP-overstated").stderr
+    assert json.loads(verdict.read_text())["for"]["version"] == 1
+
+
+def test_a_hanging_kernel_is_replaced(simulated):
+    own = kernels_of(simulated, "HIP-hanging", "--device-check", 4)["attention"]
+    assert (own["level"], own["fault"][:15]) == ("plain", "it hung for 4 s")
+
+
+@pytest.mark.parametrize("device, cause", [("HIP-lost", "was lost"), ("HIP-overstated", "cannot allocate")])
+def test_a_failing_device_gives_a_clear_error(simulated, device, cause):
+    result = greet(simulated, device, "--device-check", 0)
+    assert result.returncode == 1
+    assert cause in result.stderr.splitlines()[-1]
+
+
+def test_the_report_measures_the_cpu_and_says_what_each_missing_back_end_needs(monkeypatch):
+    monkeypatch.setenv("VK_DRIVER_FILES", "/nonexistent.json")
+    report = json.loads(quern("doctor", "-dev", "cpu", "-o", "json").stdout)
+    cpu = next(own for own in report["devices"] if own["name"] == "CPU")
+    assert report["healthy"]
+    assert all(own["long_checks"]["passed"] >= 2 for own in cpu["kernels"].values())
+    assert all(own["seconds"] > 0 for own in cpu["speed"]["kernels"])
+    assert "mesa-vulkan-drivers" in next(own["fix"] for own in report["missing"] if own["name"] == "Vulkan")

@@ -1,0 +1,106 @@
+#!/usr/bin/env python3
+"""Check from the compilers' own output that the hot kernels use the matrix instructions and spill no registers.
+
+check_kernels.py hip build/libquern-hip.so LLVM_TOOLS_FOLDER
+check_kernels.py intel ICPX bmg_g31     (Intel's ocloc must be on the path)
+"""
+
+import os
+import re
+import struct
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
+
+
+class Kernel(NamedTuple):
+    target: str
+    name: str
+    spilled: int
+    code: str
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def short_name(mangled: str) -> str:
+    return re.sub(r"\w+::|\(.*", "", output_of("c++filt", mangled)).strip()
+
+
+def code_objects(plugin: bytes) -> Iterator[tuple[str, bytes]]:
+    for bundle in re.finditer(BUNDLE, plugin):
+        place = bundle.end() + 8
+        for _ in range(struct.unpack_from("<Q", plugin, bundle.end())[0]):
+            offset, size, length = struct.unpack_from("<3Q", plugin, place)
+            place += 24 + length
+            if target := re.search(rb"gfx\w+", plugin[place - length : place]):
+                yield target[0].decode(), plugin[bundle.start() + offset :][:size]
+
+
+def hip_kernels(plugin: str, tools: str) -> Iterator[Kernel]:
+    for target, code_object in code_objects(Path(plugin).read_bytes()):
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(code_object)
+            notes = output_of(f"{tools}/llvm-readelf", "--notes", file.name)
+            parts = re.split(r"^\w+ <(\w+)>:$", output_of(f"{tools}/llvm-objdump", "-d", file.name), flags=re.M)
+        code = dict(zip(parts[1::2], parts[2::2], strict=True))
+        fields = r"\.name: +(_Z\w+)\s+\.private_segment_fixed_size: +(\d+).*?\.vgpr_spill_count: +(\d+)"
+        for name, private_bytes, spills in re.findall(fields, notes, re.S):
+            own_unit = "Rdna4" if target.startswith("gfx12") else "Rdna3"
+            if "Wmma" not in name or own_unit in name:
+                yield Kernel(target, short_name(name), max(int(private_bytes), 4 * int(spills)), code[name])
+
+
+def intel_kernels(compiler: str, target: str) -> Iterator[Kernel]:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = f"-std=c++20 -O2 -fsycl -fp-model=precise -fPIC -shared -w -fsycl-targets=intel_gpu_{target}".split()
+        flags += [f"-I{ROOT}/src", '-DQUERN_GPU_PLATFORM="backends/sycl/platform.h"', "-o", f"{folder}/all.so"]
+        names = "gemm", "attend", "tile_matvec", "delta_recurrence"
+        sources = [f"{ROOT}/src/backends/gpu/kernels/{name}.cpp" for name in names]
+        dumps = {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": folder}
+        subprocess.run([compiler, *flags, *sources], env=os.environ | dumps, capture_output=True, check=True)
+        # A kernel that spills is compiled again, and its last dump counts.
+        kernels = {}
+        for path in sorted(Path(folder).glob("*.asm"), key=os.path.getmtime):
+            code = path.read_text(errors="replace")
+            if found := re.search(r"\.kernel (_ZTS\w+)", code):
+                spill = re.search(r"\.spill size (\d+)", code)
+                kernels[found[1]] = Kernel(target, short_name(found[1]), int(spill[1]) if spill else 0, code)
+    # Where there is a form for the large register file, that is the one that such a GPU runs.
+    for mangled, kernel in kernels.items():
+        if not mangled.endswith("Lb0EEE") or mangled.removesuffix("0EEE") + "1EEE" not in kernels:
+            yield kernel
+
+
+def faults_of(kernel: Kernel) -> Iterator[str]:
+    has_unit = "Wmma" in kernel.name or "Dpas" in kernel.name
+    if has_unit and not re.search(r"v_wmma_|dpas\.", kernel.code):
+        yield "has no matrix instruction"
+    if "TileMatvec" in kernel.name and not re.search(r"v_wmma_i32|v_dot4|dp4a", kernel.code):
+        yield "has no integer dot product"
+    if (has_unit or re.search("TileMatvec|DeltaRecurrence", kernel.name)) and kernel.spilled:
+        yield f"spills {kernel.spilled} bytes"
+
+
+def main() -> int:
+    if len(sys.argv) != 4 or sys.argv[1] not in ("hip", "intel"):
+        raise SystemExit(__doc__)
+    kernels = list((hip_kernels if sys.argv[1] == "hip" else intel_kernels)(*sys.argv[2:]))
+    faults = [f"{kernel.target}: {kernel.name} {fault}" for kernel in kernels for fault in faults_of(kernel)]
+    for target in sorted({kernel.target for kernel in kernels}):
+        own = [kernel.name for kernel in kernels if kernel.target == target and re.search("Wmma|Dpas", kernel.name)]
+        print(f"{target}: {len(own)} kernels for the matrix unit")
+        faults += [f"{target}: there is no {name}" for name in ("Gemm", "Attend") if name not in "".join(own)]
+    print(*faults, sep="\n", end="\n" if faults else "")
+    return int(bool(faults) or not kernels)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

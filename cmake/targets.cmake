@@ -47,7 +47,7 @@ function(quern_device_test name)
     target_link_libraries(test_${name} PRIVATE ${ARGN} test_device_main)
     target_compile_options(test_${name} PRIVATE -O0)
     add_test(NAME ${name} COMMAND test_${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-    add_test(NAME ${name}_portable COMMAND test_${name} --portable --gtest_filter=-*.Deep*:*LargeRows*:*LargeHeads*:*LargePrompt*:Sch*:Pre*
+    add_test(NAME ${name}_portable COMMAND test_${name} --portable --gtest_filter=-*.Deep*:*LargeRows*:*LargeHeads*:*LargePrompt*:Sch*:Pre*:Spec*Large*
              WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     # These compile each kernel at first use, which takes most of their time, so the variations are sampled.
     set(short -*.Deep*:*.Large*:*BesideAnotherType/*f*:*BesideAnotherType/q*_1)

@@ -37,11 +37,7 @@ constexpr auto flags = std::to_array<ForeignFlag>({
     {ignored, "-mm, --mmproj", "PATH", "LLAMA_ARG_MMPROJ"},
     {ignored, "-mmu, --mmproj-url, --image-min-tokens, --image-max-tokens, --mtmd-batch-max-tokens, --media-path", "X"},
     {ignored, "--mmproj-auto, --mmproj-offload, --no-mmproj-offload"},
-    {ignored, "--spec-type", "TYPE", "LLAMA_ARG_SPEC_TYPE", "none"},
-    {ignored, "--spec-draft-n-max, --spec-draft-n-min, --draft, --draft-n, --draft-max, --draft-min, --draft-n-min",
-     "N"},
     {ignored, "--spec-draft-p-min, --draft-p-min, --spec-draft-p-split, --draft-p-split", "X"},
-    {ignored, "-md, --model-draft, --spec-draft-model, -hfd, -hfrd, --hf-repo-draft, --spec-draft-hf", "MODEL"},
     {ignored, "-ngld, --gpu-layers-draft, --n-gpu-layers-draft, --spec-draft-ngl", "N"},
     {ignored, "-devd, --device-draft, --spec-draft-device, -td, --threads-draft, --spec-draft-threads", "X"},
     {ignored, "-ctkd, --cache-type-k-draft, --spec-draft-type-k, -ctvd, --cache-type-v-draft, --spec-draft-type-v",
@@ -83,7 +79,7 @@ constexpr auto flags = std::to_array<ForeignFlag>({
 
 bool means_the_same(std::string_view given, std::string_view neutral) {
     if (neutral == "off") return !parse_switch(given);
-    if (neutral.empty() || neutral == "none") return !neutral.empty() && given == neutral;
+    if (neutral.empty()) return false;
     return parse_float(given, -1e9F, 1e9F) == parse_float(neutral, -1e9F, 1e9F);
 }
 

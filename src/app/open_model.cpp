@@ -27,6 +27,11 @@ EngineSettings engine_settings(const Settings& settings, const ModelFile& file) 
     } else if (layers && blocks && *layers < *blocks) {
         log::warning("-ngl {} asks for part of the model, but all its layers run on one device", *layers);
     }
+    if (!settings.model.draft_hub_name.empty()) {
+        HubOptions hub = settings.model.hub;
+        hub.file.clear();
+        engine.speculation.draft_path = fetch_model(settings.model.draft_hub_name, hub).path;
+    }
     const DeviceInfo device = find_device(engine.device);
     if (engine.device.empty() && (device.kind != DeviceKind::gpu || device.integrated)) {
         for (const doctor::UnusedGpu& gpu : doctor::unused_gpus(list_devices())) {

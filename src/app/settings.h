@@ -15,6 +15,7 @@ namespace quern {
 struct ModelSettings {
     std::string path;
     std::string hub_name;  ///< owner/name[:quant]; at most one of this and `path` is set
+    std::string draft_hub_name;
     HubOptions hub;
     std::string quantisation;  ///< to apply on load
     std::string alias;         ///< the name in API replies; empty means the file's

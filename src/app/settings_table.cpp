@@ -133,6 +133,30 @@ const auto compute_settings = std::to_array<Setting>({
      [](Settings& s, Text v) { s.engine.warm_up = parse_switch(v); }, "--no-warmup"},
 });
 
+const auto speculation_settings = std::to_array<Setting>({
+    {"--spec-type", "TYPE,...", "LLAMA_ARG_SPEC_TYPE", "auto",
+     "Where drafts come from: auto, none, draft-mtp, draft-dflash, draft-simple or ngram-simple. They never change a token.",
+     [](Settings& s, Text v) { parse_speculation(v, s.engine.speculation); }},
+    {"-md, --model-draft, --spec-draft-model", "PATH", "LLAMA_ARG_SPEC_DRAFT_MODEL", "",
+     "An mtp-*.gguf file, a DFlash drafter, or a small model with the same vocabulary.",
+     [](Settings& s, Text v) { s.engine.speculation.draft_path = v; s.model.draft_hub_name.clear(); }},
+    {"-hfd, -hfrd, --hf-repo-draft, --spec-draft-hf", "OWNER/NAME[:QUANT]", "LLAMA_ARG_SPEC_DRAFT_HF_REPO", "", "The same from Hugging Face.",
+     [](Settings& s, Text v) { s.model.draft_hub_name = v; }},
+    {"--spec-draft-n-max, --draft, --draft-n, --draft-max", "N", "LLAMA_ARG_SPEC_DRAFT_N_MAX", "15",
+     "The most drafts in a round. More than 15 means 15.",
+     [](Settings& s, Text v) { s.engine.speculation.most_drafts = std::min(parse_int(v), most_draft_tokens); }},
+    {"--spec-draft-n-min, --draft-min, --draft-n-min", "N", "LLAMA_ARG_SPEC_DRAFT_N_MIN", "0",
+     "Make this many drafts even where they seem not to pay.",
+     [](Settings& s, Text v) { s.engine.speculation.least_drafts = parse_int(v); }},
+    {"--spec-history", "auto|full|sparse", "", "auto",
+     "Whether the MTP layer reads all of a long prompt. auto does if that costs at most 3%.",
+     [](Settings& s, Text v) {
+         using enum SpeculationSettings::History;
+         const Text name = parse_choice(v, "auto|full|sparse");
+         s.engine.speculation.history = name == "auto" ? automatic : name == "full" ? full : sparse;
+     }},
+});
+
 const auto sampling_settings = std::to_array<Setting>({
     {"-n, --predict, --n-predict", "N", "LLAMA_ARG_N_PREDICT", "-1",
      "The most tokens in a reply; -1 goes on until the context is full.",
@@ -271,14 +295,15 @@ const auto logging_settings = std::to_array<Setting>({
 }  // namespace
 
 std::string_view title_of(SettingGroup group) {
-    constexpr std::array titles{"Model", "Compute", "Sampling", "Chat", "Prompt cache", "Server", "Logging"};
+    constexpr std::array titles{"Model", "Compute",      "Speculation", "Sampling",
+                                "Chat",  "Prompt cache", "Server",      "Logging"};
     return titles.at(static_cast<size_t>(group));
 }
 
 std::span<const Setting> settings_in(SettingGroup group) {
-    const std::array<std::span<const Setting>, 7> groups{model_settings,  compute_settings, sampling_settings,
-                                                         chat_settings,   cache_settings,   server_settings,
-                                                         logging_settings};
+    const std::array<std::span<const Setting>, 8> groups{model_settings,    compute_settings, speculation_settings,
+                                                         sampling_settings, chat_settings,    cache_settings,
+                                                         server_settings,   logging_settings};
     return groups.at(static_cast<size_t>(group));
 }
 

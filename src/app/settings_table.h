@@ -9,7 +9,7 @@
 /// The one description of every setting, from which the flags, variables, help and reference page are made.
 namespace quern {
 
-enum class SettingGroup : uint8_t { model, compute, sampling, chat, cache, server, logging };
+enum class SettingGroup : uint8_t { model, compute, speculation, sampling, chat, cache, server, logging };
 
 std::string_view title_of(SettingGroup group);
 

@@ -59,6 +59,25 @@ KernelLevel parse_kernel_level(std::string_view text) {
     return name == "best" ? KernelLevel::best : name == "portable" ? KernelLevel::portable : KernelLevel::plain;
 }
 
+void parse_speculation(std::string_view text, SpeculationSettings& settings) {
+    settings.drafter = DrafterKind::none;
+    settings.from_context = false;
+    for (const std::string_view item : split_list(text).empty() ? std::vector{text} : split_list(text)) {
+        const std::string_view name =
+            ascii_upper(item).starts_with("NGRAM-")
+                ? "ngram-simple"
+                : parse_choice(item, "auto|none|draft-mtp|draft-dflash|draft-simple|ngram-simple");
+        settings.from_context = settings.from_context || name == "auto" || name == "ngram-simple";
+        if (name == "auto") settings.drafter.reset();
+        for (const DrafterKind kind : {DrafterKind::mtp, DrafterKind::dflash, DrafterKind::small_model}) {
+            if (name != name_of(kind)) continue;
+            if (settings.drafter.value_or(DrafterKind::none) != DrafterKind::none && settings.drafter != kind)
+                fail("expected at most one draft-* type, not '{}'", text);
+            settings.drafter = kind;
+        }
+    }
+}
+
 TensorType parse_kv_type(std::string_view text) {
     std::string names;
     for (const auto& info : tensor_types) {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "device/device.h"
+#include "engine/settings.h"
 #include "formats/tensor_type.h"
 
 /// Values as people type them. A bad one is an Error that says what was expected; the caller adds whose value it was.
@@ -23,6 +23,8 @@ std::string_view parse_choice(std::string_view text, std::string_view choices);
 
 TensorType parse_kv_type(std::string_view text);
 KernelLevel parse_kernel_level(std::string_view text);
+/// Sets the sources that a `--spec-type` list names.
+void parse_speculation(std::string_view text, SpeculationSettings& settings);
 
 /// The parts between separators, without the white space around them. Empty parts are dropped.
 std::vector<std::string_view> split_list(std::string_view text, char separator = ',');

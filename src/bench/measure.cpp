@@ -51,7 +51,7 @@ double time_requests(Engine& engine, const Test& test, const std::vector<int32_t
     });
 }
 
-/// The engine does not speculate, so these steps go to its runner directly.
+/// Bare steps without drafting or replay, so they go to the runner directly.
 double time_rows(Runner& runner, const Test& test, std::mt19937& generator) {
     std::vector<int32_t> pages(ceil_div(test.generated * test.rows, page_tokens));
     std::iota(pages.begin(), pages.end(), 0);
@@ -99,10 +99,15 @@ Measurement measure(Engine& engine, const Test& test, const Method& method) {
     };
 
     Test brief = test;
-    brief.generated = std::min(test.generated, 4);
+    brief.generated = std::min(test.generated, engine.info().speculation == "none" ? 4 : 2 * most_draft_tokens);
     if (method.warm_up) once(brief);
     Measurement measurement;
+    const EngineStats before = engine.stats();
     for (int32_t i = 0; i < method.repetitions; ++i) measurement.seconds.push_back(once(test));
+    const EngineStats after = engine.stats();
+    measurement.steps = after.steps - before.steps;
+    measurement.drafted_tokens = after.drafted_tokens - before.drafted_tokens;
+    measurement.accepted_drafts = after.accepted_drafts - before.accepted_drafts;
     if (method.trace) {
         engine.with_runner([](Runner& runner) { runner.device().start_trace(); });
         measurement.traced_seconds = once(test);

@@ -27,6 +27,10 @@ struct Test {
 
 struct Measurement {
     std::vector<double> seconds;  ///< of each repetition
+    /// Over all of them.
+    uint64_t steps = 0;
+    uint64_t drafted_tokens = 0;
+    uint64_t accepted_drafts = 0;
     /// Of one more repetition, if it was asked for. Timing each kernel slows that one down.
     std::vector<KernelTrace> kernels;
     double traced_seconds = 0;

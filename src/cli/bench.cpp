@@ -37,17 +37,19 @@ std::vector<int32_t> parse_numbers(Text list, int32_t least, int32_t most) {
 
 /// Each axis of settings needs the model to be loaded again; each axis of tests does not.
 struct Sweep {
-    std::vector<Change> models, devices, layers, threads, batches, keys, values, kernels, products;
+    std::vector<Change> models, devices, layers, threads, batches, keys, values, kernels, products, speculations,
+        drafts;
     std::vector<int32_t> prompts, generations, depths, streams, rows;
     std::vector<bench::Test> pairs;
-    Settings base;
+    Settings base{.engine = {.speculation = SpeculationSettings::none()}};
     bench::Method method;
     std::string format = "md";
     std::string error_format = "none";
 
     std::vector<Settings> settings() const {
         std::vector<Settings> all{base};
-        for (const auto* axis : {&models, &devices, &layers, &threads, &batches, &keys, &values, &kernels, &products}) {
+        for (const auto* axis : {&models, &devices, &layers, &threads, &batches, &keys, &values, &kernels, &products,
+                                 &speculations, &drafts}) {
             if (axis->empty()) continue;
             for (const Settings& before : std::exchange(all, {})) {
                 for (const Change& change : *axis) change(all.emplace_back(before));
@@ -135,7 +137,12 @@ std::vector<Flag> flags_of(Sweep& sweep) {
              [](Settings& s, Text v) { s.engine.device_options.set_level(parse_kernel_level(v)); }),
         axis("--products", "bf16,fp8", "As for 'quern serve'.", sweep.products,
              [](Settings& s, Text v) { s.engine.device_options.eight_bit_products = parse_choice(v, "bf16|fp8") == "fp8"; }),
-        {"-o, --output", "md|csv|json|jsonl", "Default: md.", [&](Text v) { sweep.format = parse_choice(v, "md|csv|json|jsonl"); }},
+        axis("--spec-type", "TYPE,...", "As for 'quern serve', one source at a time. Default: none.", sweep.speculations,
+             [](Settings& s, Text v) { parse_speculation(v, s.engine.speculation); }),
+        {"-md, --model-draft", "PATH", "As for 'quern serve'.", [&](Text v) { sweep.base.engine.speculation.draft_path = v; }},
+        numeric_axis("--drafts", "Make exactly this many drafts in each round. Default: as many as pay.", sweep.drafts, 1,
+                     [](Settings& s, int32_t n) { s.engine.speculation.least_drafts = s.engine.speculation.most_drafts = std::min(n, most_draft_tokens); }),
+{"-o, --output", "md|csv|json|jsonl", "Default: md.", [&](Text v) { sweep.format = parse_choice(v, "md|csv|json|jsonl"); }},
         {"-oe, --output-err", "FORMAT", "A second report, on standard error.",
          [&](Text v) { sweep.error_format = parse_choice(v, "none|md|csv|json|jsonl"); }},
         {"--trace", "", "After each test, print every kernel's time and rate on standard error.", [&](Text) { sweep.method.trace = true; }},

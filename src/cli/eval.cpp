@@ -22,6 +22,7 @@ std::unique_ptr<Runner> load(const ModelFile& file, const Settings& settings, in
     engine.logit_rows = scored_rows;
     if (engine.prompt_rows == 0) engine.prompt_rows = scored_rows;
     engine.cache.checkpoints = 0;
+    engine.speculation = SpeculationSettings::none();
     return std::make_unique<Runner>(file, engine);
 }
 

@@ -118,7 +118,7 @@ int run_command(Arguments arguments) {
          {"-sysf, --system-prompt-file", "PATH", "The same from a file.",
           [&](std::string_view path) { set_system(read_text_file(std::string(path))); }}}};
     using enum SettingGroup;
-    add_settings(syntax.flags, settings, {model, compute, sampling, SettingGroup::chat, logging});
+    add_settings(syntax.flags, settings, {model, compute, speculation, sampling, SettingGroup::chat, logging});
     add_foreign_flags(syntax.flags);
     parse_arguments(syntax, arguments);
     if (prompt) settings.engine.cache.checkpoints = 0;

@@ -19,7 +19,7 @@ int serve_command(Arguments arguments) {
         "It takes llama-server's flags and LLAMA_ARG_* variables.",
         {{"--help-markdown", "", "", [&](std::string_view) { prints_page = true; }}}};
     using enum SettingGroup;
-    add_settings(syntax.flags, settings, {model, server, compute, sampling, chat, cache, logging});
+    add_settings(syntax.flags, settings, {model, server, compute, speculation, sampling, chat, cache, logging});
     add_foreign_flags(syntax.flags);
     parse_arguments(syntax, arguments);
     if (prints_page) {

@@ -93,7 +93,8 @@ and variables are llama-server's. A request overrides a flag, a flag its variabl
 variable takes `on` or `off`. `quern serve --help-markdown > docs/settings.md` writes this page.
 )";
     using enum SettingGroup;
-    for (const auto group : {model, compute, sampling, chat, cache, server, logging}) page += table_of(group);
+    for (const auto group : {model, compute, speculation, sampling, chat, cache, server, logging})
+        page += table_of(group);
     using enum ForeignFlag::Treatment;
     page += "\n## Other flags of llama-server\n";
     page += list_of(satisfied, "Accepted, because they ask for what Quern does anyway:");

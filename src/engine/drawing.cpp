@@ -10,49 +10,83 @@
 namespace quern {
 
 Drawing::Drawing(const Request& request) : request_(request), reasoning_(request.reasoning.open) {
-    for (const TokenBias& bias : request.sampling.biases) adjustments_[bias.token].bias += bias.bias;
+    for (const TokenBias& bias : request.sampling.biases) adjustments_.by_token[bias.token].bias += bias.bias;
     if (!request.ignore_end) return;
-    for (const int32_t token : request.end_tokens) adjustments_[token].bias = -std::numeric_limits<float>::infinity();
+    for (const int32_t token : request.end_tokens)
+        adjustments_.by_token[token].bias = -std::numeric_limits<float>::infinity();
 }
 
-void Drawing::count_up_to(std::span<const int32_t> tokens) {
+bool Drawing::penalises() const {
     const Sampling& sampling = request_.sampling;
-    const bool penalises =
-        sampling.repeat_penalty != 1 || sampling.frequency_penalty != 0 || sampling.presence_penalty != 0;
-    if (!penalises || sampling.penalty_window == 0) return;
-    const auto window = static_cast<size_t>(sampling.penalty_window);
-    for (; counted_ < tokens.size(); ++counted_) {
-        ++adjustments_[tokens[counted_]].count;
-        if (sampling.penalty_window < 0 || counted_ < window) continue;
-        const auto expired = adjustments_.find(tokens[counted_ - window]);
-        if (--expired->second.count == 0 && expired->second.bias == 0) adjustments_.erase(expired);
+    return sampling.penalty_window != 0 &&
+           (sampling.repeat_penalty != 1 || sampling.frequency_penalty != 0 || sampling.presence_penalty != 0);
+}
+
+void Drawing::count(Adjustments& adjustments, std::span<const int32_t> tokens, std::span<const int32_t> drafts) const {
+    if (!penalises()) return;
+    const auto token_at = [&](size_t i) { return i < tokens.size() ? tokens[i] : drafts[i - tokens.size()]; };
+    const auto window = static_cast<size_t>(request_.sampling.penalty_window);
+    for (auto& [by_token, counted] = adjustments; counted < tokens.size() + drafts.size(); ++counted) {
+        ++by_token[token_at(counted)].count;
+        if (request_.sampling.penalty_window < 0 || counted < window) continue;
+        const auto expired = by_token.find(token_at(counted - window));
+        if (--expired->second.count == 0 && expired->second.bias == 0) by_token.erase(expired);
     }
 }
 
-void Drawing::add_to(Draws& draws, std::span<const int32_t> tokens, int32_t vocabulary) {
+SampleRequest Drawing::request_at(int32_t position) const {
     const Sampling& sampling = request_.sampling;
-    count_up_to(tokens);
-    SampleRequest& draw = draws.requests.emplace_back(SampleRequest{
-        .seed = sampling.seed,
-        .position = static_cast<int32_t>(tokens.size()),
-        .temperature = std::max(sampling.temperature, 0.0F),
-        .top_k = std::max(sampling.top_k, 0),
-        .top_p = sampling.top_p,
-        .min_p = sampling.min_p,
-        .repeat_penalty = sampling.repeat_penalty,
-        .frequency_penalty = sampling.frequency_penalty,
-        .presence_penalty = sampling.presence_penalty,
-        .first_adjustment = static_cast<int32_t>(draws.adjustments.size()),
-        .adjustments = static_cast<int32_t>(adjustments_.size()),
-    });
-    for (const auto& [token, adjustment] : adjustments_) {
-        draws.adjustments.push_back({token, adjustment.count, adjustment.bias});
-    }
-    if (!request_.constraint) return;
+    return {.seed = sampling.seed,
+            .position = position,
+            .temperature = std::max(sampling.temperature, 0.0F),
+            .top_k = std::max(sampling.top_k, 0),
+            .top_p = sampling.top_p,
+            .min_p = sampling.min_p,
+            .repeat_penalty = sampling.repeat_penalty,
+            .frequency_penalty = sampling.frequency_penalty,
+            .presence_penalty = sampling.presence_penalty};
+}
+
+int32_t Drawing::add_to(Draws& draws, std::span<const int32_t> tokens, std::span<const int32_t> drafts,
+                        int32_t vocabulary) {
+    const size_t first_request = draws.requests.size();
+    // The device has room for a vocabulary's worth of adjustments for each sequence.
+    const size_t most_adjustments = draws.adjustments.size() + vocabulary;
+    for (size_t i = 0; i <= drafts.size(); ++i)
+        draws.requests.push_back(request_at(static_cast<int32_t>(tokens.size() + i)));
+    count(adjustments_, tokens, {});
+    Adjustments ahead = penalises() && !drafts.empty() ? adjustments_ : Adjustments{};
+    const std::shared_ptr<TokenConstraint> constraint =
+        request_.constraint && !drafts.empty() ? request_.constraint->clone() : request_.constraint;
     const size_t words = ceil_div(vocabulary, 32);
-    draw.mask = static_cast<int32_t>(draws.masks.size() / words);
-    draws.masks.resize(draws.masks.size() + words);
-    request_.constraint->fill_mask(std::span(draws.masks).last(words));
+
+    for (int32_t row = 0; row <= std::ssize(drafts); ++row) {
+        SampleRequest& draw = draws.requests[first_request + row];
+        if (row > 0 && !penalises()) {
+            draw.first_adjustment = draws.requests[first_request].first_adjustment;
+            draw.adjustments = draws.requests[first_request].adjustments;
+        } else {
+            if (row > 0) count(ahead, tokens, drafts.first(row));
+            const auto& own = (row > 0 ? ahead : adjustments_).by_token;
+            if (draws.adjustments.size() + own.size() > most_adjustments) return row - 1;
+            draw.first_adjustment = static_cast<int32_t>(draws.adjustments.size());
+            draw.adjustments = static_cast<int32_t>(own.size());
+            for (const auto& [token, adjustment] : own)
+                draws.adjustments.push_back({token, adjustment.count, adjustment.bias});
+        }
+        if (!constraint) continue;
+        try {
+            if (row > 0 && !constraint->accept(drafts[row - 1])) return row - 1;
+            draw.mask = static_cast<int32_t>(draws.masks.size() / words);
+            draws.masks.resize(draws.masks.size() + words);
+            constraint->fill_mask(std::span(draws.masks).last(words));
+        } catch (const Error&) {
+            // A limit that only a draft runs into must not fail the reply.
+            if (row == 0) throw;
+            return row - 1;
+        }
+    }
+    return static_cast<int32_t>(drafts.size());
 }
 
 int32_t Drawing::accept(int32_t drawn) {

@@ -17,17 +17,28 @@ public:
     /// The request must outlive this.
     explicit Drawing(const Request& request);
 
-    /// Appends the draw that follows `tokens`, the whole sequence so far.
-    void add_to(Draws& draws, std::span<const int32_t> tokens, int32_t vocabulary);
+    /// Without its mask and adjustments. A drafter draws with this too, and so meets the same random numbers.
+    SampleRequest request_at(int32_t position) const;
+    /// Whether a draw depends on the tokens before it.
+    bool needs_tokens() const { return penalises() || request_.constraint; }
+    /// Appends the draw that follows `tokens`, the whole sequence so far, and one after each draft. Returns how many of
+    /// the drafts can be accepted; the draws after the others are only there to keep the count.
+    int32_t add_to(Draws& draws, std::span<const int32_t> tokens, std::span<const int32_t> drafts, int32_t vocabulary);
     /// Returns the token to go on with, which is the drawn one unless the reasoning must end.
     int32_t accept(int32_t drawn);
 
 private:
-    void count_up_to(std::span<const int32_t> tokens);
+    struct Adjustments {
+        std::map<int32_t, LogitAdjustment> by_token;
+        size_t counted = 0;
+    };
+
+    bool penalises() const;
+    /// Counts the tokens and then the drafts.
+    void count(Adjustments& adjustments, std::span<const int32_t> tokens, std::span<const int32_t> drafts) const;
 
     const Request& request_;
-    std::map<int32_t, LogitAdjustment> adjustments_;
-    size_t counted_ = 0;
+    Adjustments adjustments_;
     bool first_ = true;
     bool reasoning_;
     int32_t reasoning_tokens_ = 0;

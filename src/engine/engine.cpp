@@ -46,8 +46,8 @@ class Engine::Worker {
 public:
     Worker(const ModelFile& file, const EngineSettings& settings, Clock::time_point start)
         : runner(file, settings),
-          cache(runner, settings.cache, cache_identity(file, settings)),
-          scheduler(runner, cache) {
+          cache(runner, settings.cache, cache_identity(file, settings, runner)),
+          scheduler(runner, cache, settings.speculation) {
         const Capacity& capacity = runner.capacity();
         if (capacity.context < 2) fail("a context needs at least 2 tokens");
         if (settings.warm_up) warm_up(runner);
@@ -62,7 +62,11 @@ public:
                 .slots = capacity.slots,
                 .prompt_rows = capacity.prompt_rows,
                 .device_bytes = runner.allocated_bytes(),
-                .load_seconds = seconds_since(start)};
+                .load_seconds = seconds_since(start),
+                .speculation = name_of(runner.drafting().kind)};
+        if (runner.networks().speculates && settings.speculation.from_context) {
+            info.speculation = runner.networks().drafter ? info.speculation + ",ngram-simple" : "ngram-simple";
+        }
         stats_ = scheduler.stats();
         thread_ = std::thread([this] { work(); });
     }

@@ -30,6 +30,8 @@ struct EngineInfo {
     int32_t prompt_rows = 0;
     uint64_t device_bytes = 0;  ///< all that the plan allocated
     double load_seconds = 0;
+    /// The sources of drafts, as `--spec-type` names them.
+    std::string speculation;
 };
 
 enum class RequestId : uint64_t { none = 0 };
@@ -47,6 +49,8 @@ struct EngineStats {
     uint64_t prompt_tokens = 0;
     uint64_t cached_tokens = 0;
     uint64_t generated_tokens = 0;
+    uint64_t drafted_tokens = 0;
+    uint64_t accepted_drafts = 0;
     double prompt_seconds = 0;
     double generation_seconds = 0;
     uint64_t steps = 0;

@@ -54,6 +54,8 @@ struct Timings {
     int32_t cached_tokens = 0;
     int32_t prompt_tokens = 0;  ///< those read, without the cached
     int32_t generated_tokens = 0;
+    int32_t drafted_tokens = 0;
+    int32_t accepted_drafts = 0;
     double queue_seconds = 0;
     double prompt_seconds = 0;      ///< up to the first token
     double generation_seconds = 0;  ///< from the first token to the last

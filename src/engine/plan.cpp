@@ -12,18 +12,25 @@ namespace {
 
 constexpr int32_t most_hidden_rows = 512;
 constexpr int32_t least_context = 256;
-/// Below this, context matters more to an agent than parallel requests and snapshots on the device do.
-constexpr int32_t comfortable_context = 32768;
 
 int32_t power_of_two_above(int32_t value) {
     return static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(value)));
 }
 
-uint64_t workspace_bytes(const Model& model, const Device& device, const StepMemory& memory, const BatchShape& shape) {
-    const bool logits = shape.outputs <= max_generated_rows;
-    auto pass = forward_pass(model, memory.forward, Outputs::logits);
-    if (logits) pass.emplace_back(memory.sample);
+uint64_t workspace_bytes(const Networks& networks, const Device& device, const StepMemory& memory,
+                         const BatchShape& shape) {
+    const Drafter* drafter = networks.drafter.get();
+    Pass pass = forward_pass(networks.model, drafter, memory.forward, {});
+    if (shape.outputs <= max_generated_rows) pass.emplace_back(memory.sample);
+    if (drafter != nullptr && shape.kind == RowKind::generated) {
+        for (const Operation& operation : drafter->draft_pass(memory.forward, true)) pass.push_back(operation);
+    }
     return device.workspace_bytes({shape, memory.tables, {}, pass.data(), static_cast<uint32_t>(pass.size())});
+}
+
+uint64_t state_bytes(const Networks& networks) {
+    return networks.model.state_bytes() + (networks.drafter ? networks.drafter->state_bytes : 0) +
+           (networks.sparse_history ? history_mark_bytes : 0);
 }
 
 /// The largest value up to `most` that passes, or `least - 1`.
@@ -58,17 +65,19 @@ BatchShape padded_shape(RowKind kind, const BatchCounts& counts, Outputs outputs
             counts.outputs == 0 ? 0 : std::min(power_of_two_above(counts.outputs), most_outputs)};
 }
 
-StepMemory lay_out(const Model& model, const Device& device, const EngineSettings& settings, const Capacity& capacity,
-                   Arena& arena) {
+StepMemory lay_out(const Networks& networks, const Device& device, const EngineSettings& settings,
+                   const Capacity& capacity, Arena& arena) {
+    const Model& model = networks.model;
+    const Model no_layers;
+    const Model& drafting = networks.drafter ? networks.drafter->stack : no_layers;
     const int32_t generated_outputs = std::min(capacity.logit_rows, max_generated_rows);
     const BatchShape generated{RowKind::generated, max_generated_rows, std::min(capacity.slots, max_generated_rows),
                                generated_outputs};
     const BatchShape prompt{RowKind::prompt, capacity.prompt_rows, capacity.slots, capacity.hidden_rows()};
     const uint64_t rows = std::max(generated.rows, prompt.rows);
     const uint64_t vocabulary = model.vocabulary();
-    const auto activations = [&](ActivationRole role, int32_t width) {
-        return arena.take(
-            std::max(device.activation_bytes(generated, role, width), device.activation_bytes(prompt, role, width)));
+    const auto activation_bytes = [&](ActivationRole role, int32_t width) {
+        return std::max(device.activation_bytes(generated, role, width), device.activation_bytes(prompt, role, width));
     };
 
     StepMemory memory;
@@ -79,15 +88,33 @@ StepMemory lay_out(const Model& model, const Device& device, const EngineSetting
     tables.output_rows = arena.take(capacity.hidden_rows() * sizeof(int32_t));
     tables.rows = arena.take(rows * sizeof(BatchRow));
     tables.pages_per_slot = capacity.pages();
-    tables.page_tables = arena.take(sizeof(int32_t) * capacity.slots * tables.pages_per_slot);
+    const uint64_t table_bytes = sizeof(int32_t) * capacity.slots * tables.pages_per_slot;
+    tables.page_tables = arena.take(table_bytes);
+    memory.draft_page_tables = networks.sparse_history ? arena.take(table_bytes) : tables.page_tables;
 
     ForwardMemory& forward = memory.forward;
-    const ActivationWidths widths = activation_widths(model);
-    forward.residual = arena.take(rows * model.width() * sizeof(float));
-    forward.normed = activations(ActivationRole::input, model.width());
-    forward.projected = activations(ActivationRole::output, widths.projected);
-    forward.mixed = activations(ActivationRole::input, widths.mixed);
-    forward.hidden = arena.take(sizeof(float) * capacity.hidden_rows() * model.width());
+    const int32_t width = std::max(model.width(), drafting.width());
+    const int32_t projected_width = std::max(model.projected_width(), drafting.projected_width());
+    forward.own.residual = arena.take(rows * model.width() * sizeof(float));
+    forward.normed = arena.take(activation_bytes(ActivationRole::input, width));
+    forward.mixed = arena.take(activation_bytes(
+        ActivationRole::input, std::max({model.mixed_width(), drafting.mixed_width(), 2 * drafting.width()})));
+    // A verification uses little of what a prompt's projections need, so its logs take the rest.
+    if (capacity.verified_rows > 0) {
+        const BatchShape verified{RowKind::generated, capacity.verified_rows, 1, 0};
+        forward.log_stride =
+            round_up(device.activation_bytes(verified, ActivationRole::output, projected_width), address_alignment);
+    }
+    forward.projected = arena.take(std::max(activation_bytes(ActivationRole::output, projected_width),
+                                            forward.log_stride * (1 + model.delta_layers() + drafting.delta_layers())));
+    forward.own.log = forward.projected + forward.log_stride;
+    forward.drafter.log = forward.own.log + forward.log_stride * model.delta_layers();
+    if (networks.drafter) {
+        forward.drafts = arena.take(sizeof(int32_t) * most_draft_tokens * max_generated_rows);
+        forward.drafter.residual = arena.take(rows * drafting.width() * sizeof(float));
+        forward.draft_states = arena.take(networks.drafter->state_bytes * capacity.slots);
+    }
+    forward.hidden = arena.take(sizeof(float) * capacity.hidden_rows() * width);
     forward.logits = arena.take(sizeof(float) * capacity.logit_rows * vocabulary);
 
     op::Sample& sample = memory.sample;
@@ -97,47 +124,58 @@ StepMemory lay_out(const Model& model, const Device& device, const EngineSetting
     sample.masks = arena.take(generated_outputs * ceil_div(vocabulary, 32) * sizeof(uint32_t));
     sample.tokens = arena.take(generated_outputs * sizeof(int32_t));
 
-    const uint64_t state = state_bytes(model);
-    forward.states = arena.take(state * capacity.slots);
-    for (int32_t slot = 0; slot < capacity.slots; ++slot) memory.states.push_back(forward.states + slot * state);
+    const uint64_t state = forward.own.slot_stride = forward.drafter.slot_stride = memory.state_bytes =
+        state_bytes(networks);
+    forward.own.states = arena.take(state * capacity.slots);
+    forward.drafter.states = forward.own.states + model.state_bytes();
+    for (int32_t slot = 0; slot < capacity.slots; ++slot) memory.states.push_back(forward.own.states + slot * state);
     for (int32_t i = 0; i < capacity.snapshots; ++i) memory.states.push_back(arena.take(state));
-    for (const Layer& layer : model.layers) {
-        const auto* attention = std::get_if<op::Attention>(&layer.mixer);
-        if (attention == nullptr) continue;
-        KvCache& cache = forward.caches.emplace_back(attention->cache);
-        cache.key_type = settings.key_type;
-        cache.value_type = settings.value_type;
-        cache.pages = arena.take(cache.page_bytes() * capacity.pages());
+    forward.own.caches = model.caches();
+    forward.drafter.caches = drafting.caches();
+    for (StackMemory* stack : {&forward.own, &forward.drafter}) {
+        for (KvCache& cache : stack->caches) {
+            cache.key_type = settings.key_type;
+            cache.value_type = settings.value_type;
+            cache.pages = arena.take(cache.page_bytes() * capacity.pages());
+        }
     }
-    memory.workspace = arena.take(
-        std::max(workspace_bytes(model, device, memory, generated), workspace_bytes(model, device, memory, prompt)));
+    memory.workspace = arena.take(std::max(workspace_bytes(networks, device, memory, generated),
+                                           workspace_bytes(networks, device, memory, prompt)));
     return memory;
 }
 
-Capacity plan_capacity(const Model& model, const Device& device, const EngineSettings& settings,
+Capacity plan_capacity(const Networks& networks, const Device& device, const EngineSettings& settings,
                        uint64_t weight_bytes) {
+    const Model& model = networks.model;
     const DeviceInfo info = device.info();
     const bool gpu = info.kind == DeviceKind::gpu;
     const auto needs = [&](const Capacity& capacity) {
         Arena arena;
-        lay_out(model, device, settings, capacity, arena);
+        lay_out(networks, device, settings, capacity, arena);
         return weight_bytes + info.overhead_bytes + arena.used();
     };
     const auto fits = [&](const Capacity& capacity) { return needs(capacity) <= info.free_bytes; };
-    const bool keeps_snapshots = settings.cache.checkpoints > 0 && state_bytes(model) > 0;
+    const bool keeps_snapshots = settings.cache.checkpoints > 0 && state_bytes(networks) > 0;
 
     Capacity capacity{.context = settings.context, .slots = settings.slots, .prompt_rows = settings.prompt_rows};
     if (capacity.context == 0) capacity.context = std::min(model.trained_context, comfortable_context);
     if (capacity.slots == 0) capacity.slots = gpu ? 8 : 4;
     if (capacity.prompt_rows == 0) capacity.prompt_rows = info.preferred_prompt_rows;
     capacity.snapshots = keeps_snapshots ? (gpu ? 4 : 2) : 0;
-    capacity.logit_rows =
-        std::max(settings.logit_rows, std::min(power_of_two_above(capacity.slots), max_generated_rows));
+    const auto fit_rows_to_slots = [&] {
+        const auto rows = [&](int32_t each) {
+            return std::min(power_of_two_above(capacity.slots * each), max_generated_rows);
+        };
+        capacity.verified_rows = networks.speculates ? rows(1 + most_draft_tokens) : 0;
+        capacity.logit_rows = std::max({settings.logit_rows, capacity.verified_rows, rows(1)});
+    };
+    fit_rows_to_slots();
     while (!fits(capacity)) {
         if (capacity.snapshots > 1) {
             capacity.snapshots /= 2;
         } else if (settings.slots == 0 && capacity.slots > 1) {
             capacity.slots /= 2;
+            fit_rows_to_slots();
         } else if (settings.prompt_rows == 0 && capacity.prompt_rows > 512) {
             capacity.prompt_rows /= 2;
         } else {
@@ -166,7 +204,7 @@ Capacity plan_capacity(const Model& model, const Device& device, const EngineSet
     }
 
     if (gpu && keeps_snapshots) {
-        const uint64_t affordable = (info.free_bytes - needs(capacity)) / 2 / state_bytes(model);
+        const uint64_t affordable = (info.free_bytes - needs(capacity)) / 2 / state_bytes(networks);
         capacity.snapshots = static_cast<int32_t>(std::min<uint64_t>(capacity.snapshots + affordable, 32));
     }
     return capacity;

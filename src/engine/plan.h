@@ -5,8 +5,7 @@
 
 #include "device/arena.h"
 #include "device/device.h"
-#include "engine/settings.h"
-#include "models/forward.h"
+#include "engine/networks.h"
 
 namespace quern {
 
@@ -18,11 +17,18 @@ struct Capacity {
     int32_t snapshots = 0;
     int32_t prompt_rows = 0;
     int32_t logit_rows = 0;
+    /// The most rows of a step that verifies drafts; 0 without speculation.
+    int32_t verified_rows = 0;
 
     /// One more than the context fills, for the copy of a shared last page.
     int32_t pages() const { return ceil_div(context, page_tokens) + 1; }
     int32_t hidden_rows() const;
 };
+
+/// Below this, context matters more to an agent than parallel requests, snapshots on the device and drafts do.
+inline constexpr int32_t comfortable_context = 32768;
+/// A bit for each page of a sparse history, whatever the context.
+inline constexpr uint64_t history_mark_bytes = 32768;
 
 /// Every place on the device but the weights.
 struct StepMemory {
@@ -31,14 +37,19 @@ struct StepMemory {
     op::Sample sample;
     Address workspace;
     std::vector<Address> states;  ///< the slots' own, and then the snapshots
+    /// A state is the model's, then the drafter's, and then the marks of a sparse history.
+    uint64_t state_bytes = 0;
+    /// As BatchTables::page_tables, with only the pages that the drafter has seen.
+    Address draft_page_tables;
 };
 
-StepMemory lay_out(const Model& model, const Device& device, const EngineSettings& settings, const Capacity& capacity,
-                   Arena& arena);
+StepMemory lay_out(const Networks& networks, const Device& device, const EngineSettings& settings,
+                   const Capacity& capacity, Arena& arena);
 
 /// Fills in what the settings leave open, from the device's free memory. It measures with lay_out, which then
 /// allocates, so the two cannot disagree. If the settings do not fit, the Error says what would.
-Capacity plan_capacity(const Model& model, const Device& device, const EngineSettings& settings, uint64_t weight_bytes);
+Capacity plan_capacity(const Networks& networks, const Device& device, const EngineSettings& settings,
+                       uint64_t weight_bytes);
 
 /// The shape in which a batch runs. Rounding up keeps the number of recorded segments small.
 BatchShape padded_shape(RowKind kind, const BatchCounts& counts, Outputs outputs, const Capacity& capacity);

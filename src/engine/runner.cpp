@@ -1,10 +1,10 @@
 #include "engine/runner.h"
 
-#include <cstring>
+#include <algorithm>
 
 #include "base/fail.h"
+#include "base/log.h"
 #include "device/loader.h"
-#include "models/weights.h"
 
 namespace quern {
 namespace {
@@ -26,36 +26,59 @@ void Step::add_span(int32_t slot, int32_t past, std::span<const int32_t> tokens,
     for (int32_t left = output_count; left > 0; --left) output_rows.push_back(static_cast<int32_t>(rows.size()) - left);
 }
 
+bool Step::verifies() const {
+    return std::any_of(spans.begin(), spans.end(), [](const BatchSpan& span) { return span.held_back > 0; });
+}
+
 Runner::Runner(const ModelFile& file, const EngineSettings& settings)
     : device_(open_device(settings.device, settings.device_options)) {
-    Arena weight_sizes(device_->info().largest_buffer_bytes);
-    Weights unplaced(file, *device_, weight_sizes);
-    model_ = bind_model(unplaced);
-    capacity_ = plan_capacity(model_, *device_, settings, weight_sizes.used());
-    Arena step_sizes(device_->info().largest_buffer_bytes);
-    lay_out(model_, *device_, settings, capacity_, step_sizes);
+    const uint64_t largest = device_->info().largest_buffer_bytes;
+    Arena weight_sizes;
+    const std::vector<DraftingChoice> choices = drafting_choices(file, settings.speculation);
+    for (const DraftingChoice& choice : choices) {
+        drafting_ = choice;
+        weight_sizes = Arena(largest);
+        networks_ = std::make_unique<Networks>(file, drafting_, settings.speculation, *device_, weight_sizes);
+        try {
+            capacity_ = plan_capacity(*networks_, *device_, settings, weight_sizes.used());
+        } catch (const Error&) {
+            if (&choice == &choices.back()) throw;
+            continue;
+        }
+        if (settings.context > 0 || capacity_.context >= std::min(model().trained_context, comfortable_context)) break;
+    }
+    if (drafting_.kind != choices.front().kind) log::info("the MTP layer is left out, to make room for the context");
+    Arena step_sizes(largest);
+    lay_out(*networks_, *device_, settings, capacity_, step_sizes);
     allocated_bytes_ = weight_sizes.used() + step_sizes.used();
 
     Arena weight_arena = weight_sizes.allocated(*device_);
     Arena step_arena = step_sizes.allocated(*device_);
-    Weights weights(file, *device_, weight_arena);
-    model_ = bind_model(weights);
-    memory_ = lay_out(model_, *device_, settings, capacity_, step_arena);
-    state_bytes_ = quern::state_bytes(model_);
-    weights.load();
+    networks_ = std::make_unique<Networks>(file, drafting_, settings.speculation, *device_, weight_arena);
+    memory_ = lay_out(*networks_, *device_, settings, capacity_, step_arena);
+    caches_ = memory_.forward.own.caches;
+    caches_.insert(caches_.end(), memory_.forward.drafter.caches.begin(), memory_.forward.drafter.caches.end());
+    networks_->load();
     finish();
 }
 
-Segment Runner::record(const BatchShape& shape, std::span<const Operation> operations) {
-    return device_->record(
-        {shape, memory_.tables, memory_.workspace, operations.data(), static_cast<uint32_t>(operations.size())});
+void Runner::run(Job job, const BatchShape& shape, const PassKind& kind, int32_t depth,
+                 const std::function<Pass()>& make) {
+    const SegmentKey key{job, shape.kind, shape.rows, shape.spans, shape.outputs, kind, depth};
+    auto found = segments_.find(key);
+    if (found == segments_.end()) {
+        const Pass pass = make();
+        SegmentSpec spec{shape, memory_.tables, memory_.workspace, pass.data(), static_cast<uint32_t>(pass.size())};
+        if (job == Job::draft) spec.tables.page_tables = memory_.draft_page_tables;
+        found = segments_.emplace(key, device_->record(spec)).first;
+    }
+    device_->run(found->second);
 }
 
-void Runner::submit(const Step& step) {
+BatchShape Runner::write_tables(const Step& step) {
     const BatchCounts counts{static_cast<int32_t>(step.rows.size()), static_cast<int32_t>(step.spans.size()),
                              static_cast<int32_t>(step.output_rows.size())};
-    const Outputs outputs = counts.outputs == 0 ? Outputs::none : step.outputs;
-    const BatchShape shape = padded_shape(step.kind, counts, outputs, capacity_);
+    const BatchShape shape = padded_shape(step.kind, counts, step.outputs, capacity_);
     if (counts.rows > shape.rows || counts.spans > shape.spans || counts.outputs > shape.outputs) {
         fail("a step of {} rows, {} spans and {} outputs is more than was planned", counts.rows, counts.spans,
              counts.outputs);
@@ -71,14 +94,44 @@ void Runner::submit(const Step& step) {
     put(tables.output_rows, bytes_of(step.output_rows));
     put(tables.rows, bytes_of(step.rows));
     device_->write(tables.counts, tables_);
+    return shape;
+}
 
-    const SegmentKey key{shape.kind, shape.rows, shape.spans, shape.outputs, outputs};
-    auto found = passes_.find(key);
-    if (found == passes_.end()) {
-        found = passes_.emplace(key, record(shape, forward_pass(model_, memory_.forward, outputs))).first;
-    }
-    device_->run(found->second);
-    last_shape_ = shape;
+void Runner::submit(const Step& step) {
+    last_shape_ = write_tables(step);
+    const PassKind kind{step.output_rows.empty() ? Outputs::none : step.outputs, step.verifies(), step.feeds_drafter};
+    run(Job::forward, last_shape_, kind, 0,
+        [&] { return forward_pass(model(), networks_->drafter.get(), memory_.forward, kind); });
+}
+
+void Runner::replay(const Step& step) {
+    if (state_bytes() == 0) return;
+    device_->write(memory_.tables.spans, bytes_of(step.spans));
+    run(Job::replay, last_shape_, {}, 0,
+        [&] { return replay_pass(model(), networks_->drafter.get(), memory_.forward); });
+}
+
+void Runner::prepare_drafts(int32_t slot) {
+    const Drafter& drafter = *networks_->drafter;
+    if (!drafter.drafts_on_copy) return;
+    device_->copy(memory_.forward.draft_states + slot * drafter.state_bytes,
+                  memory_.forward.drafter.states + slot * state_bytes(), drafter.state_bytes);
+}
+
+void Runner::draft(const Step& step, int32_t depth, std::span<const SampleRequest> requests) {
+    device_->write(memory_.sample.requests, std::as_bytes(requests));
+    run(Job::draft, write_tables(step), {}, depth, [&] {
+        Pass pass = networks_->drafter->draft_pass(memory_.forward, depth == 0);
+        op::Sample sample = memory_.sample;
+        sample.tokens = memory_.forward.drafts + sizeof(int32_t) * max_generated_rows * depth;
+        pass.emplace_back(sample);
+        return pass;
+    });
+}
+
+Fence Runner::fetch_drafts(std::span<int32_t> drafts) {
+    device_->read(memory_.forward.drafts, std::as_writable_bytes(drafts));
+    return device_->fence();
 }
 
 void Runner::finish() {
@@ -91,14 +144,7 @@ std::vector<int32_t> Runner::draw(const Draws& draws) {
     if (!draws.adjustments.empty()) device_->write(sample.adjustments, bytes_of(draws.adjustments));
     if (!draws.masks.empty()) device_->write(sample.masks, bytes_of(draws.masks));
 
-    const BatchShape& shape = last_shape_;
-    const SegmentKey key{shape.kind, shape.rows, shape.spans, shape.outputs, Outputs::logits};
-    auto found = samplers_.find(key);
-    if (found == samplers_.end()) {
-        const Operation operation = sample;
-        found = samplers_.emplace(key, record(shape, {&operation, 1})).first;
-    }
-    device_->run(found->second);
+    run(Job::sample, last_shape_, {}, 0, [&] { return Pass{sample}; });
     std::vector<int32_t> tokens(draws.requests.size());
     device_->read(sample.tokens, std::as_writable_bytes(std::span(tokens)));
     finish();
@@ -113,11 +159,11 @@ std::vector<float> Runner::read_rows(Address rows, uint64_t width, int32_t first
 }
 
 std::vector<float> Runner::logits(int32_t first_output, int32_t count) {
-    return read_rows(memory_.forward.logits, model_.vocabulary(), first_output, count);
+    return read_rows(memory_.forward.logits, model().vocabulary(), first_output, count);
 }
 
 std::vector<float> Runner::hidden(int32_t first_output, int32_t count) {
-    return read_rows(memory_.forward.hidden, model_.width(), first_output, count);
+    return read_rows(memory_.forward.hidden, model().width(), first_output, count);
 }
 
 void Runner::map_pages(int32_t slot, int32_t first, std::span<const int32_t> pages) {
@@ -125,21 +171,37 @@ void Runner::map_pages(int32_t slot, int32_t first, std::span<const int32_t> pag
     device_->write(memory_.tables.page_tables + entry * sizeof(int32_t), std::as_bytes(pages));
 }
 
+void Runner::map_draft_pages(int32_t slot, std::span<const int32_t> pages) {
+    device_->write(memory_.draft_page_tables + sizeof(int32_t) * slot * memory_.tables.pages_per_slot,
+                   std::as_bytes(pages));
+}
+
+void Runner::write_history_marks(int32_t slot, std::span<const uint8_t> marks) {
+    device_->write(history_marks(slot), std::as_bytes(marks));
+}
+
+std::vector<uint8_t> Runner::read_history_marks(int32_t slot) {
+    std::vector<uint8_t> marks(history_mark_bytes);
+    device_->read(history_marks(slot), std::as_writable_bytes(std::span(marks)));
+    finish();
+    return marks;
+}
+
 uint64_t Runner::page_bytes() const {
     uint64_t bytes = 0;
-    for (const KvCache& cache : memory_.forward.caches) bytes += cache.page_bytes();
+    for (const KvCache& cache : caches_) bytes += cache.page_bytes();
     return bytes;
 }
 
 void Runner::copy_page(int32_t destination, int32_t source) {
-    for (const KvCache& cache : memory_.forward.caches) {
+    for (const KvCache& cache : caches_) {
         const uint64_t size = cache.page_bytes();
         device_->copy(cache.pages + destination * size, cache.pages + source * size, size);
     }
 }
 
 void Runner::read_page(int32_t page, std::span<std::byte> bytes) {
-    for (const KvCache& cache : memory_.forward.caches) {
+    for (const KvCache& cache : caches_) {
         device_->read(cache.pages + page * cache.page_bytes(), bytes.first(cache.page_bytes()));
         bytes = bytes.subspan(cache.page_bytes());
     }
@@ -147,14 +209,14 @@ void Runner::read_page(int32_t page, std::span<std::byte> bytes) {
 }
 
 void Runner::write_page(int32_t page, std::span<const std::byte> bytes) {
-    for (const KvCache& cache : memory_.forward.caches) {
+    for (const KvCache& cache : caches_) {
         device_->write(cache.pages + page * cache.page_bytes(), bytes.first(cache.page_bytes()));
         bytes = bytes.subspan(cache.page_bytes());
     }
 }
 
 void Runner::copy_state(int32_t destination, int32_t source) {
-    device_->copy(state_address(destination), state_address(source), state_bytes_);
+    device_->copy(state_address(destination), state_address(source), state_bytes());
 }
 
 void Runner::read_state(int32_t state, std::span<std::byte> bytes) {

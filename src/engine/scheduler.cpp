@@ -21,9 +21,10 @@ int32_t message_at(const Request& request, int32_t position) {
 
 }  // namespace
 
-Scheduler::Scheduler(Runner& runner, PrefixCache& cache)
+Scheduler::Scheduler(Runner& runner, PrefixCache& cache, const SpeculationSettings& speculation)
     : runner_(runner),
       cache_(cache),
+      speculator_(runner, speculation),
       polite_rows_(
           std::min(runner.capacity().prompt_rows, std::max(32, runner.device().info().preferred_prompt_rows / 8))),
       slots_(runner.capacity().slots),
@@ -100,6 +101,7 @@ bool Scheduler::start(Sequence& sequence) {
     sequence.pages = std::move(resumption->pages);
     slots_[slot] = {sequence.id, sequence.prompt_size()};
     runner_.map_pages(slot, 0, sequence.pages);
+    speculator_.resume(sequence);
     if (std::exchange(sequence.started, true)) return true;
 
     plan_cuts(sequence, resumption->divergence);
@@ -152,6 +154,18 @@ void Scheduler::grow(Sequence& sequence) {
     runner_.map_pages(sequence.slot, sequence.held / page_tokens, {&sequence.pages.back(), 1});
 }
 
+int32_t Scheduler::room_ahead(Sequence& sequence, int32_t rows) {
+    // The token after the last draft must fit the context too.
+    rows = std::min(rows, runner_.capacity().context - sequence.size() - 1);
+    const auto room = [&] { return static_cast<int32_t>(sequence.pages.size()) * page_tokens - sequence.size(); };
+    // Drafts never take a page that another sequence may need for its next token.
+    if (room() < rows && cache_.tiers().lendable() >= std::ssize(running_)) {
+        sequence.pages.push_back(cache_.tiers().lend_new());
+        runner_.map_pages(sequence.slot, static_cast<int32_t>(sequence.pages.size()) - 1, {&sequence.pages.back(), 1});
+    }
+    return std::max(0, std::min(rows, room()));
+}
+
 void Scheduler::preempt(Sequence& sequence) {
     snapshot(sequence, SnapshotKind::interval);
     vacate(sequence);
@@ -163,6 +177,7 @@ void Scheduler::preempt(Sequence& sequence) {
 
 void Scheduler::snapshot(Sequence& sequence, SnapshotKind kind) {
     if (!sequence.request.extends_cache) return;
+    speculator_.before_snapshot(sequence);
     cache_.store(std::span(sequence.tokens).first(sequence.held), sequence.pages, sequence.slot, kind);
 }
 
@@ -188,6 +203,8 @@ void Scheduler::finish(Sequence& sequence, Finish::Reason reason, std::string er
         totals_.prompt_tokens += timings.prompt_tokens;
         totals_.cached_tokens += timings.cached_tokens;
         totals_.generated_tokens += timings.generated_tokens;
+        totals_.drafted_tokens += timings.drafted_tokens;
+        totals_.accepted_drafts += timings.accepted_drafts;
         totals_.prompt_seconds += timings.prompt_seconds;
         totals_.generation_seconds += timings.generation_seconds;
         totals_.longest_sequence = std::max(totals_.longest_sequence, sequence.held);

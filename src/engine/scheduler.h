@@ -6,13 +6,14 @@
 
 #include "engine/cache/prefix_cache.h"
 #include "engine/sequence.h"
+#include "engine/speculation/speculator.h"
 
 namespace quern {
 
 /// Continuous batching: decides which rows each step holds. It has no thread of its own.
 class Scheduler {
 public:
-    Scheduler(Runner& runner, PrefixCache& cache);
+    Scheduler(Runner& runner, PrefixCache& cache, const SpeculationSettings& speculation);
 
     void add(std::shared_ptr<Sequence> sequence);
     bool has_work() const { return !running_.empty() || !waiting_.empty(); }
@@ -30,14 +31,19 @@ private:
     void plan_cuts(Sequence& sequence, int32_t divergence) const;
     /// Gives the sequence a page for its next row. That may preempt others, or itself.
     void grow(Sequence& sequence);
+    /// Gives it what pages are to spare for up to `rows` more, and returns how many it has room for.
+    int32_t room_ahead(Sequence& sequence, int32_t rows);
     void preempt(Sequence& sequence);
 
     void decode_step();
     void prompt_step(bool shared);
     void embed_step(Sequence& sequence);
     void after_prompt_rows(Sequence& sequence);
-    void draw(std::span<Sequence* const> sequences);
-    void emit(Sequence& sequence, int32_t drawn, int32_t output);
+    void decode_round(std::span<Sequence* const> sequences);
+    /// Draws from the step that was submitted, for as long as each sequence's drafts were right.
+    void draw(Round& round, Step& step);
+    /// Returns why the sequence ends, if it does.
+    std::optional<Finish::Reason> emit(Sequence& sequence, int32_t drawn, int32_t output);
 
     void snapshot(Sequence& sequence, SnapshotKind kind);
     void vacate(Sequence& sequence);
@@ -45,6 +51,7 @@ private:
 
     Runner& runner_;
     PrefixCache& cache_;
+    Speculator speculator_;
     /// Rows of a prompt step that must not keep others waiting long.
     int32_t polite_rows_;
     std::deque<std::shared_ptr<Sequence>> waiting_;

@@ -8,6 +8,8 @@
 #include "engine/cache/entry.h"
 #include "engine/drawing.h"
 #include "engine/engine.h"
+#include "engine/speculation/context_match.h"
+#include "engine/speculation/draft_history.h"
 
 namespace quern {
 
@@ -42,6 +44,11 @@ struct Sequence {
     /// Positions ahead at which a batch must end, for a snapshot.
     std::map<int32_t, SnapshotKind> cuts;
     std::vector<float> embedding;
+
+    ContextMatch match;
+    /// Of the network's first draft in a round, and of its later ones.
+    std::array<Acceptance, 2> acceptance;
+    DraftHistory history;
 
     bool started = false;
     bool finished = false;

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "device/device.h"
 #include "formats/tensor_type.h"
+#include "models/drafter_kind.h"
 
 namespace quern {
 
@@ -16,6 +18,24 @@ struct CacheSettings {
     /// The disk tier's folder, which is created. Empty turns the tier off.
     std::string disk_folder;
     uint64_t disk_bytes = uint64_t{32} << 30;
+};
+
+inline constexpr int32_t most_draft_tokens = 15;
+
+struct SpeculationSettings {
+    enum class History : uint8_t { automatic, full, sparse };
+
+    /// The drafter that is wanted. Absent means whatever `draft_path` or else the model has, as far as memory allows.
+    std::optional<DrafterKind> drafter;
+    bool from_context = true;
+    std::string draft_path;
+    int32_t most_drafts = most_draft_tokens;
+    /// So many are made even where they seem not to pay.
+    int32_t least_drafts = 0;
+    /// Which prompt tokens the MTP layer sees.
+    History history = History::automatic;
+
+    static SpeculationSettings none() { return {DrafterKind::none, false}; }
 };
 
 /// A zero asks the engine to choose.
@@ -34,6 +54,7 @@ struct EngineSettings {
     TensorType value_type = TensorType::f16;
     bool warm_up = true;
     CacheSettings cache;
+    SpeculationSettings speculation;
 };
 
 }  // namespace quern

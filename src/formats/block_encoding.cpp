@@ -109,6 +109,38 @@ void encode_blocks(TensorType type, std::span<const float> values, uint8_t* byte
 
 }  // namespace
 
+void round_to_q3_k(std::span<const float> values, std::span<std::byte> stored) {
+    using Q3 = Layout<TensorType::q3_k>;
+    require_whole_blocks(TensorType::q3_k, values.size(), stored.size());
+    std::fill(stored.begin(), stored.end(), std::byte{});
+    for (size_t first = 0; first < values.size(); first += 256) {
+        std::array<float, 16> scales{};
+        float widest = 0;
+        for (size_t group = 0; group < 16; ++group) {
+            float most = 0;
+            float least = 0;
+            for (const float value : values.subspan(first + 16 * group, 16)) {
+                most = value > most ? value : most;
+                least = value < least ? value : least;
+            }
+            // The extreme gets the one code that has no opposite.
+            scales[group] = (most > -least ? most : least) / -4;
+            if (std::fabs(scales[group]) > std::fabs(widest)) widest = scales[group];
+        }
+        Fields fields{.scale = to_scale(widest / -32)};
+        const float unit = f16_to_float(fields.scale);
+        for (size_t group = 0; group < 16; ++group) {
+            const float multiple = CodeRange{-32, 31}.nearest(scales[group] * reciprocal(unit));
+            fields.group_scales[group] = static_cast<uint8_t>(multiple + 32);
+            const float inverse = reciprocal(multiple * unit);
+            for (size_t i = 16 * group; i < 16 * group + 16; ++i) {
+                fields.codes[i] = static_cast<uint8_t>(CodeRange{-4, 3}.nearest(values[first + i] * inverse) + 4);
+            }
+        }
+        Q3::transfer(Packer(reinterpret_cast<uint8_t*>(&stored[stored_bytes(TensorType::q3_k, first)])), fields);
+    }
+}
+
 void quantise(TensorType type, std::span<const float> values, std::span<std::byte> stored) {
     require_whole_blocks(type, values.size(), stored.size());
     auto* bytes = reinterpret_cast<uint8_t*>(stored.data());

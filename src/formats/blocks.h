@@ -15,4 +15,7 @@ void dequantise(TensorType type, std::span<const std::byte> stored, std::span<fl
 /// float types.
 void quantise(TensorType type, std::span<const float> values, std::span<std::byte> stored);
 
+/// Many times quicker than `quantise`, and somewhat less exact. The values must be finite to mean anything.
+void round_to_q3_k(std::span<const float> values, std::span<std::byte> stored);
+
 }  // namespace quern

@@ -62,7 +62,7 @@ Model Binder::frame() {
     const int64_t vocabulary = weights_.file().tensor("token_embd.weight").rows();
     Model model;
     model.embedding = weights_.matrix("token_embd.weight", width_, vocabulary);
-    model.final_norm = {weights_.floats("output_norm.weight", width_), epsilon_};
+    model.final_norm = norm("output_norm.weight");
     model.head = weights_.has("output.weight") ? weights_.matrix("output.weight", width_, vocabulary) : model.embedding;
     model.trained_context = size("context_length");
     return model;
@@ -123,7 +123,8 @@ void Binder::bind_attention(Layer& layer, int32_t index, const op::Rope& rope, b
     layer.mixer_output = matrix(index, "attn_output", queries, width_);
 
     op::Attention attention{.bias = attention_bias(layer, index), .heads = heads_, .gated = gated, .rope = rope};
-    if (weights_.file().architecture().starts_with("qwen3")) {
+    if (const auto architecture = weights_.file().architecture();
+        architecture.starts_with("qwen3") || architecture.starts_with("dflash")) {
         attention.query_norm = norm(index, "attn_q_norm", head_size_);
         attention.key_norm = norm(index, "attn_k_norm", head_size_);
     }

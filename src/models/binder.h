@@ -28,6 +28,8 @@ public:
     static std::string tensor_name(int32_t layer, std::string_view name);
     Matrix matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows);
     op::NormWeights norm(int32_t layer, std::string_view name, int32_t count);
+    /// As wide as the model, and of no layer.
+    op::NormWeights norm(const std::string& tensor) { return {weights_.floats(tensor, width_), epsilon_}; }
 
     /// All but the layers.
     Model frame();

@@ -1,92 +1,95 @@
 #include "models/forward.h"
 
-#include <algorithm>
-
 #include "device/delta_state.h"
+#include "models/drafter.h"
 
 namespace quern {
-namespace {
 
-int32_t projected_width(const Layer& layer) {
-    int32_t width = 0;
-    for (const Matrix& matrix : layer.projections) width += matrix.rows;
-    return width;
+op::DeltaNet StackWriter::next_delta_net(const Layer& layer) {
+    auto delta_net = std::get<op::DeltaNet>(layer.mixer);
+    delta_net.input = {logs_ ? stack_.log : memory_.projected, layer.projected_width()};
+    delta_net.states = stack_.states;
+    delta_net.slot_stride = stack_.slot_stride;
+    stack_.states = stack_.states + delta_net.value_heads * sizeof(DeltaHeadState);
+    stack_.log = stack_.log + memory_.log_stride;
+    return delta_net;
 }
 
-/// Gives each layer's mixer the next cache or the next part of the state.
-class MixerPlacer {
-public:
-    MixerPlacer(const Model& model, const ForwardMemory& memory)
-        : caches_(memory.caches.begin()), states_(memory.states), slot_stride_(state_bytes(model)) {}
-
-    Operation place(const Layer& layer, Activations input, Activations output) {
-        return std::visit(
-            [&](auto mixer) -> Operation {
-                mixer.input = input;
-                mixer.output = output;
-                give_memory(mixer);
-                return mixer;
-            },
-            layer.mixer);
-    }
-
-private:
-    void give_memory(op::Attention& attention) { attention.cache = *caches_++; }
-
-    void give_memory(op::DeltaNet& delta_net) {
-        delta_net.states = states_;
-        delta_net.slot_stride = slot_stride_;
-        states_ = states_ + delta_net.value_heads * sizeof(DeltaHeadState);
-    }
-
-    std::vector<KvCache>::const_iterator caches_;
-    Address states_;
-    uint64_t slot_stride_;
-};
-
-}  // namespace
-
-ActivationWidths activation_widths(const Model& model) {
-    ActivationWidths widths;
-    for (const Layer& layer : model.layers) {
-        widths.projected = std::max(widths.projected, projected_width(layer));
-        widths.mixed = std::max({widths.mixed, layer.mixer_output.columns, layer.down.columns});
-    }
-    return widths;
-}
-
-uint64_t state_bytes(const Model& model) {
-    uint64_t heads = 0;
-    for (const Layer& layer : model.layers) {
-        if (const auto* delta_net = std::get_if<op::DeltaNet>(&layer.mixer)) heads += delta_net->value_heads;
-    }
-    return heads * sizeof(DeltaHeadState);
-}
-
-std::vector<Operation> forward_pass(const Model& model, const ForwardMemory& memory, Outputs outputs) {
-    const Activations normed{memory.normed, model.width()};
-    MixerPlacer mixers(model, memory);
-    std::vector<Operation> pass{op::Embed{model.embedding, memory.residual},
-                                op::Norm{memory.residual, model.layers.front().mixer_norm, normed}};
-    for (size_t index = 0; index < model.layers.size(); ++index) {
-        const Layer& layer = model.layers[index];
-        const bool last = index + 1 == model.layers.size();
-        const Activations mixed{memory.mixed, layer.mixer_output.columns};
-        const Activations inner{memory.mixed, layer.down.columns};
-
-        op::Project project{.input = normed, .output = {memory.projected, projected_width(layer)}};
+void StackWriter::add_mixer(const Layer& layer) {
+    const auto add = [&](auto mixer) {
+        op::Project project{.input = normed(layer.mixer_output.rows), .output = mixer.input};
         for (const Matrix& matrix : layer.projections) project.matrices[project.count++] = matrix;
-        pass.emplace_back(project);
-        pass.push_back(mixers.place(layer, project.output, mixed));
-        // What follows the last mixer changes no cache or state.
-        if (last && outputs == Outputs::none) return pass;
-        pass.emplace_back(op::ProjectAdd{mixed, layer.mixer_output, memory.residual, layer.ffn_norm, normed});
-        pass.emplace_back(op::GateUp{normed, layer.gate, layer.up, inner});
-        const op::NormWeights next_norm = last ? op::NormWeights{} : model.layers[index + 1].mixer_norm;
-        pass.emplace_back(op::ProjectAdd{inner, layer.down, memory.residual, next_norm, normed});
+        mixer.output = {memory_.mixed, layer.mixer_output.columns};
+        pass_.insert(pass_.end(), {project, mixer});
+    };
+    if (std::holds_alternative<op::DeltaNet>(layer.mixer)) return add(next_delta_net(layer));
+    auto attention = std::get<op::Attention>(layer.mixer);
+    attention.input = {memory_.projected, layer.projected_width()};
+    attention.cache = stack_.caches[next_cache_++];
+    add(attention);
+}
+
+void StackWriter::add_history(const Layer& layer) {
+    const std::vector<Matrix>& all = layer.projections;
+    auto attention = std::get<op::Attention>(layer.mixer);
+    attention.heads = 0;
+    if (attention.bias) attention.bias = attention.bias + all[0].rows * sizeof(float);
+    attention.input = {memory_.projected, all[1].rows + all[2].rows};
+    attention.cache = stack_.caches[next_cache_++];
+    pass_.insert(pass_.end(), {op::Project{normed(all[1].columns), {all[1], all[2]}, 2, attention.input}, attention});
+}
+
+void StackWriter::add_rest(const Layer& layer, const op::NormWeights& next_norm) {
+    const Activations own = normed(layer.down.rows);
+    const Activations inner{memory_.mixed, layer.down.columns};
+    pass_.emplace_back(op::ProjectAdd{
+        {memory_.mixed, layer.mixer_output.columns}, layer.mixer_output, stack_.residual, layer.ffn_norm, own});
+    pass_.emplace_back(op::GateUp{own, layer.gate, layer.up, inner});
+    pass_.emplace_back(op::ProjectAdd{inner, layer.down, stack_.residual, next_norm, own});
+}
+
+void StackWriter::add_all(const Model& model, bool whole, const std::function<void(size_t)>& before) {
+    pass_.emplace_back(op::Embed{model.embedding, stack_.residual, memory_.drafts});
+    pass_.emplace_back(op::Norm{stack_.residual, model.layers.front().mixer_norm, normed(model.width())});
+    for (size_t index = 0; index < model.layers.size(); ++index) {
+        const bool last = index + 1 == model.layers.size();
+        if (before) before(index);
+        add_mixer(model.layers[index]);
+        if (last && !whole) return;
+        add_rest(model.layers[index], last ? op::NormWeights{} : model.layers[index + 1].mixer_norm);
     }
-    const Address logits = outputs == Outputs::logits ? memory.logits : Address{};
-    pass.emplace_back(op::Head{memory.residual, model.final_norm, model.head, memory.hidden, logits});
+    if (before) before(model.layers.size());
+}
+
+void StackWriter::add_head(const op::NormWeights& norm, const Matrix& head, Outputs outputs) {
+    if (outputs == Outputs::none) return;
+    pass_.emplace_back(
+        op::Head{stack_.residual, norm, head, memory_.hidden, outputs == Outputs::logits ? memory_.logits : Address{}});
+}
+
+void StackWriter::add_replays(const Model& model) {
+    for (const Layer& layer : model.layers) {
+        if (std::holds_alternative<op::DeltaNet>(layer.mixer)) pass_.emplace_back(next_delta_net(layer));
+    }
+}
+
+Pass forward_pass(const Model& model, const Drafter* drafter, const ForwardMemory& memory, const PassKind& kind) {
+    if (!kind.feeds_drafter) drafter = nullptr;
+    Pass pass;
+    StackWriter writer(pass, memory, memory.own, kind.verifies);
+    writer.add_all(model, kind.outputs != Outputs::none || (drafter != nullptr && drafter->needs_last_layer),
+                   [&](size_t layer) {
+                       if (drafter != nullptr) drafter->add_tap(pass, memory, layer);
+                   });
+    writer.add_head(model.final_norm, model.head, kind.outputs);
+    if (drafter != nullptr) drafter->add_history(pass, memory, kind.verifies);
+    return pass;
+}
+
+Pass replay_pass(const Model& model, const Drafter* drafter, const ForwardMemory& memory) {
+    Pass pass;
+    StackWriter(pass, memory, memory.own, true).add_replays(model);
+    if (drafter != nullptr) drafter->add_replay(pass, memory);
     return pass;
 }
 

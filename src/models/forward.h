@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "device/operations.h"
@@ -8,32 +9,82 @@
 
 namespace quern {
 
-/// Where a forward pass keeps what is not a weight.
-struct ForwardMemory {
+class Drafter;
+
+using Pass = std::vector<Operation>;
+
+/// What one stack of layers, the model's or a drafter's, keeps of each sequence.
+struct StackMemory {
     Address residual;
-    Address normed;     ///< input role, as wide as the model
-    Address projected;  ///< output role, ActivationWidths::projected
-    Address mixed;      ///< input role, ActivationWidths::mixed
-    Address hidden;
-    Address logits;
     std::vector<KvCache> caches;  ///< one for each attention layer
     Address states;               ///< for each slot, every DeltaNet layer's heads in order
+    uint64_t slot_stride = 0;
+    /// Where each DeltaNet layer's input stays, `log_stride` apart, from a verification until its replay.
+    Address log;
 };
 
-/// The widest that any layer needs.
-struct ActivationWidths {
-    int32_t projected = 0;
-    int32_t mixed = 0;
+/// Where a forward pass keeps what is not a weight.
+struct ForwardMemory {
+    StackMemory own;
+    Address normed;     ///< input role, as wide as the model
+    Address projected;  ///< output role
+    Address mixed;      ///< input role
+    Address hidden;
+    Address logits;
+
+    // For speculation.
+    Address drafts;  ///< int32_t[]
+    uint64_t log_stride = 0;
+    StackMemory drafter;
+    /// The drafter's state as its drafts change it, with the stride of Drafter::state_bytes.
+    Address draft_states;
 };
-
-ActivationWidths activation_widths(const Model& model);
-
-/// Of one sequence; 0 if the model has attention only.
-uint64_t state_bytes(const Model& model);
 
 /// How far a pass goes for its output rows.
 enum class Outputs : uint8_t { none, hidden, logits };
 
-std::vector<Operation> forward_pass(const Model& model, const ForwardMemory& memory, Outputs outputs);
+struct PassKind {
+    Outputs outputs = Outputs::logits;
+    /// Spans may hold back their rows, for replay_pass.
+    bool verifies = false;
+    /// The drafter, if there is one, takes these rows into its history.
+    bool feeds_drafter = true;
+
+    auto operator<=>(const PassKind&) const = default;
+};
+
+/// Appends the operations of a stack's layers, in order.
+class StackWriter {
+public:
+    StackWriter(Pass& pass, const ForwardMemory& memory, StackMemory stack, bool logs = false)
+        : pass_(pass), memory_(memory), stack_(std::move(stack)), logs_(logs) {}
+
+    Activations normed(int32_t width) const { return {memory_.normed, width}; }
+    /// These read `normed`.
+    void add_mixer(const Layer& layer);
+    /// Only stores the layer's keys and values.
+    void add_history(const Layer& layer);
+    /// All that follows the mixer. It leaves `normed` ready if there is a next norm.
+    void add_rest(const Layer& layer, const op::NormWeights& next_norm);
+    /// The embedding and every layer. Unless `whole`, it stops at the last mixer, after which nothing is stored.
+    /// `before` is called with each layer's index, and with their number at the end.
+    void add_all(const Model& model, bool whole, const std::function<void(size_t)>& before = {});
+    void add_head(const op::NormWeights& norm, const Matrix& head, Outputs outputs);
+    void add_replays(const Model& model);
+
+private:
+    op::DeltaNet next_delta_net(const Layer& layer);
+
+    Pass& pass_;
+    const ForwardMemory& memory_;
+    StackMemory stack_;  ///< its addresses move on with each layer
+    bool logs_;
+    size_t next_cache_ = 0;
+};
+
+Pass forward_pass(const Model& model, const Drafter* drafter, const ForwardMemory& memory, const PassKind& kind);
+
+/// Gives the recurrent states the rows of the last verification that are kept now.
+Pass replay_pass(const Model& model, const Drafter* drafter, const ForwardMemory& memory);
 
 }  // namespace quern

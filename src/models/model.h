@@ -20,6 +20,10 @@ struct Layer {
     Matrix gate;
     Matrix up;
     Matrix down;
+
+    int32_t projected_width() const;
+    /// What a row costs, in weights.
+    double weight_count() const;
 };
 
 struct Model {
@@ -28,6 +32,15 @@ struct Model {
     op::NormWeights final_norm;
     Matrix head;
     int32_t trained_context = 0;
+
+    /// The widest that any layer's activations are.
+    int32_t projected_width() const;
+    int32_t mixed_width() const;
+    int32_t delta_layers() const;
+    /// Of one sequence; 0 if the model has attention only.
+    uint64_t state_bytes() const;
+    /// One for each attention layer, without pages or types yet.
+    std::vector<KvCache> caches() const;
 
     int32_t width() const { return embedding.columns; }
     int32_t vocabulary() const { return head.rows; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,10 @@ public:
     bool has(const std::string& name) const { return file_.find(name) != nullptr; }
 
     Matrix matrix(const std::string& name, int64_t columns, int64_t rows);
+    /// `count` of its columns, from `first`.
+    Matrix columns_of(const std::string& name, int64_t columns, int64_t rows, int64_t first, int64_t count);
+    /// A copy in about 3.4 bits a weight, quickly made. `columns` is a multiple of 256.
+    Matrix coarse_copy(const std::string& name, int64_t columns, int64_t rows);
     /// A tensor of any shape with this many values, as f32.
     Address floats(const std::string& name, int64_t count);
     /// The same, to be changed or joined before it goes to `constant`.
@@ -30,11 +35,16 @@ private:
     struct PlacedMatrix {
         const TensorInfo* tensor;
         Matrix matrix;
+        /// Makes a row of the matrix from the tensor's, if they differ.
+        std::function<void(std::span<const std::byte>, std::span<std::byte>)> convert;
     };
     struct PlacedFloats {
         Address address;
         std::vector<float> values;
     };
+
+    const TensorInfo& checked(const std::string& name, int64_t columns, int64_t rows) const;
+    Matrix place(PlacedMatrix placed);
 
     const ModelFile& file_;
     Device& device_;

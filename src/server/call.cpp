@@ -29,6 +29,8 @@ void log_timings(const Timings& timings) {
     line("prompt eval time", timings.prompt_seconds, timings.prompt_tokens,
          per_second(timings.prompt_tokens, timings.prompt_seconds));
     line("       eval time", timings.generation_seconds, timings.generated_tokens, generation_rate(timings));
+    if (timings.drafted_tokens > 0)
+        log::info("{} of {} drafts were accepted", timings.accepted_drafts, timings.drafted_tokens);
     if (const auto& miss = timings.cache_miss) {
         log::info("{} tokens were cached; miss: {} at token {}, message {}", timings.cached_tokens,
                   name_of(miss->reason), miss->position, miss->message);
@@ -93,6 +95,8 @@ Json timings_json(const Timings& timings) {
                 {"predicted_per_token_ms", per_second(1e3, generation_rate(timings))},
                 {"predicted_per_second", generation_rate(timings)},
                 {"queue_ms", timings.queue_seconds * 1e3}};
+    result["draft_n"] = timings.drafted_tokens;
+    result["draft_n_accepted"] = timings.accepted_drafts;
     if (const auto& miss = timings.cache_miss) {
         result["cache_miss"] = {{"reason", name_of(miss->reason)},
                                 {"position", miss->position},

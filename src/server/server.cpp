@@ -147,9 +147,9 @@ void serve(const Settings& settings, const ModelFile& file) {
     service.reset(new Service{settings, *model, file.path(),
                               settings.server.pooling.value_or(pools_mean ? Pooling::mean : Pooling::last)});
     const EngineInfo& info = model->engine().info();
-    log::info("loaded {} on {} ({}) in {:.1f} s: {} tokens of context, {} slots, {}", settings.model.alias,
-              info.device.name, info.device.description, info.load_seconds, info.context, info.slots,
-              format_bytes(info.device_bytes));
+    log::info("loaded {} on {} ({}) in {:.1f} s: {} tokens of context, {} slots, {}, speculation {}",
+              settings.model.alias, info.device.name, info.device.description, info.load_seconds, info.context,
+              info.slots, format_bytes(info.device_bytes), info.speculation);
     if (!http.is_loopback() && settings.server.api_keys.empty())
         log::warning("anyone who can reach this machine can use the server; set --api-key");
     await_stop_signal([&] {

@@ -118,6 +118,8 @@ void metrics(const Call& call) {
     add("llamacpp:requests_processing", "Requests that run.", stats.running);
     add("llamacpp:requests_deferred", "Requests that wait.", stats.waiting);
     add("quern:cached_tokens_total", "Prompt tokens taken from the cache.", stats.cached_tokens);
+    add("quern:drafted_tokens_total", "Drafts verified.", stats.drafted_tokens);
+    add("quern:accepted_drafts_total", "Drafts accepted.", stats.accepted_drafts);
     add("quern:preemptions_total", "Requests set aside for lack of pages.", stats.preemptions);
     add("quern:device_cache_tokens", "Tokens whose pages are on the device.", stats.used_tokens);
     add("quern:host_cache_bytes", "Size of the host tier.", stats.host_cache_bytes);

@@ -56,7 +56,9 @@ TEST(WholeModel, LargePromptsGiveTheSameBitsOnAnyNumberOfThreads) {
 }
 
 TEST(WholeModel, StepsUseTheirFastKernels) {
-    Runner runner(ModelFile::open(tiny_model), small_settings());
+    EngineSettings settings = small_settings();
+    settings.speculation = SpeculationSettings::none();
+    Runner runner(ModelFile::open(tiny_model), settings);
     const auto kernels_of = [&](RowKind kind, int32_t rows) {
         runner.map_pages(0, 0, std::vector{0, 1});
         Step step{.kind = kind};

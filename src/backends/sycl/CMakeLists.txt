@@ -10,7 +10,13 @@ foreach(target ${QUERN_SYCL_TARGETS})
     string(APPEND targets ,intel_gpu_${target})
 endforeach()
 
+if(QUERN_SYCL_ROLLED)
+    set(definitions -DQUERN_SYCL_ROLLED)
+endif()
+
+# The linker warns that the two DPAS functions are undefined. Intel's GPU driver defines them.
 quern_foreign_plugin(sycl
     COMPILER ${QUERN_SYCL_COMPILER}
     FLAGS -O2 -fsycl -fp-model=precise -fsycl-device-code-split=per_kernel -fsycl-targets=${targets}
-    LINK_FLAGS -Wl,-rpath,${prefix}/lib)
+    COMPILE_FLAGS ${definitions}
+LINK_FLAGS -Wl,-rpath,${prefix}/lib)

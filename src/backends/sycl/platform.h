@@ -9,13 +9,21 @@
 #include "backends/gpu/kernel_traits.h"
 #include "backends/gpu/launch.h"
 
-#define QUERN_DEVICE [[gnu::always_inline]] inline
-#define QUERN_OUTLINED QUERN_DEVICE
 #define QUERN_NEVER_INLINE [[gnu::noinline]]
 #define QUERN_PRAGMA(text) _Pragma(#text)
+#define QUERN_ROLLED QUERN_PRAGMA(unroll 1)
+#ifdef QUERN_SYCL_ROLLED
+// Intel's driver for CPUs takes minutes to compile an unrolled kernel, which then runs no faster.
+#define QUERN_DEVICE inline
+#define QUERN_OUTLINED QUERN_NEVER_INLINE
+#define QUERN_UNROLL QUERN_ROLLED
+#define QUERN_UNROLL_BY(count) QUERN_ROLLED
+#else
+#define QUERN_DEVICE [[gnu::always_inline]] inline
+#define QUERN_OUTLINED QUERN_DEVICE
 #define QUERN_UNROLL QUERN_PRAGMA(unroll)
 #define QUERN_UNROLL_BY(count) QUERN_PRAGMA(unroll count)
-#define QUERN_ROLLED QUERN_PRAGMA(unroll 1)
+#endif
 #define QUERN_UNITS Dpas<Xe2>, Software<16>, Software<32>
 
 #include "backends/gpu/plain_layer.h"

@@ -60,6 +60,11 @@ DeviceInfo describe(const sycl::device& device, int index) {
     std::snprintf(info.name, sizeof info.name, "SYCL%d", index);
     device.get_info<sycl::info::device::name>().copy(info.description, sizeof info.description - 1);
     device.get_info<sycl::info::device::driver_version>().copy(info.driver, sizeof info.driver - 1);
+#ifdef QUERN_SYCL_ROLLED
+    if (device.is_gpu())
+        std::snprintf(info.advice, sizeof info.advice,
+                      "its kernels were built for tests on a CPU, and are slow here; build again with scripts/run");
+#endif
     if (device.has(sycl::aspect::ext_intel_pci_address)) {
         device.get_info<intel::pci_address>().copy(info.bus_address, sizeof info.bus_address - 1);
     }

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <set>
 
+#include "engine/runner.h"
 #include "formats/gguf_reader.h"
 #include "formats/model_file.h"
 
@@ -39,10 +40,10 @@ std::string Digest::hex() const {
     return fmt::format("{:016x}{:016x}", high, low);
 }
 
-Digest cache_identity(const ModelFile& file, const EngineSettings& settings) {
-    std::string description =
-        fmt::format("{} {} {}\n", type_info(settings.key_type).name, type_info(settings.value_type).name,
-                    settings.device_options.eight_bit_products);
+namespace {
+
+std::string description_of(const ModelFile& file) {
+    std::string description;
     // Hashing the weights themselves would add seconds to every start.
     for (const auto& path : files_of(file.path())) {
         description +=
@@ -51,6 +52,19 @@ Digest cache_identity(const ModelFile& file, const EngineSettings& settings) {
     }
     for (const TensorInfo& tensor : file.tensors()) {
         description += fmt::format("{} {} {}\n", tensor.name, type_info(tensor.type).name, tensor.values());
+    }
+    return description;
+}
+
+}  // namespace
+
+Digest cache_identity(const ModelFile& file, const EngineSettings& settings, const Runner& runner) {
+    std::string description =
+        fmt::format("{} {} {}\n{}", type_info(settings.key_type).name, type_info(settings.value_type).name,
+                    settings.device_options.eight_bit_products, description_of(file));
+    if (const DraftingChoice& drafting = runner.drafting(); drafting.kind != DrafterKind::none) {
+        description += fmt::format("{} {}\n{}", name_of(drafting.kind), runner.networks().sparse_history,
+                                   drafting.file ? description_of(*drafting.file) : "");
     }
     return Digest{}.extended(std::as_bytes(std::span(description)));
 }

@@ -11,6 +11,7 @@
 namespace quern {
 
 class ModelFile;
+class Runner;
 
 struct Digest {
     uint64_t high = 0;
@@ -23,7 +24,8 @@ struct Digest {
     std::string hex() const;
 };
 
-/// Covers all that cached pages and states depend on: the model's files as they are now, and the KV types.
-Digest cache_identity(const ModelFile& file, const EngineSettings& settings);
+/// Covers all that cached pages and states depend on: the files of the model and its drafter as they are now, and the
+/// KV types.
+Digest cache_identity(const ModelFile& file, const EngineSettings& settings, const Runner& runner);
 
 }  // namespace quern

@@ -1,0 +1,97 @@
+#include "engine/networks.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "base/fail.h"
+
+namespace quern {
+namespace {
+
+constexpr double most_full_history_cost = 0.03;
+
+const TensorInfo* head_of(const ModelFile& file) {
+    const TensorInfo* own = file.find("output.weight");
+    return own != nullptr ? own : file.find("token_embd.weight");
+}
+
+std::string side_file_beside(const ModelFile& file) {
+    std::vector<std::string> found;
+    for (const auto& entry :
+         std::filesystem::directory_iterator(std::filesystem::absolute(file.path()).parent_path())) {
+        const std::string name = entry.path().filename().string();
+        if (name.starts_with("mtp-") && name.ends_with(".gguf")) found.push_back(entry.path().string());
+    }
+    if (found.size() != 1)
+        fail("{} has no MTP layer, and {} mtp-*.gguf files lie beside it; name one with -md", file.path(),
+             found.size());
+    return found[0];
+}
+
+void check_vocabularies(const ModelFile& file, const ModelFile& small) {
+    const auto own = file.metadata().texts("tokenizer.ggml.tokens");
+    const auto other = small.metadata().texts("tokenizer.ggml.tokens");
+    // Models of one family differ in a few special tokens, which only costs those drafts.
+    size_t differences = 0;
+    for (size_t i = 0; i < std::min(own.size(), other.size()); ++i) differences += own[i] != other[i] ? 1 : 0;
+    if (differences > own.size() / 100) fail("the draft model {} has another vocabulary than the model", small.path());
+}
+
+}  // namespace
+
+std::vector<DraftingChoice> drafting_choices(const ModelFile& file, const SpeculationSettings& settings) {
+    const bool has_own = drafter_kind_of(file) == DrafterKind::mtp;
+    std::string path = settings.draft_path;
+    if (settings.drafter == DrafterKind::none || settings.most_drafts == 0 ||
+        (!settings.drafter && path.empty() && !has_own))
+        return {{}};
+    if (path.empty() && settings.drafter == DrafterKind::mtp && !has_own) path = side_file_beside(file);
+    if (path.empty() && settings.drafter && settings.drafter != DrafterKind::mtp)
+        fail("--spec-type {} needs a file: give -md", name_of(*settings.drafter));
+
+    DraftingChoice choice{DrafterKind::mtp};
+    if (!path.empty()) {
+        const ModelFile& own = choice.file.emplace(ModelFile::open(path));
+        choice.kind = drafter_kind_of(own);
+        // A whole model drafts as itself, whatever else it has.
+        if (choice.kind == DrafterKind::mtp && own.find("blk.0.attn_norm.weight") != nullptr &&
+            settings.drafter != DrafterKind::mtp) {
+            choice.kind = DrafterKind::small_model;
+        }
+        if (settings.drafter && settings.drafter != choice.kind)
+            fail("{} is a drafter for --spec-type {}, not {}", path, name_of(choice.kind), name_of(*settings.drafter));
+        if (choice.kind == DrafterKind::small_model) check_vocabularies(file, own);
+    }
+    std::vector choices{choice};
+    const TensorInfo* head = head_of(file);
+    if (choice.kind != DrafterKind::small_model && head != nullptr && head->columns() % 256 == 0 &&
+        8 * head->bytes() > 5 * static_cast<uint64_t>(head->values())) {
+        choices.insert(choices.begin(), choice)->coarse_head = true;
+    }
+    if (!settings.drafter && path.empty()) choices.emplace_back();
+    return choices;
+}
+
+Networks::Networks(const ModelFile& file, const DraftingChoice& choice, const SpeculationSettings& settings,
+                   Device& device, Arena& arena) {
+    Weights& own = *weights_.emplace_back(std::make_unique<Weights>(file, device, arena));
+    model = bind_model(own);
+    speculates = settings.most_drafts > 0 && (settings.from_context || choice.kind != DrafterKind::none);
+    if (choice.kind == DrafterKind::none) return;
+    Weights& other = choice.file ? *weights_.emplace_back(std::make_unique<Weights>(*choice.file, device, arena)) : own;
+    const Matrix head =
+        choice.coarse_head ? own.coarse_copy(head_of(file)->name, model.width(), model.vocabulary()) : model.head;
+    drafter = choice.kind == DrafterKind::small_model
+                  ? bind_small_model(other, model)
+                  : (choice.kind == DrafterKind::mtp ? bind_mtp : bind_dflash)(other, model, head);
+    using enum SpeculationSettings::History;
+    sparse_history = choice.kind == DrafterKind::mtp &&
+                     (settings.history == sparse ||
+                      (settings.history == automatic && drafter->history_cost > most_full_history_cost));
+}
+
+void Networks::load() {
+    for (const auto& own : std::exchange(weights_, {})) own->load();
+}
+
+}  // namespace quern

@@ -1,0 +1,103 @@
+#include "engine/speculation/controller.h"
+
+#include <algorithm>
+
+namespace quern {
+namespace {
+
+/// Steps slow down as contexts grow, so older times are dropped.
+constexpr int64_t rounds_remembered = 400;
+
+}  // namespace
+
+bool DraftController::is_fresh(const Timing& timing) const {
+    return timing.seconds > 0 && round_ - timing.round <= rounds_remembered;
+}
+
+void DraftController::record(Timing& timing, double seconds) const {
+    // A stall says little about the next step, but a quick one shows what is possible.
+    if (is_fresh(timing) && seconds > 0.8 * timing.seconds)
+        seconds = 0.8 * timing.seconds + 0.2 * std::min(seconds, 1.5 * timing.seconds);
+    timing = {seconds, round_};
+}
+
+void DraftController::record_round(int32_t rows, int32_t passes, double seconds) {
+    ++round_;
+    record(steps_[rows], std::max(seconds - passes * draft_.seconds, 0.1 * seconds));
+}
+
+void DraftController::record_draft_pass(double seconds) {
+    record(draft_, seconds);
+}
+
+double DraftController::step_seconds(int32_t rows) const {
+    const auto guess = [&](int32_t count) { return 1 + settings_.row_cost * (count - 1); };
+    int32_t below = rows;
+    int32_t above = rows;
+    while (below > 0 && !is_fresh(steps_[below])) --below;
+    while (above <= max_generated_rows && !is_fresh(steps_[above])) ++above;
+    if (below == above) return steps_[rows].seconds;
+    if (above > max_generated_rows) return below > 0 ? steps_[below].seconds * guess(rows) / guess(below) : guess(rows);
+    if (below == 0) return steps_[above].seconds * guess(rows) / guess(above);
+    return steps_[below].seconds + (steps_[above].seconds - steps_[below].seconds) * (rows - below) / (above - below);
+}
+
+double DraftController::draft_seconds(int32_t depth) const {
+    // Before any step is timed, times are in units of one.
+    const double pass = round_ > 0 && draft_.seconds > 0 ? draft_.seconds : 0.05 * step_seconds(1);
+    return pass * (settings_.in_one_pass ? std::min(depth, 1) : depth);
+}
+
+std::vector<DraftOrder> DraftController::choose(std::span<const DraftOffer> offers) const {
+    struct Draft {
+        double worth;
+        double chance;
+        size_t sequence;
+    };
+    const auto sequences = static_cast<int32_t>(offers.size());
+    std::vector<DraftOrder> orders(offers.size());
+    // Drafts are judged against a plain step, so that is timed first.
+    if (settings_.least_drafts == 0 && !is_fresh(steps_[sequences])) return orders;
+    std::vector<Draft> drafts;
+    for (size_t i = 0; i < offers.size(); ++i) {
+        // Each source is judged as if every sequence were like this one.
+        const auto best_rate = [&](const std::vector<double>& chances, bool network) {
+            double best = 0;
+            double tokens = 1;
+            for (int32_t count = 1; count <= std::ssize(chances); ++count) {
+                tokens += chances[count - 1];
+                const int32_t rows = std::min(sequences * (1 + count), max_generated_rows);
+                best = std::max(best, tokens / (step_seconds(rows) + (network ? draft_seconds(count) : 0)));
+            }
+            return best;
+        };
+        const bool network = best_rate(offers[i].from_network, true) > best_rate(offers[i].from_context, false);
+        orders[i].source = network ? DraftSource::network : DraftSource::context;
+        int32_t depth = 0;
+        for (const double chance : network ? offers[i].from_network : offers[i].from_context) {
+            drafts.push_back({chance + (depth++ < settings_.least_drafts ? 1 : 0), chance, i});
+        }
+    }
+    std::stable_sort(drafts.begin(), drafts.end(), [](const Draft& a, const Draft& b) { return a.worth > b.worth; });
+    drafts.resize(std::min<size_t>(drafts.size(), std::max(0, settings_.most_rows - sequences)));
+
+    // A draft must pay by a margin, since the chances are only estimates.
+    double best_rate = 1.03 * sequences / step_seconds(sequences);
+    std::vector<DraftOrder> best = orders;
+    double tokens = sequences;
+    int32_t rows = sequences;
+    int32_t depth = 0;
+    for (const Draft& draft : drafts) {
+        DraftOrder& order = orders[draft.sequence];
+        ++order.count;
+        if (order.source == DraftSource::network) depth = std::max(depth, order.count);
+        tokens += draft.chance;
+        const double rate = tokens / (step_seconds(++rows) + draft_seconds(depth));
+        if (rate <= best_rate && order.count > settings_.least_drafts) continue;
+        best_rate = rate;
+        best = orders;
+    }
+    return best;
+}
+
+}  // namespace quern

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/plan.h"
+
+namespace quern {
+
+/// Which pages of one sequence a sparse history has. It takes the prompt steps that touch an anchor or the prompt's
+/// tail, and all generated tokens.
+class DraftHistory {
+public:
+    static constexpr int32_t anchor_interval = 32768;
+    static constexpr int32_t anchor_tokens = 4096;
+    static constexpr int32_t tail_tokens = 256;
+
+    static bool wants(int32_t first, int32_t end, int32_t prompt_size) {
+        return first % anchor_interval < anchor_tokens || first / anchor_interval != (end - 1) / anchor_interval ||
+               end > prompt_size - tail_tokens;
+    }
+
+    void skip(int32_t first, int32_t end) {
+        for (int32_t page = first / page_tokens; page < ceil_div(end, page_tokens); ++page)
+            marks.at(page / 8) |= 1U << page % 8;
+    }
+
+    /// Of the sequence's pages, those that the drafter attends to. That of token `held` is always among them.
+    std::vector<int32_t> visible(std::span<const int32_t> pages, int32_t held) const {
+        std::vector<int32_t> own;
+        for (int32_t page = 0; page < std::ssize(pages); ++page) {
+            if (page >= held / page_tokens || (marks.at(page / 8) >> page % 8 & 1U) == 0) own.push_back(pages[page]);
+        }
+        return own;
+    }
+
+    /// A bit for each page with a gap. Snapshots hold them.
+    std::vector<uint8_t> marks;
+    /// What the device's table holds.
+    std::vector<int32_t> mapped;
+};
+
+}  // namespace quern

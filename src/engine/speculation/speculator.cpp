@@ -1,0 +1,177 @@
+#include "engine/speculation/speculator.h"
+
+#include <algorithm>
+
+namespace quern {
+namespace {
+
+constexpr double network_prior = 0.7;
+
+int32_t reference_to(int32_t pass, size_t output) {
+    return -1 - (pass * max_generated_rows + static_cast<int32_t>(output));
+}
+
+}  // namespace
+
+Speculator::Speculator(Runner& runner, const SpeculationSettings& settings)
+    : runner_(runner),
+      settings_(settings),
+      drafter_(runner.networks().drafter.get()),
+      sparse_(runner.networks().sparse_history),
+      controller_({runner.capacity().verified_rows, settings.least_drafts,
+                   drafter_ != nullptr && drafter_->block_rows > 0,
+                   runner.device().info().kind == DeviceKind::gpu ? 0.01 : 0.1}),
+      fetched_(size_t{most_draft_tokens} * max_generated_rows) {}
+
+int32_t Speculator::reach() const {
+    if (!runner_.networks().speculates) return 0;
+    return std::clamp(drafter_ != nullptr ? drafter_->block_rows - 1 : 0, settings_.most_drafts, most_draft_tokens);
+}
+
+DraftOffer Speculator::offer_of(Round::Member& member) const {
+    Sequence& sequence = *member.sequence;
+    int32_t count = std::min(member.room, settings_.most_drafts);
+    if (sequence.request.max_tokens > 0)
+        count = std::min(count, sequence.request.max_tokens - sequence.timings.generated_tokens - 1);
+    DraftOffer offer;
+    if (settings_.from_context) {
+        sequence.match.update(sequence.tokens);
+        offer.from_context = sequence.match.chances(count);
+    }
+    if (drafter_ == nullptr) return offer;
+    if (drafter_->block_rows > 0) count = std::min(count, drafter_->block_rows - 1);
+    // A network's first guess is its best, so it has a rate of its own.
+    const double first = sequence.acceptance[0].rate(network_prior);
+    const double later = sequence.acceptance[1].rate(first);
+    for (int32_t i = 0; i < count; ++i)
+        offer.from_network.push_back(i == 0 ? first : offer.from_network.back() * later);
+    return offer;
+}
+
+void Speculator::draft(Round& round) {
+    if (!runner_.networks().speculates) return;
+    std::vector<DraftOffer> offers;
+    for (Round::Member& member : round.members) offers.push_back(offer_of(member));
+    const std::vector<DraftOrder> orders = controller_.choose(offers);
+    std::vector<Round::Member*> by_network;
+    for (size_t i = 0; i < orders.size(); ++i) {
+        Round::Member& member = round.members[i];
+        member.source = orders[i].source;
+        member.drafts.resize(orders[i].count);
+        if (member.source == DraftSource::context) {
+            member.drafts = member.sequence->match.drafts(member.sequence->tokens, orders[i].count);
+        } else if (orders[i].count > 0) {
+            by_network.push_back(&member);
+        }
+    }
+    round.recordings = runner_.recordings();
+    if (by_network.empty()) return;
+
+    const bool timed = controller_.wants_draft_time();
+    if (timed) runner_.finish();
+    const auto start = Clock::now();
+    round.passes = drafter_->block_rows > 0 ? draft_in_blocks(by_network) : draft_in_turn(by_network);
+    round.drafts_fetched = runner_.fetch_drafts(std::span(fetched_).first(size_t{max_generated_rows} * round.passes));
+    if (!timed) return;
+    runner_.finish();
+    if (runner_.recordings() == round.recordings) controller_.record_draft_pass(seconds_since(start) / round.passes);
+}
+
+int32_t Speculator::draft_past(Sequence& sequence) {
+    if (!sparse_) return sequence.held;
+    std::vector<int32_t> visible = sequence.history.visible(sequence.pages, sequence.held);
+    if (visible != sequence.history.mapped) runner_.map_draft_pages(sequence.slot, visible);
+    sequence.history.mapped = std::move(visible);
+    return sequence.held - page_tokens * static_cast<int32_t>(sequence.pages.size() - sequence.history.mapped.size());
+}
+
+int32_t Speculator::draft_in_turn(std::span<Round::Member* const> members) {
+    std::vector<int32_t> pasts;
+    for (const Round::Member* member : members) {
+        runner_.prepare_drafts(member->sequence->slot);
+        pasts.push_back(draft_past(*member->sequence));
+    }
+    for (int32_t depth = 0;; ++depth) {
+        Step step;
+        std::vector<SampleRequest> requests;
+        for (size_t i = 0; i < members.size(); ++i) {
+            std::vector<int32_t>& drafts = members[i]->drafts;
+            const Sequence& sequence = *members[i]->sequence;
+            if (depth >= std::ssize(drafts)) continue;
+            step.add_span(sequence.slot, sequence.held + depth,
+                          {depth == 0 ? &sequence.tokens.back() : &drafts[depth - 1], 1}, 1);
+            step.spans.back().past = pasts[i] + depth;
+            drafts[depth] = reference_to(depth, requests.size());
+            requests.push_back(sequence.drawing.request_at(sequence.size() + depth));
+        }
+        if (requests.empty()) return depth;
+        runner_.draft(step, depth, requests);
+    }
+}
+
+int32_t Speculator::draft_in_blocks(std::span<Round::Member* const> members) {
+    // It was trained on whole blocks, so rows that are not needed as drafts still run while there is room.
+    int32_t spare = max_generated_rows;
+    for (const Round::Member* member : members) spare -= 1 + static_cast<int32_t>(member->drafts.size());
+    const int32_t share = spare / static_cast<int32_t>(members.size());
+    Step step;
+    std::vector<SampleRequest> requests;
+    for (Round::Member* member : members) {
+        const Sequence& sequence = *member->sequence;
+        const auto count = static_cast<int32_t>(member->drafts.size());
+        std::vector<int32_t> block(std::min({drafter_->block_rows, 1 + member->room, 1 + count + share}),
+                                   drafter_->mask_token);
+        block[0] = sequence.tokens.back();
+        step.add_span(sequence.slot, sequence.held, block, 0);
+        for (int32_t i = 0; i < count; ++i) {
+            step.output_rows.push_back(step.spans.back().first_row + 1 + i);
+            member->drafts[i] = reference_to(0, requests.size());
+            requests.push_back(sequence.drawing.request_at(sequence.size() + i));
+        }
+    }
+    runner_.draft(step, 0, requests);
+    return 1;
+}
+
+void Speculator::resolve(Round& round) {
+    if (!round.drafts_fetched) return;
+    runner_.device().wait(*std::exchange(round.drafts_fetched, {}));
+    for (Round::Member& member : round.members) {
+        for (int32_t& draft : member.drafts) draft = BatchRow{draft}.token_among(fetched_.data());
+    }
+}
+
+void Speculator::learn(const Round& round) {
+    if (!runner_.networks().speculates) return;
+    int32_t rows = 0;
+    for (const Round::Member& member : round.members) {
+        const auto count = static_cast<int32_t>(member.drafts.size());
+        rows += 1 + count;
+        auto& acceptance = member.sequence->acceptance;
+        const int32_t tried = member.source == DraftSource::network ? std::min(count, member.accepted + 1) : 0;
+        for (int32_t i = 0; i < tried; ++i) acceptance[std::min(i, 1)].observe(i < member.accepted);
+        for (int32_t kind = tried; kind < 2; ++kind) acceptance[kind].fade(0.98);
+    }
+    if (runner_.recordings() == round.recordings)
+        controller_.record_round(rows, round.passes, seconds_since(round.start));
+}
+
+void Speculator::resume(Sequence& sequence) {
+    if (!sparse_) return;
+    sequence.history = {sequence.held > 0 ? runner_.read_history_marks(sequence.slot)
+                                          : std::vector<uint8_t>(history_mark_bytes)};
+}
+
+void Speculator::before_snapshot(const Sequence& sequence) {
+    if (sparse_) runner_.write_history_marks(sequence.slot, sequence.history.marks);
+}
+
+bool Speculator::takes(const Step& step, std::span<Sequence* const> sequences) const {
+    for (size_t i = 0; i < sequences.size(); ++i) {
+        if (!sparse_ || DraftHistory::wants(step.spans[i].past, sequences[i]->held, sequences[i]->size())) return true;
+    }
+    for (size_t i = 0; i < sequences.size(); ++i) sequences[i]->history.skip(step.spans[i].past, sequences[i]->held);
+    return false;
+}
+
+}  // namespace quern

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/runner.h"
+#include "engine/sequence.h"
+#include "engine/speculation/controller.h"
+
+namespace quern {
+
+/// One step of decoding, with the drafts that it verifies.
+struct Round {
+    struct Member {
+        Sequence* sequence = nullptr;
+        /// Rows after its newest token that its pages and its limits leave room for.
+        int32_t room = 0;
+        DraftSource source = DraftSource::context;
+        /// A network's are references (see BatchRow::token) until Speculator::resolve.
+        std::vector<int32_t> drafts;
+        int32_t accepted = 0;
+    };
+
+    std::vector<Member> members;
+    std::optional<Fence> drafts_fetched;
+    Clock::time_point start = Clock::now();
+    size_t recordings = 0;
+    int32_t passes = 0;
+};
+
+/// Makes the drafts of each round, from whichever source pays, and learns from their fate.
+class Speculator {
+public:
+    Speculator(Runner& runner, const SpeculationSettings& settings);
+
+    /// The most rows after a sequence's newest token that a round can use.
+    int32_t reach() const;
+    /// It does not wait for the device, except now and then to time the network.
+    void draft(Round& round);
+    /// Replaces references with tokens. It waits for the network's passes, but not for the verification behind them.
+    void resolve(Round& round);
+    void learn(const Round& round);
+
+    // For a sparse history; otherwise they do nothing.
+    void resume(Sequence& sequence);
+    void before_snapshot(const Sequence& sequence);
+    /// Whether the drafter should take a prompt step, whose rows these sequences already hold.
+    bool takes(const Step& step, std::span<Sequence* const> sequences) const;
+
+private:
+    DraftOffer offer_of(Round::Member& member) const;
+    int32_t draft_past(Sequence& sequence);
+    int32_t draft_in_turn(std::span<Round::Member* const> members);
+    int32_t draft_in_blocks(std::span<Round::Member* const> members);
+
+    Runner& runner_;
+    SpeculationSettings settings_;
+    const Drafter* drafter_;
+    bool sparse_;
+    DraftController controller_;
+    std::vector<int32_t> fetched_;
+};
+
+}  // namespace quern

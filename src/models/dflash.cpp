@@ -1,0 +1,99 @@
+// DFlash: a few dense layers that guess a whole block in one pass. Their keys and values for the context all come from
+// one mix of the model's residuals.
+
+#include <map>
+
+#include "base/fail.h"
+#include "models/binder.h"
+#include "models/drafter.h"
+
+namespace quern {
+namespace {
+
+class DFlash final : public Drafter {
+public:
+    DFlash(Binder& binder, const Model& model, const Matrix& head) {
+        Weights& weights = binder.weights();
+        const Metadata& metadata = binder.metadata();
+        const std::string& path = weights.file().path();
+        const int32_t width = model.width();
+        if (binder.width() != width)
+            fail("the drafter {} is {} wide, but the model is {}", path, binder.width(), width);
+        // The first files had their own names, and counted a tap by the layer that it follows.
+        const bool old = weights.file().architecture() == "dflash-draft";
+        const auto taps = metadata.integers(binder.key(old ? "dflash.target_layer_ids" : "target_layers"));
+        if (taps.empty()) fail("{} does not say which of the model's layers it reads", path);
+        for (size_t i = 0; i < taps.size(); ++i) {
+            const int64_t layer = taps[i] + (old && taps[i] < INT32_MAX ? 1 : 0);
+            if (layer < 0 || layer > std::ssize(model.layers))
+                fail("{} reads layer {} of a model with {}", path, layer, model.layers.size());
+            mixers_.emplace(layer, weights.columns_of(old ? "dflash_fc.weight" : "fc.weight", width * std::ssize(taps),
+                                                      width, width * static_cast<int64_t>(i), width));
+        }
+        needs_last_layer = mixers_.contains(model.layers.size());
+        block_rows = binder.size(old ? "dflash.block_size" : "block_size");
+        const int64_t mask = metadata.integer(metadata.contains("tokenizer.ggml.mask_token_id") || !old
+                                                  ? "tokenizer.ggml.mask_token_id"
+                                                  : binder.key("dflash.mask_token_id"));
+        if (mask < 0 || mask >= model.vocabulary())
+            fail("the mask token of {} is {}, outside the model's vocabulary", path, mask);
+        mask_token = static_cast<int32_t>(mask);
+
+        const auto table = [&](const char* name, const Matrix& shared) {
+            return weights.has(name) ? weights.matrix(name, width, model.vocabulary()) : shared;
+        };
+        stack.embedding = table("token_embd.weight", model.embedding);
+        stack.head = table("output.weight", head);
+        stack.final_norm = binder.norm("output_norm.weight");
+        context_norm_ = binder.norm(old ? "dflash_hidden_norm.weight" : "enc.output_norm.weight");
+        const op::Rope rope = binder.rope(false);
+        const int64_t window = metadata.find_integer(binder.key("attention.sliding_window")).value_or(0);
+        const auto windowed = metadata.integers(binder.key("attention.sliding_window_pattern"));
+        for (int32_t index = 0; index < binder.layers(); ++index) {
+            Layer& layer = stack.layers.emplace_back();
+            binder.bind_attention(layer, index, rope, false);
+            binder.bind_ffn(layer, index, old ? "post_attention_norm" : "ffn_norm");
+            auto& attention = std::get<op::Attention>(layer.mixer);
+            attention.sees_whole_span = true;
+            if (window > 0 && index < std::ssize(windowed) && windowed[index] != 0)
+                attention.window = binder.size("attention.sliding_window");
+        }
+    }
+
+    void add_tap(Pass& pass, const ForwardMemory& memory, size_t layer) const override {
+        if (layer == 0) pass.emplace_back(op::Clear{memory.drafter.residual, stack.width()});
+        const Activations tapped{memory.mixed, stack.width()};
+        for (auto [tap, end] = mixers_.equal_range(layer); tap != end; ++tap) {
+            pass.insert(pass.end(), {op::Pack{memory.own.residual, ActivationRole::input, tapped},
+                                     op::ProjectAdd{tapped, tap->second, memory.drafter.residual}});
+        }
+    }
+
+    void add_history(Pass& pass, const ForwardMemory& memory, bool /*verifies*/) const override {
+        StackWriter writer(pass, memory, memory.drafter);
+        pass.emplace_back(op::Norm{memory.drafter.residual, context_norm_, writer.normed(stack.width())});
+        for (const Layer& layer : stack.layers) writer.add_history(layer);
+    }
+
+    Pass draft_pass(const ForwardMemory& memory, bool /*first*/) const override {
+        Pass pass;
+        StackWriter writer(pass, memory, memory.drafter);
+        writer.add_all(stack, true);
+        writer.add_head(stack.final_norm, stack.head, Outputs::logits);
+        return pass;
+    }
+
+private:
+    /// By the layer whose input each takes: its columns of the matrix that mixes them.
+    std::multimap<size_t, Matrix> mixers_;
+    op::NormWeights context_norm_;
+};
+
+}  // namespace
+
+std::unique_ptr<Drafter> bind_dflash(Weights& weights, const Model& model, const Matrix& head) {
+    Binder binder(weights);
+    return std::make_unique<DFlash>(binder, model, head);
+}
+
+}  // namespace quern

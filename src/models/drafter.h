@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+
+#include "models/drafter_kind.h"
+#include "models/forward.h"
+
+namespace quern {
+
+class ModelFile;
+
+/// A network that guesses the model's next tokens. Its history follows the model's row by row, in the same passes and
+/// the same pages, so it is cached, restored and rolled back with the model's.
+class Drafter {
+public:
+    Drafter() = default;
+    Drafter(const Drafter&) = delete;
+    Drafter& operator=(const Drafter&) = delete;
+    virtual ~Drafter() = default;
+
+    /// Called with the model's residual at the input of each layer, and after the last.
+    virtual void add_tap(Pass& /*pass*/, const ForwardMemory& /*memory*/, size_t /*layer*/) const {}
+    /// Called after the model's whole pass.
+    virtual void add_history(Pass& pass, const ForwardMemory& memory, bool verifies) const = 0;
+    virtual void add_replay(Pass& /*pass*/, const ForwardMemory& /*memory*/) const {}
+    /// Ends in logits. A drafter without a block takes one token of each sequence: first its newest, and then each
+    /// draft.
+    virtual Pass draft_pass(const ForwardMemory& memory, bool first) const = 0;
+
+    /// Its layers, for the sizes of their activations and caches.
+    Model stack;
+    /// Of one sequence. Before drafting it is copied to ForwardMemory::draft_states, if `drafts_on_copy`.
+    uint64_t state_bytes = 0;
+    bool drafts_on_copy = false;
+    bool needs_last_layer = false;
+    /// If not 0, one pass over the newest token and up to `block_rows - 1` of `mask_token` guesses each masked one.
+    int32_t block_rows = 0;
+    int32_t mask_token = 0;
+    /// What its history adds to the cost of a prompt, as a share.
+    double history_cost = 0;
+};
+
+/// What the file can draft with. A model that is no other kind is a small model.
+DrafterKind drafter_kind_of(const ModelFile& file);
+
+/// `weights` are those of the drafter's file, which for MTP may be the model's own. `head` is the model's or a cheap
+/// copy of it.
+std::unique_ptr<Drafter> bind_mtp(Weights& weights, const Model& model, const Matrix& head);
+std::unique_ptr<Drafter> bind_dflash(Weights& weights, const Model& model, const Matrix& head);
+std::unique_ptr<Drafter> bind_small_model(Weights& weights, const Model& model);
+
+}  // namespace quern

@@ -14,6 +14,8 @@ struct TileMatvec {
     static constexpr bool starts_early = true;
     static constexpr bool needs_many_registers = true;
     static constexpr int most_threads = 512;
+    /// One row needs few registers, and many warps to keep its loads in flight.
+    static constexpr int least_blocks = rows_in_block == 1 ? 2 : 1;
 
     struct Shared {
         float factors[rows_in_block];
@@ -84,7 +86,7 @@ struct TileMatvec {
     template <TensorType type>
     QUERN_DEVICE void add_floats(const Share& share, const TileRun<type, 4>& weights, int run,
                                  float (&sums)[rows_in_block][4]) const {
-        QUERN_UNROLL_BY(rows_in_block == 1 ? 2 : 1)
+        QUERN_ROLLED
         for (int first = 0; first < 32; first += 8) {
             Floats<4> columns[8];
             QUERN_UNROLL

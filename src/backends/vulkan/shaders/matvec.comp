@@ -89,12 +89,12 @@ void multiply(Address matrix, int format, int first_channel, int quads, int whic
             }
         }
     } else {
-        ROLLED for (int first = thread() / quads * 16; first < COLUMNS; first += THREADS / quads * 16) {
-            vec4 columns[16];
-            UNROLL for (int i = 0; i < 16; ++i) columns[i] = load_column(matrix, format, COLUMNS, channel, first + i);
-            UNROLL for (int i = 0; i < 2 * ROWS; ++i) {
-                const Run values = widen_bf16(input_values.at[(input_row(i / 2) * COLUMNS + first >> 3) + i % 2]);
-                UNROLL for (int k = 0; k < 8; ++k) sums[i / 2] = fma(columns[i % 2 * 8 + k], vec4(values[k / 4][k % 4]), sums[i / 2]);
+        ROLLED for (int first = thread() / quads * 8; first < COLUMNS; first += THREADS / quads * 8) {
+            vec4 columns[8];
+            UNROLL for (int i = 0; i < 8; ++i) columns[i] = load_column(matrix, format, COLUMNS, channel, first + i);
+            UNROLL for (int row = 0; row < ROWS; ++row) {
+                const Run values = widen_bf16(input_values.at[(input_row(row) * COLUMNS + first) >> 3]);
+                UNROLL for (int k = 0; k < 8; ++k) sums[row] = fma(columns[k], vec4(values[k / 4][k % 4]), sums[row]);
             }
         }
     }

@@ -9,6 +9,7 @@ The folder gets the models that it lacks: 45 GB for the GPU's rows, 4 GB for the
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +58,10 @@ RUNS = {
         Run(Q4_0, "-p 8192 -n 0", "--products fp8"),
         Run(Q4_0, "-p 8192 -n 128", "--kernels portable"),
         Run(Q3_K_S, "-p 8192 -n 128", "--kernels portable"),
+        Run(Q4_0, "-p 8192 -n 128", "-dev Vulkan0"),
+        Run(Q3_K_S, "-p 8192 -n 128", "-dev Vulkan0"),
+        Run(Q4_0, "-p 32768 -n 0", "--spec-type none,draft-mtp"),
+        Run(Q4_0, "-p 0 -n 64 -d 0,32768", "--spec-type none,draft-mtp --drafts 3"),
     ],
     "cpu": [Run(model, "-p 512 -n 64", "--kernels best,portable") for model in CPU_MODELS],
 }
@@ -85,6 +90,8 @@ def test_name(result: dict[str, Any]) -> str:
     parts += [f"at depth {result['n_depth']}"] * (result["n_depth"] > 0)
     parts += [f"{result[key]} {key[2:]}" for key in ("n_rows", "n_streams") if result.get(key, 1) > 1]
     parts += [result[key] for key in ("kernels", "products") if result.get(key) in ("portable", "fp8")]
+    parts += ["Vulkan"] * result.get("devices", "").startswith("Vulkan")
+    parts += ["MTP"] * (result.get("spec_type") == "draft-mtp")
     return ", ".join(parts)
 
 
@@ -108,12 +115,12 @@ def main() -> None:
         peer = bench([arguments.llama_bench, *flags, *peer_flags]) if arguments.llama_bench else {}
         for name, result in bench([arguments.quern, "bench", *flags, *run.own_flags.split()]).items():
             speed, single = result["avg_ts"], result["n_rows"] == result["n_streams"] == 1
-            theirs = peer.get(name.removesuffix(", portable").removesuffix(", fp8"), {}).get("avg_ts")
+            theirs = peer.get(re.sub(r", (portable|fp8|Vulkan)$", "", name), {}).get("avg_ts")
             read, operations = run.model.cost(result)
             rate, cost = (
                 (arguments.tflops, operations / 1e12) if result["n_prompt"] else (arguments.bandwidth, read / 1e9)
             )
-            share = f"{speed * cost / rate:.0%}" if rate and single and result["products"] != "fp8" else ""
+            share = f"{speed * cost / rate:.0%}" if rate and single and not name.endswith(("fp8", "MTP")) else ""
             compared = f"{theirs:,.1f} | {speed / theirs:.2f}" if theirs else " | "
             print(f"| {run.model.label()} | {name} | {speed:,.1f} | {compared} | {share} |", flush=True)
 

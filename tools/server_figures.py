@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("program", type=Path)
     parser.add_argument("model")
     arguments = parser.parse_args()
-    flags = ["-m", arguments.model, *"-ctk q8_0 -ctv q8_0 -c 131072".split()]
+    flags = ["-m", arguments.model, *"-ctk q8_0 -ctv q8_0 -c 131072 --spec-type none".split()]
     messages = conversation(60000)
     with Server(arguments.program, [*flags, "--cache-ram", "0", "--ctx-checkpoints", "0"]) as server:
         print("no cache")

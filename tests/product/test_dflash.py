@@ -86,7 +86,10 @@ def block_logits(model, weights, tokens):
         mixed = torch.nn.functional.scaled_dot_product_attention(*operands, visible, enable_gqa=True)
         rows = rows + mixed[0].transpose(0, 1).flatten(1) @ own["attn_output"].T
         normed = norm(rows, own["ffn_norm"])
-        rows = rows + (torch.nn.functional.silu(normed @ own["ffn_gate"].T) * (normed @ own["ffn_up"].T)) @ own["ffn_down"].T
+        rows = (
+            rows
+            + (torch.nn.functional.silu(normed @ own["ffn_gate"].T) * (normed @ own["ffn_up"].T)) @ own["ffn_down"].T
+        )
     return norm(rows[1:], weights["output_norm"]) @ weights["output"].T
 
 

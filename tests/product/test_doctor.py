@@ -40,7 +40,9 @@ def test_right_kernels_are_kept(simulated):
 @pytest.mark.parametrize("unit, families", [("rdna3", FAMILIES), ("dpas", ["wide_products", "attention"])])
 def test_a_disturbed_layout_fails_every_kernel_that_uses_it(simulated, unit, families):
     for family, own in kernels_of(simulated, f"HIP-{unit}-disturbed").items():
-        assert (own["level"], "was wrong" in own["fault"]) == (("plain", True) if family in families else ("best", False))
+        assert (own["level"], "was wrong" in own["fault"]) == (
+            ("plain", True) if family in families else ("best", False)
+        )
 
 
 @pytest.mark.parametrize("device, cause", [("HIP-rdna4-disturbed", "was wrong"), ("HIP-crashing", "crashed")])

@@ -23,6 +23,7 @@ foreach(folder base formats text device backends/reference backends/cpu doctor m
 endforeach()
 
 add_subdirectory(src/backends/gpu)
+add_subdirectory(src/backends/planning)
 if(QUERN_CUDA)
     enable_language(CUDA)
     add_subdirectory(src/backends/cuda)

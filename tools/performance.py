@@ -4,7 +4,7 @@
     performance.py gpu build/quern /dev/shm --llama-bench PATH --bandwidth 3000 --tflops 798
     performance.py cpu build/quern /tmp --llama-bench PATH
 
-The folder gets the models that it lacks: 45 GB for the GPU's rows, 4 GB for the CPU's. Needs numpy.
+The folder gets the models that it lacks: 45 GB for gpu, 90 GB for gpu-types, 4 GB for the CPU's. Needs numpy.
 """
 
 import argparse
@@ -33,12 +33,9 @@ class Model(NamedTuple):
     def cost(self, result: dict[str, Any]) -> tuple[float, float]:
         """The bytes that a generated token reads, and the operations that a prompt token takes."""
         shape = self.geometry()
-        tensors = synth.model_tensors(shape, self.mix, self.vocab)
-        trunk = [tensor for tensor in tensors if not tensor.name.startswith(f"blk.{shape.layers}.")]
-        weights = sum(t.size for t in trunk if t.name != "token_embd.weight" or shape.tied_output)
-        products = sum(t.dims[0] * t.dims[1] for t in trunk if t.name.startswith("blk.") and len(t.dims) == 2)
+        weights, products = synth.token_costs(shape, self.mix, self.vocab)
         attended = shape.layers // 4 * synth.HEAD * (result["n_depth"] + result["n_prompt"] / 2)
-        return weights + 2 * attended * shape.kv_heads * 34 / 32, 2 * products + 4 * attended * shape.heads
+        return weights + 2 * attended * shape.kv_heads * 34 / 32, products + 4 * attended * shape.heads
 
 
 class Run(NamedTuple):
@@ -49,6 +46,8 @@ class Run(NamedTuple):
 
 Q4_0, Q4_K_M, Q3_K_S = (Model("27b", mix) for mix in ("q4_0", "q4_k_m", "q3_k_s"))
 CPU_MODELS = [Model("0.8b", "q4_0"), *(Model("27b", mix, 4, 32768) for mix in ("q4_0", "q4_k_m", "q3_k_s"))]
+# llama.cpp has no PQ2_0.
+TABLE_MIXES = {mix for mix, form in synth.FORMATS.items() if 16 <= form.id <= 42}
 RUNS = {
     "gpu": [
         Run(Q4_0, "-p 512,8192 -n 128", "--rows 4,8,16 --streams 1,8"),
@@ -63,6 +62,11 @@ RUNS = {
         Run(Q4_0, "-p 32768 -n 0", "--spec-type none,draft-mtp"),
         Run(Q4_0, "-p 0 -n 64 -d 0,32768", "--spec-type none,draft-mtp --drafts 3"),
     ],
+    "gpu-types": [
+        *(Run(Model("27b", mix), "-p 8192 -n 128") for mix in ("q4_0", "iq4_xs", "mxfp4", "nvfp4", "pq2_0")),
+        Run(Model("35b-a3b", "q4_k_m"), "-p 8192 -n 128 -ncmoe 0,40"),
+    ],
+    "cpu-types": [Run(Model("0.8b", mix, 8, 4096), "-p 256 -n 64") for mix in synth.FORMATS if mix in TABLE_MIXES],
     "cpu": [Run(model, "-p 512 -n 64", "--kernels best,portable") for model in CPU_MODELS],
 }
 
@@ -90,6 +94,7 @@ def test_name(result: dict[str, Any]) -> str:
     parts += [f"at depth {result['n_depth']}"] * (result["n_depth"] > 0)
     parts += [f"{result[key]} {key[2:]}" for key in ("n_rows", "n_streams") if result.get(key, 1) > 1]
     parts += [result[key] for key in ("kernels", "products") if result.get(key) in ("portable", "fp8")]
+    parts += ["experts on the CPU"] * (result.get("n_cpu_moe", 0) > 0)
     parts += ["Vulkan"] * result.get("devices", "").startswith("Vulkan")
     parts += ["MTP"] * (result.get("spec_type") == "draft-mtp")
     return ", ".join(parts)
@@ -105,14 +110,18 @@ def main() -> None:
     parser.add_argument("--tflops", type=float, help="the same for products in bf16")
     parser.add_argument("--repetitions", default="3")
     arguments = parser.parse_args()
-    runs, gpu = RUNS[arguments.device], arguments.device == "gpu"
+    runs, gpu = RUNS[arguments.device], arguments.device.startswith("gpu")
     paths = write_models({run.model for run in runs}, arguments.folder)
     print("| model | test | tokens/s | llama.cpp | ratio | share of the ceiling |\n|---|---|--:|--:|--:|--:|")
     for run in runs:
         flags = ["-m", str(paths[run.model]), "-r", arguments.repetitions, *run.shared_flags.split()]
         flags += "-ctk q8_0 -ctv q8_0".split() if gpu else ["-ngl", "0"]
         peer_flags = "-fa 1 -b 8192 -ub".split() + ["4096" if gpu else "512"]
-        peer = bench([arguments.llama_bench, *flags, *peer_flags]) if arguments.llama_bench else {}
+        peer = (
+            bench([arguments.llama_bench, *flags, *peer_flags])
+            if arguments.llama_bench and run.model.mix != "pq2_0"
+            else {}
+        )
         for name, result in bench([arguments.quern, "bench", *flags, *run.own_flags.split()]).items():
             speed, single = result["avg_ts"], result["n_rows"] == result["n_streams"] == 1
             theirs = peer.get(re.sub(r", (portable|fp8|Vulkan)$", "", name), {}).get("avg_ts")
@@ -120,7 +129,7 @@ def main() -> None:
             rate, cost = (
                 (arguments.tflops, operations / 1e12) if result["n_prompt"] else (arguments.bandwidth, read / 1e9)
             )
-            share = f"{speed * cost / rate:.0%}" if rate and single and not name.endswith(("fp8", "MTP")) else ""
+            share = f"{speed * cost / rate:.0%}" if rate and single and not name.endswith(("fp8", "MTP", "CPU")) else ""
             compared = f"{theirs:,.1f} | {speed / theirs:.2f}" if theirs else " | "
             print(f"| {run.model.label()} | {name} | {speed:,.1f} | {compared} | {share} |", flush=True)
 

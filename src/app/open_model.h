@@ -12,4 +12,7 @@ ModelFile open_model(const Settings& settings);
 /// for.
 EngineSettings engine_settings(const Settings& settings, const ModelFile& file);
 
+/// The same without looking at any device, for planning.
+EngineSettings unchecked_engine_settings(const Settings& settings);
+
 }  // namespace quern

@@ -19,7 +19,7 @@ struct ModelSettings {
     HubOptions hub;
     std::string quantisation;  ///< to apply on load
     std::string alias;         ///< the name in API replies; empty means the file's
-    std::optional<int32_t> gpu_layers;
+    bool maps = true;
     /// How long a step of a GPU's first check may take; 0 skips the check.
     int32_t device_check_seconds = 120;
 };

@@ -33,7 +33,19 @@ void set_device(Settings& s, Text v) {
 
 void set_gpu_layers(Settings& s, Text v) {
     const int32_t layers = v == "auto" || v == "all" ? -1 : parse_int(v, -2);
-    s.model.gpu_layers = layers < 0 ? std::nullopt : std::optional(layers);
+    s.engine.fit.gpu_layers = v == "all" || layers == -2 ? INT32_MAX
+                              : layers < 0               ? std::nullopt
+                                                         : std::optional(layers);
+}
+
+void set_load_mode(Settings& s, Text v) {
+    const Text mode = parse_choice(v, "auto|none|mmap|mlock|mmap+mlock|dio");
+    s.model.maps = mode == "auto" || mode.starts_with("mmap");
+    s.engine.device_options.locks_memory = mode.ends_with("mlock");
+}
+
+uint64_t parse_mebibytes(Text v, int64_t least = 0) {
+    return static_cast<uint64_t>(parse_long(v, least, most_mebibytes)) * mebibyte;
 }
 
 void set_seed(Settings& s, Text v) {
@@ -56,6 +68,7 @@ void set_template(Settings& s, Text v) {
 void set_host_cache(Settings& s, Text v) {
     const int64_t size = parse_long(v, -1, most_mebibytes);
     s.engine.cache.host_bytes = static_cast<uint64_t>(size < 0 ? most_mebibytes : size) * mebibyte;
+    s.engine.cache.insists_on_host_bytes = true;
 }
 
 void add_keys(Settings& s, Text v) {
@@ -101,13 +114,28 @@ const auto model_settings = std::to_array<Setting>({
     {"--quantize, --quantise", "TYPE", "", "as stored",
      "Quantise while loading, to a type of 'quern quantize' such as Q8_0 or Q4_K_M. Meant for safetensors folders.",
      [](Settings& s, Text v) { s.model.quantisation = v; }},
+    {"--mmap", "", "LLAMA_ARG_MMAP", "on", "Map the file while loading it. Plain reads are faster on some network drives.",
+     [](Settings& s, Text v) { s.model.maps = parse_switch(v); }, "--no-mmap"},
+    {"--mlock", "", "LLAMA_ARG_MLOCK", "off", "Keep a model on the CPU from being swapped out. What a GPU leaves on the host never is.",
+     [](Settings& s, Text v) { s.engine.device_options.locks_memory = parse_switch(v); }},
+    {"-lm, --load-mode", "MODE", "LLAMA_ARG_LOAD_MODE", "auto", "The last two in one: auto, none, mmap, mlock or mmap+mlock. dio means none.", set_load_mode},
 });
 
 const auto compute_settings = std::to_array<Setting>({
     {"-dev, --device", "NAME", "LLAMA_ARG_DEVICE", "the best", "CPU, CUDA0 or another name from --list-devices.",
      set_device},
-    {"-ngl, --gpu-layers, --n-gpu-layers", "N", "LLAMA_ARG_N_GPU_LAYERS", "all",
-     "0 runs on the CPU. Any other number puts every layer on the GPU.", set_gpu_layers},
+    {"-ngl, --gpu-layers, --n-gpu-layers", "N", "LLAMA_ARG_N_GPU_LAYERS", "auto",
+     "Layers whose weights are on the GPU: a number, all or auto. KV and states are there for every layer. 0 runs on the CPU.", set_gpu_layers},
+    {"-cmoe, --cpu-moe", "", "LLAMA_ARG_CPU_MOE", "off", "Keep all routed experts on the host.",
+     [](Settings& s, Text v) { s.engine.fit.host_expert_layers = parse_switch(v) ? std::optional(INT32_MAX) : std::nullopt; }},
+    {"-ncmoe, --n-cpu-moe", "N", "LLAMA_ARG_N_CPU_MOE", "as few as must", "The same for the first N layers.",
+     [](Settings& s, Text v) { s.engine.fit.host_expert_layers = parse_int(v); }},
+    {"-fit, --fit", "[on|off]", "LLAMA_ARG_FIT", "on", "Whether weights may stay on the host unasked, to make a model fit.",
+     [](Settings& s, Text v) { s.engine.fit.may_offload = parse_switch(v); }},
+    {"-fitt, --fit-target", "MIB", "LLAMA_ARG_FIT_TARGET", "256, or 1024 with a display", "Memory to leave free on the device.",
+     [](Settings& s, Text v) { s.engine.fit.margin_bytes = parse_mebibytes(v.substr(0, v.find(','))); }},
+    {"--memory-limit", "MIB", "", "", "The most memory to take on the device.",
+     [](Settings& s, Text v) { s.engine.fit.limit_bytes = parse_mebibytes(v, 1); }},
     {"-t, --threads", "N", "LLAMA_ARG_THREADS", "one for each core", "CPU threads.",
      [](Settings& s, Text v) { s.engine.device_options.threads = std::max(0, parse_int(v, -1, 1024)); }},
     {"-c, --ctx-size", "N", "LLAMA_ARG_CTX_SIZE", "the model's, or what fits",
@@ -115,10 +143,10 @@ const auto compute_settings = std::to_array<Setting>({
      [](Settings& s, Text v) { s.engine.context = parse_int(v); }},
     {"-ub, --ubatch-size", "N", "LLAMA_ARG_UBATCH", "the device's choice", "Prompt tokens read in one step.",
      [](Settings& s, Text v) { s.engine.prompt_rows = parse_int(v, 0, 1 << 16); }},
-    {"-ctk, --cache-type-k", "TYPE", "LLAMA_ARG_CACHE_TYPE_K", "f16",
+    {"-ctk, --cache-type-k", "TYPE", "LLAMA_ARG_CACHE_TYPE_K", "f16, or q8_0 for room",
      "How attention's keys are stored: f32, f16, bf16, q8_0, q5_1, q5_0, q4_1 or q4_0.",
      [](Settings& s, Text v) { s.engine.key_type = parse_kv_type(v); }},
-    {"-ctv, --cache-type-v", "TYPE", "LLAMA_ARG_CACHE_TYPE_V", "f16", "The same for its values.",
+    {"-ctv, --cache-type-v", "TYPE", "LLAMA_ARG_CACHE_TYPE_V", "f16, or q8_0 for room", "The same for its values.",
      [](Settings& s, Text v) { s.engine.value_type = parse_kv_type(v); }},
     {"--kernels", "best|portable|plain", "", "best",
      "portable uses only the kernels that all GPUs share, or only AVX2 on a CPU; plain also uses no matrix instructions.",
@@ -233,12 +261,12 @@ const auto cache_settings = std::to_array<Setting>({
     {"-ctxcp, --ctx-checkpoints, --swa-checkpoints", "N", "LLAMA_ARG_CTX_CHECKPOINTS", "32",
      "The most snapshots kept along one conversation. 0 turns off all reuse.",
      [](Settings& s, Text v) { s.engine.cache.checkpoints = parse_int(v); }},
-    {"-cram, --cache-ram", "MIB", "LLAMA_ARG_CACHE_RAM", "8192",
+    {"-cram, --cache-ram", "MIB", "LLAMA_ARG_CACHE_RAM", "8192, or what can be spared",
      "Host memory for cached prompts; 0 turns that tier off, and -1 lifts the limit.", set_host_cache},
     {"--cache-disk", "MIB", "", "32768",
      "Disk space for cached prompts, which then survive a restart; 0 turns that tier off.",
      [](Settings& s, Text v) {
-         s.engine.cache.disk_bytes = static_cast<uint64_t>(parse_long(v, 0, most_mebibytes)) * mebibyte;
+         s.engine.cache.disk_bytes = parse_mebibytes(v);
      }},
     {"--cache-dir", "PATH", "", "~/.cache/quern/prompts", "The disk tier's folder. The default follows XDG_CACHE_HOME.",
      [](Settings& s, Text v) { s.engine.cache.disk_folder = v; }},

@@ -51,4 +51,9 @@ HostBlock allocate_host_block(uint64_t bytes, uint64_t alignment) {
     return HostBlock(static_cast<std::byte*>(block));
 }
 
+void lock_host_memory(std::byte* start, uint64_t bytes) {
+    if (mlock(start, bytes) != 0)
+        fail("cannot lock {} bytes in memory; raise `ulimit -l`, or leave out --mlock", bytes);
+}
+
 }  // namespace quern

@@ -25,4 +25,7 @@ using HostBlock = std::unique_ptr<std::byte, FreeHostBlock>;
 /// Uninitialised memory. Large blocks ask for huge pages, since streaming weights would otherwise thrash the TLB.
 HostBlock allocate_host_block(uint64_t bytes, uint64_t alignment);
 
+/// Keeps it from being swapped out.
+void lock_host_memory(std::byte* start, uint64_t bytes);
+
 }  // namespace quern

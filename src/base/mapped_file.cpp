@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include <cstdint>
+#include <fstream>
 
 #include "base/descriptor.h"
 
@@ -20,7 +21,7 @@ void advise(std::span<const std::byte> part, int advice) {
 
 }  // namespace
 
-MappedFile::MappedFile(const std::string& path) {
+MappedFile::MappedFile(const std::string& path) : path_(path) {
     // Opening a named pipe would otherwise wait for a writer.
     const InputDescriptor file(path, O_NONBLOCK);
     struct stat status {};
@@ -35,6 +36,12 @@ MappedFile::MappedFile(const std::string& path) {
 
 MappedFile::~MappedFile() {
     if (!bytes_.empty()) ::munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+}
+
+void MappedFile::read(std::span<const std::byte> part, std::byte* destination) const {
+    std::ifstream file(path_, std::ios::binary);
+    file.seekg(part.data() - bytes_.data());
+    if (!file.read(reinterpret_cast<char*>(destination), std::ssize(part))) fail_system_call("read", path_);
 }
 
 void MappedFile::prefetch(std::span<const std::byte> part) {

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
 #include <fstream>
 #include <set>
 #include <thread>
@@ -41,6 +42,17 @@ std::string user_cache_folder() {
 
 bool is_terminal(StandardStream stream) {
     return ::isatty(static_cast<int>(stream)) != 0;
+}
+
+bool drives_display(const std::string& bus_address, const std::string& pci_folder) {
+    std::error_code absent;
+    for (const auto& card : std::filesystem::directory_iterator(pci_folder + "/" + bus_address + "/drm", absent)) {
+        for (const auto& connector : std::filesystem::directory_iterator(card, absent)) {
+            std::string status;
+            if (std::ifstream(connector.path() / "status") >> status && status == "connected") return true;
+        }
+    }
+    return false;
 }
 
 void raise_open_file_limit() {

@@ -20,6 +20,9 @@ std::string user_cache_folder();
 enum class StandardStream { input, output, error };
 bool is_terminal(StandardStream stream);
 
+/// Whether a screen is plugged into the GPU at this PCI address.
+bool drives_display(const std::string& bus_address, const std::string& pci_folder = "/sys/bus/pci/devices");
+
 /// To as many as the system lets this process have.
 void raise_open_file_limit();
 

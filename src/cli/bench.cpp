@@ -37,19 +37,21 @@ std::vector<int32_t> parse_numbers(Text list, int32_t least, int32_t most) {
 
 /// Each axis of settings needs the model to be loaded again; each axis of tests does not.
 struct Sweep {
-    std::vector<Change> models, devices, layers, threads, batches, keys, values, kernels, products, speculations,
-        drafts;
+    std::vector<Change> models, devices, layers, experts, threads, batches, keys, values, kernels, products,
+        speculations, drafts;
     std::vector<int32_t> prompts, generations, depths, streams, rows;
     std::vector<bench::Test> pairs;
-    Settings base{.engine = {.speculation = SpeculationSettings::none()}};
+    Settings base{.engine = {.key_type = TensorType::f16,
+                             .value_type = TensorType::f16,
+                             .speculation = SpeculationSettings::none()}};
     bench::Method method;
     std::string format = "md";
     std::string error_format = "none";
 
     std::vector<Settings> settings() const {
         std::vector<Settings> all{base};
-        for (const auto* axis : {&models, &devices, &layers, &threads, &batches, &keys, &values, &kernels, &products,
-                                 &speculations, &drafts}) {
+        for (const auto* axis : {&models, &devices, &layers, &experts, &threads, &batches, &keys, &values, &kernels,
+                                 &products, &speculations, &drafts}) {
             if (axis->empty()) continue;
             for (const Settings& before : std::exchange(all, {})) {
                 for (const Change& change : *axis) change(all.emplace_back(before));
@@ -125,8 +127,10 @@ std::vector<Flag> flags_of(Sweep& sweep) {
         {"-r, --repetitions", "N", "Default: 5.", [&](Text v) { sweep.method.repetitions = parse_int(v, 1, 10000); }},
         axis("-dev, --device", "NAME,...", "Devices from --list-devices. Default: the best.", sweep.devices,
              [](Settings& s, Text v) { s.engine.device = v == "none" ? "CPU" : v == "auto" ? "" : v; }),
-        numeric_axis("-ngl, --n-gpu-layers", "0 runs on the CPU.", sweep.layers, -1,
-                     [](Settings& s, int32_t n) { s.model.gpu_layers = n < 0 ? std::nullopt : std::optional(n); }),
+        numeric_axis("-ngl, --n-gpu-layers", "As for 'quern serve'. 0 runs on the CPU.", sweep.layers, -1,
+                     [](Settings& s, int32_t n) { s.engine.fit.gpu_layers = n < 0 ? std::nullopt : std::optional(n); }),
+        numeric_axis("-ncmoe, --n-cpu-moe", "Layers whose experts stay on the host.", sweep.experts, 0,
+                     [](Settings& s, int32_t n) { s.engine.fit.host_expert_layers = n; }),
         numeric_axis("-t, --threads", "CPU threads. Default: one for each core.", sweep.threads, 0,
                      [](Settings& s, int32_t n) { s.engine.device_options.threads = std::min(n, 1024); }),
         numeric_axis("-ub, --ubatch-size", "Prompt tokens in one step. Default: the device's choice.", sweep.batches, 0,
@@ -183,10 +187,10 @@ int bench_command(Arguments arguments) {
     const std::vector<bench::Test> tests = sweep.tests();
     std::vector<bench::Report> reports{{sweep.format, stdout}};
     if (sweep.error_format != "none") reports.emplace_back(sweep.error_format, stderr);
-    for (const Settings& settings : sweep.settings()) {
+    for (Settings settings : sweep.settings()) {
+        settings.engine = settings_for(tests, settings.engine);
         const ModelFile file = open_model(settings);
-        bench::Result result{.model_path = file.path(),
-                             .settings = settings_for(tests, engine_settings(settings, file))};
+        bench::Result result{.model_path = file.path(), .settings = engine_settings(settings, file)};
         Engine engine(file, result.settings);
         result.model_type = fmt::format("{} {}", file.architecture(), file.quantisation_name());
         result.engine = engine.info();

@@ -7,6 +7,8 @@ namespace quern::cli {
 int run_command(Arguments arguments);
 int serve_command(Arguments arguments);
 
+int fit_command(Arguments arguments);
+
 int bench_command(Arguments arguments);
 
 int eval_command(Arguments arguments);

@@ -19,6 +19,8 @@ std::unique_ptr<Runner> load(const ModelFile& file, const Settings& settings, in
     EngineSettings engine = engine_settings(settings, file);
     engine.context = window;
     engine.slots = 1;
+    engine.key_type = engine.key_type.value_or(TensorType::f16);
+    engine.value_type = engine.value_type.value_or(TensorType::f16);
     engine.logit_rows = scored_rows;
     if (engine.prompt_rows == 0) engine.prompt_rows = scored_rows;
     engine.cache.checkpoints = 0;

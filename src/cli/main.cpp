@@ -18,6 +18,7 @@ struct Command {
 const std::vector<Command> commands{
     {"run", "Chat with a model in the terminal, or get one answer", run_command},
     {"serve", "Serve the OpenAI, Anthropic and llama-server APIs", serve_command},
+    {"fit", "Show how a model would fit the memory, without loading it", fit_command},
     {"bench", "Measure a model's speed, with llama-bench's flags", bench_command},
     {"eval", "Measure a model's perplexity on a text", eval_command},
     {"quantize", "Write a model as a smaller GGUF file", quantize_command},

@@ -6,6 +6,7 @@
 #include "base/ascii.h"
 #include "base/fail.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/progress_bar.h"
 #include "base/system.h"
 #include "chat/reply.h"
@@ -125,6 +126,12 @@ int run_command(Arguments arguments) {
 
     const ModelFile file = open_model(settings);
     ChatModel chat_model(file, engine_settings(settings, file), settings.chat);
+    for (const std::string& choice : chat_model.engine().info().choices) {
+        if (chat_model.engine().info().host_layers > 0)
+            log::info("{}", choice);
+        else
+            log::debug("{}", choice);
+    }
     if (!prompt) {
         cli::chat(chat_model, std::move(conversation));
         return 0;

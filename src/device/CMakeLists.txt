@@ -1,6 +1,6 @@
 add_library(quern_device STATIC host_device.cpp host_tiles.cpp kv_tile.cpp plugin.cpp trace.cpp)
-target_link_libraries(quern_device PUBLIC quern_base PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(quern_device PUBLIC quern_base quern_tables PRIVATE ${CMAKE_DL_LIBS})
 
 # The loader is apart, since the back ends that it links are themselves built on quern_device.
 add_library(quern_loader STATIC loader.cpp)
-target_link_libraries(quern_loader PUBLIC quern_device PRIVATE quern_reference quern_cpu)
+target_link_libraries(quern_loader PUBLIC quern_device PRIVATE quern_reference quern_cpu quern_planning)

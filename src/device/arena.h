@@ -28,9 +28,10 @@ public:
 
     uint64_t used() const { return used_; }
 
-    Arena allocated(Device& device) const {
+    /// `allocate` gives a buffer of that many bytes.
+    Arena allocated(const auto& allocate) const {
         Arena real(largest_);
-        for (const uint64_t size : sizes_) real.buffers_.push_back(device.allocate(size));
+        for (const uint64_t size : sizes_) real.buffers_.push_back(allocate(size));
         return real;
     }
 

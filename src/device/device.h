@@ -61,6 +61,10 @@ struct DeviceInfo {
     bool has_own_kernels = false;
     uint64_t total_bytes = 0;
     uint64_t free_bytes = 0;
+    /// The host's memory that a GPU holds for this process.
+    uint64_t shared_bytes = 0;
+    /// What this process holds beyond its budget on the card, where the driver tells. The driver keeps it on the host.
+    uint64_t spilled_bytes = 0;
     /// What the driver and the back end take on top of the buffers: code, graphs, staging.
     uint64_t overhead_bytes = 0;
     uint64_t largest_buffer_bytes = UINT64_MAX;
@@ -76,6 +80,8 @@ struct DeviceOptions {
     KernelChoice kernels[kernel_families];
     /// Lossy: large prompt batches multiply in 8-bit floats. A GPU that cannot is refused; a CPU ignores it.
     bool eight_bit_products = false;
+    /// Keeps a CPU device's memory from being swapped out.
+    bool locks_memory = false;
 
     constexpr const KernelChoice& operator[](KernelFamily family) const { return kernels[static_cast<size_t>(family)]; }
     constexpr KernelChoice& operator[](KernelFamily family) { return kernels[static_cast<size_t>(family)]; }
@@ -96,6 +102,11 @@ struct SegmentSpec {
     Address workspace;  ///< at least Device::workspace_bytes; segments may share it
     const Operation* operations = nullptr;
     uint32_t operation_count = 0;
+};
+
+struct SharedBuffer {
+    Buffer buffer = Buffer::none;
+    std::byte* memory = nullptr;
 };
 
 enum class Segment : uint32_t {};
@@ -131,11 +142,14 @@ public:
 
     /// The contents are undefined. Buffers and segments still alive are freed with the device.
     virtual Buffer allocate(uint64_t bytes) = 0;
+    /// The host's memory, for matrices that are `on_host`. Only prompts of more than max_generated_rows may multiply
+    /// with those, and not in a Head or a Route.
+    virtual SharedBuffer allocate_shared(uint64_t bytes) = 0;
     /// Waits for the queue first.
     virtual void release(Buffer buffer) = 0;
 
-    /// Fills `matrix.data` from rows of blocks as GGUF stores them, at any alignment. Repacking only permutes bits and
-    /// pads to whole tiles. `stored` may be freed on return.
+    /// Fills `matrix.data` from rows of blocks as GGUF stores them, at any alignment. Repacking loses nothing.
+    /// Any multiple of 32 rows is a matrix in its own right, followed by the rest. `stored` may be freed on return.
     virtual void load_matrix(const Matrix& matrix, std::span<const std::byte> stored) = 0;
 
     // Transfers need no alignment.

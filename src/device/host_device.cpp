@@ -19,11 +19,23 @@ DeviceInfo host_device_info(std::string_view name, std::string_view description,
 }
 
 Buffer HostDevice::allocate(uint64_t bytes) {
-    Allocation created{allocate_host_block(bytes, address_alignment), bytes};
-    const auto is_vacant = [](const Allocation& allocation) { return !allocation.block; };
+    HostBlock block = allocate_host_block(bytes, address_alignment);
+    if (locks_memory_) lock_host_memory(block.get(), bytes);
+    const Buffer buffer = adopt({block.get(), bytes});
+    allocations_[index_of(buffer)].block = std::move(block);
+    return buffer;
+}
+
+SharedBuffer HostDevice::allocate_shared(uint64_t bytes) {
+    const Buffer buffer = allocate(bytes);
+    return {buffer, at<std::byte>({buffer})};
+}
+
+Buffer HostDevice::adopt(std::span<std::byte> memory) {
+    const auto is_vacant = [](const Allocation& allocation) { return allocation.memory.data() == nullptr; };
     auto place = std::find_if(allocations_.begin(), allocations_.end(), is_vacant);
     if (place == allocations_.end()) place = allocations_.emplace(place);
-    *place = std::move(created);
+    place->memory = memory;
     return static_cast<Buffer>(place - allocations_.begin() + 1);
 }
 
@@ -45,16 +57,16 @@ void HostDevice::copy(Address destination, Address source, uint64_t bytes) {
 }
 
 std::span<std::byte> HostDevice::bytes_at(Address address, uint64_t bytes) const {
-    const Allocation& allocation = allocations_[index_of(address.buffer)];
-    if (address.offset > allocation.bytes || bytes > allocation.bytes - address.offset) {
-        fail("{} bytes at offset {} do not fit a buffer of {} bytes", bytes, address.offset, allocation.bytes);
+    const std::span memory = allocations_[index_of(address.buffer)].memory;
+    if (address.offset > memory.size() || bytes > memory.size() - address.offset) {
+        fail("{} bytes at offset {} do not fit a buffer of {} bytes", bytes, address.offset, memory.size());
     }
-    return {allocation.block.get() + address.offset, bytes};
+    return memory.subspan(address.offset, bytes);
 }
 
 size_t HostDevice::index_of(Buffer buffer) const {
     const auto number = static_cast<size_t>(buffer);
-    if (number == 0 || number > allocations_.size() || !allocations_[number - 1].block) {
+    if (number == 0 || number > allocations_.size() || allocations_[number - 1].memory.data() == nullptr) {
         fail("buffer {} is not allocated", number);
     }
     return number - 1;

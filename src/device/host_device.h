@@ -19,6 +19,9 @@ DeviceInfo host_device_info(std::string_view name, std::string_view description,
 class HostDevice : public Device {
 public:
     Buffer allocate(uint64_t bytes) override;
+    SharedBuffer allocate_shared(uint64_t bytes) override;
+    /// Makes a buffer of memory that outlives it.
+    Buffer adopt(std::span<std::byte> memory);
     void release(Buffer buffer) override;
     void write(Address destination, std::span<const std::byte> source) override;
     void read(Address source, std::span<std::byte> destination) override;
@@ -39,11 +42,12 @@ public:
 
 protected:
     Trace trace_;
+    bool locks_memory_ = false;
 
 private:
     struct Allocation {
         HostBlock block;
-        uint64_t bytes = 0;
+        std::span<std::byte> memory;
     };
 
     size_t index_of(Buffer buffer) const;

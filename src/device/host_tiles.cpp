@@ -54,6 +54,23 @@ void pack_block(const uint8_t* block, int row, std::byte* destination) {
     }
 }
 
+void pack_table_rows(const PackedMatrix& matrix, const std::byte* source, int32_t rows, std::byte* destination) {
+    const tables::Format format = tables::format_of(matrix.type);
+    const int lines = format.lines();
+    const uint64_t row_bytes = stored_bytes(matrix.type, matrix.columns);
+    for (int32_t first = 0; first < matrix.columns; first += 256, destination += format.block_bytes(tile_rows)) {
+        for (int32_t row = 0; row < rows; ++row) {
+            const auto block = tables::read_row_block(matrix.type, source + row * row_bytes, matrix.columns, first);
+            for (int run = 0; run < 8; ++run) {
+                for (int i = 0; i < lines; ++i) put(destination, run * lines + i, row, block.lines[run][i]);
+            }
+            for (int i = 0; i < format.units(); ++i) put(destination, 16 * lines + i, row, block.units[i]);
+        }
+        if (format.factor == tables::Factor::e4m3)
+            std::memcpy(destination + ptrdiff_t{tile_rows} * format.row_bytes(), &matrix.scale, sizeof(float));
+    }
+}
+
 template <class T>
 void pack_floats(const std::byte* source, int32_t rows, int32_t columns, std::byte* destination) {
     for (int32_t column = 0; column < columns; ++column) {
@@ -69,10 +86,11 @@ void pack_floats(const std::byte* source, int32_t rows, int32_t columns, std::by
 
 void pack_tile(const PackedMatrix& matrix, int32_t tile, std::span<const std::byte> stored, std::byte* destination) {
     const int32_t rows = std::min(tile_rows, matrix.rows - tile * tile_rows);
-    const std::byte* source = &stored[tile * matrix.tile_bytes()];
+    const std::byte* source = &stored[stored_bytes(matrix.type, matrix.columns) * tile * tile_rows];
     if (rows < tile_rows) std::memset(destination, 0, matrix.tile_bytes());
     if (matrix.type == TensorType::f32) return pack_floats<uint32_t>(source, rows, matrix.columns, destination);
-    if (!matrix.quantised()) return pack_floats<uint16_t>(source, rows, matrix.columns, destination);
+    if (is_table_type(matrix.type)) return pack_table_rows(matrix, source, rows, destination);
+    if (is_float_type(matrix.type)) return pack_floats<uint16_t>(source, rows, matrix.columns, destination);
     blocks::with_layout(matrix.type, [&]<class Layout>(Layout) {
         constexpr size_t block_bytes = TileFormat<Layout>::bytes / tile_rows;
         const size_t count = matrix.columns / Layout::shape.values;

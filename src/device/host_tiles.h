@@ -7,6 +7,7 @@
 
 #include "base/arithmetic.h"
 #include "formats/block_layout.h"
+#include "formats/table_runs.h"
 
 /// The layout of weights on the host, which is the same for every instruction set, and on GPUs that multiply them in
 /// integers.
@@ -18,6 +19,8 @@
 ///            Codes are cut into planes of 8, 4, 2 or 1 bits, and a plane of w bits holds 8 / w steps in each line.
 ///   scales   an f16 for each row, and then the minima if there are any
 ///   factors  (blocks of 256 only) each row's group scales and then its group minima, as a string of bits in its lane
+///
+/// A table type has blocks of 256 columns: its runs' lines, and then each of its units for the 32 rows.
 namespace quern::host_tiles {
 
 inline constexpr int32_t tile_rows = 32;
@@ -29,10 +32,14 @@ struct PackedMatrix {
     int32_t rows = 0;
     int32_t columns = 0;
 
+    float scale = 1;
+
     int32_t tiles() const { return ceil_div(rows, tile_rows); }
-    uint64_t tile_bytes() const { return tile_rows * stored_bytes(type, columns); }
+    uint64_t tile_bytes() const {
+        if (!is_table_type(type)) return tile_rows * stored_bytes(type, columns);
+        return uint64_t{1} * ceil_div(columns, 256) * tables::format_of(type).block_bytes(tile_rows);
+    }
     uint64_t bytes() const { return tiles() * tile_bytes(); }
-    bool quantised() const { return type_info(type).block_values > 1; }
 };
 
 template <class Layout>

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "backends/cpu/backend.h"
+#include "backends/planning/device.h"
 #include "backends/reference/backend.h"
 #include "base/dynamic_library.h"
 #include "base/fail.h"
@@ -117,6 +118,10 @@ DeviceList list_devices() {
 
 DeviceInfo find_device(std::string_view name) {
     return find(name).info;
+}
+
+std::unique_ptr<Device> open_planning_device(uint64_t memory_bytes) {
+    return make_planning_device(memory_bytes);
 }
 
 std::string code_path(std::string_view name) {

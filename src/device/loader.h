@@ -29,4 +29,7 @@ DeviceInfo find_device(std::string_view name);
 std::string code_path(std::string_view name);
 std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options);
 
+/// A GPU of this size that the machine need not have, to plan for.
+std::unique_ptr<Device> open_planning_device(uint64_t memory_bytes);
+
 }  // namespace quern

@@ -28,6 +28,10 @@ struct Matrix {
     TensorType type = TensorType::f32;
     int32_t rows = 0;
     int32_t columns = 0;
+    /// NVFP4 only: what its weights are multiplied by. Loading stores it with them, and nothing else reads it.
+    float scale = 1;
+    /// It lies in a buffer of Device::allocate_shared, as device/host_tiles.h lays it out.
+    bool on_host = false;
 };
 
 /// Which side of a matrix product activations stand on. A back end picks a format for each.

@@ -27,11 +27,12 @@ struct NormWeights {
     float epsilon = 0;
 };
 
-/// output = N(residual; norm).
+/// residual += addend, if present; then, if there is a weight, output = N(residual; norm).
 struct Norm {
     Address residual;
     NormWeights norm;
-    Activations output;  ///< input role
+    Activations output;  ///< input role; its width always counts
+    Address addend;
 };
 
 inline constexpr int32_t max_joined_matrices = 4;
@@ -59,6 +60,49 @@ struct ProjectAdd {
     Address residual;  ///< [rows][matrix.rows]
     NormWeights next_norm;
     Activations normed;  ///< input role
+};
+
+inline constexpr int32_t max_experts = 1024;
+inline constexpr int32_t max_used_experts = 32;
+
+struct Choice {
+    int32_t expert = 0;
+    float weight = 0;
+};
+
+/// A row chooses the `used` largest of `router input`, the largest first and the earlier of equals, and weights them by
+/// a softmax among themselves. Its last choice is the shared expert: number 0, weighted by sigmoid(shared_gate input).
+struct Route {
+    Activations input;  ///< input role
+    Matrix router;
+    Matrix shared_gate;  ///< one row
+    int32_t used = 0;
+    Address choices;  ///< Choice[rows][used + 1]
+};
+
+/// down (SiLU(gate x) * (up x)). Each matrix may hold several such networks, one below the other.
+struct FeedForward {
+    Matrix gate;
+    Matrix up;
+    Matrix down;
+};
+
+/// residual += the sum of each choice's weight times its expert's output, in the order of the choices; then as in
+/// ProjectAdd. The routed experts or the shared one may be absent. All have one shape, and the input is wider than 64.
+struct Experts {
+    Activations input;  ///< input role; it may be `normed`
+    Address choices;
+    int32_t count = 0;
+    int32_t used = 0;
+    FeedForward routed;
+    FeedForward shared;
+    Address residual;
+    NormWeights next_norm;
+    Activations normed;  ///< input role
+
+    constexpr int32_t first_choice() const { return routed.down.data ? 0 : used; }
+    constexpr int32_t end_choice() const { return shared.down.data ? used + 1 : used; }
+    constexpr int32_t inner() const { return (routed.down.data ? routed : shared).down.columns; }
 };
 
 /// Pair j of a head's first `channels` values turns by position[component of j] * frequencies[j], an f32 product:
@@ -216,8 +260,9 @@ private:
     alignas(Kinds...) std::byte bytes_[std::max({sizeof(Kinds)...})];
 };
 
-using Operation = OneOf<op::Embed, op::Norm, op::Project, op::GateUp, op::ProjectAdd, op::Attention, op::DeltaNet,
-                        op::Head, op::Sample, op::JoinHidden, op::Carry, op::Clear, op::Pack, op::Unpack>;
+using Operation =
+    OneOf<op::Embed, op::Norm, op::Project, op::GateUp, op::ProjectAdd, op::Attention, op::DeltaNet, op::Head,
+          op::Sample, op::JoinHidden, op::Carry, op::Clear, op::Pack, op::Unpack, op::Route, op::Experts>;
 
 static_assert(std::is_trivially_copyable_v<Operation>);
 

@@ -31,6 +31,7 @@ public:
     }
 
     Buffer allocate(uint64_t bytes) override { return ask<Buffer>(table_.allocate, bytes); }
+    SharedBuffer allocate_shared(uint64_t bytes) override { return ask<SharedBuffer>(table_.allocate_shared, bytes); }
     void release(Buffer buffer) override { checked(table_.release, handle_, buffer); }
     void load_matrix(const Matrix& matrix, std::span<const std::byte> stored) override {
         checked(table_.load_matrix, handle_, &matrix, stored.data(), stored.size());

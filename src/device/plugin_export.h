@@ -66,6 +66,9 @@ inline void export_memory(Table& table) {
     table.allocate = [](Handle* handle, uint64_t bytes, Buffer* buffer, Failure* error) {
         return guarded(error, [&] { *buffer = handle->device->allocate(bytes); });
     };
+    table.allocate_shared = [](Handle* handle, uint64_t bytes, SharedBuffer* buffer, Failure* error) {
+        return guarded(error, [&] { *buffer = handle->device->allocate_shared(bytes); });
+    };
     table.release = [](Handle* handle, Buffer buffer, Failure* error) {
         return guarded(error, [&] { handle->device->release(buffer); });
     };

@@ -13,7 +13,7 @@
 namespace quern::plugin {
 
 /// Raise this with any change to the table, or to the layout or meaning of a type that crosses it.
-inline constexpr uint32_t version = 2;
+inline constexpr uint32_t version = 3;
 
 /// Catches a plug-in left over from a build with other types, when the version was not raised.
 inline constexpr uint32_t layout_digest = [] {
@@ -54,6 +54,7 @@ struct Table {
                              Failure*);
     bool (*workspace_bytes)(Handle*, const SegmentSpec* spec, uint64_t* bytes, Failure*);
     bool (*allocate)(Handle*, uint64_t bytes, Buffer* buffer, Failure*);
+    bool (*allocate_shared)(Handle*, uint64_t bytes, SharedBuffer* buffer, Failure*);
     bool (*release)(Handle*, Buffer buffer, Failure*);
     bool (*load_matrix)(Handle*, const Matrix* matrix, const std::byte* stored, uint64_t bytes, Failure*);
     bool (*write)(Handle*, const Address* destination, const std::byte* source, uint64_t bytes, Failure*);

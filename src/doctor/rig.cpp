@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "base/arithmetic.h"
@@ -35,6 +36,34 @@ void write_random_block(std::mt19937_64& generator, float spread, uint8_t* block
     fields.scale = float_to_f16(scale);
     fields.minimum = float_to_f16(scale * shape.code_levels * (shape.groups() > 1 ? 0.4F : -0.4F));
     Layout::transfer(blocks::Packer(block), fields);
+}
+
+/// Random bytes, but for scales that bring the weights near `spread`.
+void write_random_table_block(std::mt19937_64& generator, float spread, TensorTypeInfo info,
+                              std::span<std::byte> block) {
+    using enum TensorType;
+    for (std::byte& byte : block) byte = static_cast<std::byte>(generator());
+    const auto put_scale = [&](float scale) {
+        const uint16_t bits = float_to_f16(scale);
+        if (info.type != iq1_m)
+            return static_cast<void>(
+                std::memcpy(&block[info.type == tq1_0 || info.type == tq2_0 ? block.size() - 2 : 0], &bits, 2));
+        for (int i = 0; i < 4; ++i)
+            block[49 + 2 * i] = (block[49 + 2 * i] & std::byte{15}) | static_cast<std::byte>(bits >> 4 * i << 4);
+    };
+    if (info.type == mxfp4) {
+        block[0] = static_cast<std::byte>(124 + std::ilogb(spread) + generator() % 3);
+    } else if (info.type == nvfp4) {
+        for (std::byte& scale : block.first(4)) scale = static_cast<std::byte>(generator() % 32);
+    } else {
+        put_scale(1);
+        std::vector<float> values(info.block_values);
+        dequantise(info.type, block, values);
+        const float size = std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 1.0F) /
+                                     static_cast<float>(values.size()));
+        put_scale((generator() % 2 == 0 ? spread : -spread) / size *
+                  (0.5F + static_cast<float>(generator() % 100) / 100));
+    }
 }
 
 }  // namespace
@@ -80,6 +109,10 @@ Matrix Rig::matrix(TensorType type, int32_t rows, int32_t columns) {
     std::vector<std::byte> stored(rows * stored_bytes(type, columns));
     if (info.block_values == 1) {
         quantise(type, random(size_t{1} * rows * columns, spread), stored);
+    } else if (is_table_type(type)) {
+        for (size_t offset = 0; offset < stored.size(); offset += info.block_bytes) {
+            write_random_table_block(generator_, spread, info, std::span(stored).subspan(offset, info.block_bytes));
+        }
     } else {
         blocks::with_layout(type, [&]<class Layout>(Layout) {
             for (size_t offset = 0; offset < stored.size(); offset += info.block_bytes) {
@@ -87,8 +120,14 @@ Matrix Rig::matrix(TensorType type, int32_t rows, int32_t columns) {
             }
         });
     }
-    Matrix matrix{.type = type, .rows = rows, .columns = columns};
-    matrix.data = allocate(device_.matrix_bytes(matrix));
+    return loaded({.type = type, .rows = rows, .columns = columns, .scale = 5 * spread}, stored);
+}
+
+Matrix Rig::loaded(Matrix matrix, std::span<const std::byte> stored) {
+    matrix.on_host = keeps_on_host;
+    const uint64_t bytes = device_.matrix_bytes(matrix);
+    matrix.data =
+        keeps_on_host ? Address{buffers_.emplace_back(device_.allocate_shared(bytes).buffer)} : allocate(bytes);
     device_.load_matrix(matrix, stored);
     return matrix;
 }

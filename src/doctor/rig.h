@@ -44,6 +44,9 @@ public:
     Address filler(uint64_t bytes);
     /// Every bit of its codes and group scales is random.
     Matrix matrix(TensorType type, int32_t rows, int32_t columns);
+    Matrix loaded(Matrix matrix, std::span<const std::byte> stored);
+    /// Whether matrices from now on stay on the host.
+    bool keeps_on_host = false;
     op::NormWeights norm(int32_t width) { return {upload(random(width, 0.2F, 1)), 1e-6F}; }
 
     /// Span i has slot `spans.size() - 1 - i`, and pages in a shuffled order. The shape has `padding` more rows.

@@ -2,8 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 namespace quern::doctor {
 
@@ -43,6 +45,48 @@ Check feed_forward_check(const RowCase& rows, int32_t width, int32_t inner, cons
             // A product rounds four times. SiLU about doubles the gate's relative error, so it counts as three products
             // beside the up matrix's one.
             after_roundings(16)};
+}
+
+void mix_experts(Rig& rig, const ExpertsCase& test, int32_t all_rows) {
+    const auto [rows, width, inner, count, used, types, on_host] = test;
+    rig.set_batch(rows.kind, {{rows.rows}}, rows.padding);
+    // A near tie may go either way, so the router just reads the first columns, where the chosen are well apart. Every
+    // row but each eighth takes expert 1, which then has far more rows than the others.
+    std::vector<float> inputs = rig.random(size_t{1} * all_rows * width);
+    std::vector<int32_t> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    std::mt19937 generator(3);
+    for (int64_t row = 0; row < all_rows; ++row) {
+        std::shuffle(order.begin(), order.end(), generator);
+        if (row % 8 != 0) std::iter_swap(order.begin(), std::find(order.begin(), order.end(), 1));
+        for (int32_t rank = 0; rank < count; ++rank)
+            inputs[row * width + order[rank]] = 1 - 0.25F * static_cast<float>(std::min(rank, used));
+    }
+    std::vector<float> picks(size_t{1} * count * width);
+    for (int64_t expert = 0; expert < count; ++expert) picks[expert * (width + 1)] = 1;
+    const op::Route route{rig.packed(input, width, {inputs.end() - ptrdiff_t{rows.rows} * width, inputs.end()}),
+                          rig.loaded({{}, f32, count, width}, std::as_bytes(std::span(picks))),
+                          rig.matrix(f32, 1, width), used, rig.plain(2 * used + 2)};
+    op::Experts experts{route.input, route.choices, count, used};
+    experts.shared = {rig.matrix(types[2], inner, width), rig.matrix(types[2], inner, width),
+                      rig.matrix(types[2], width, inner)};
+    rig.keeps_on_host = on_host;
+    experts.routed = {rig.matrix(types[0], count * inner, width), rig.matrix(types[0], count * inner, width),
+                      rig.matrix(types[1], count * width, inner)};
+    experts.residual = rig.plain(width, std::vector(size_t{1} * rows.rows * width, 0.0625F));
+    experts.next_norm = rig.norm(width);
+    experts.normed = route.input;
+    rig.add(route);
+    rig.add(experts);
+    rig.watch("residual", experts.residual, width, rows.rows);
+    rig.watch("normed", input, experts.normed);
+    rig.run();
+}
+
+/// As a feed-forward network, with a third product and the weights of the choices.
+Check experts_check(const ExpertsCase& test) {
+    return {fmt::format("{} rows through {} experts in {}", test.rows.rows, test.count, type_info(test.types[0]).name),
+            [=](Rig& rig) { mix_experts(rig, test, test.rows.rows); }, after_roundings(24)};
 }
 
 op::Attention describe(Rig& rig, const AttentionCase& test, bool filled) {

@@ -18,6 +18,21 @@ void feed_forward(Rig& rig, int32_t width, int32_t inner, const std::vector<Tens
                   const std::vector<float>& start, const std::vector<float>& inputs = {});
 Check feed_forward_check(const RowCase& rows, int32_t width, int32_t inner, const std::vector<TensorType>& types);
 
+struct ExpertsCase {
+    RowCase rows;
+    int32_t width = 256;
+    int32_t inner = 256;
+    int32_t count = 5;
+    int32_t used = 2;
+    /// The routed gate and up, the routed down, and the shared expert.
+    std::vector<TensorType> types{TensorType::q4_k, TensorType::q6_k, TensorType::q8_0};
+    bool on_host = false;
+};
+
+/// The batch's rows are the last of `all_rows`.
+void mix_experts(Rig& rig, const ExpertsCase& test, int32_t all_rows);
+Check experts_check(const ExpertsCase& test);
+
 struct AttentionCase {
     std::vector<SpanCase> spans{{1, 70}, {3, 0}};
     RowKind kind = RowKind::generated;

@@ -97,8 +97,10 @@ std::vector<Check> short_checks(KernelFamily family) {
     if (family == narrow_products) {
         for (int32_t rows = 1; rows <= 16; ++rows)
             checks.push_back(feed_forward_check(generated_rows(rows), 256, 256, {q4_0, q3_k, q6_k}));
+        checks.push_back(experts_check({.rows = generated_rows(3), .types = {iq3_s, pq2_0, mxfp4}}));
     } else if (family == wide_products) {
         checks.push_back(feed_forward_check({prompt, 67, 5}, 256, 256, {q4_k, q5_k, q8_0}));
+        checks.push_back(experts_check({{prompt, 67, 5}, 128, 64, 3, 1, {nvfp4, q2_0, q4_0}}));
     } else if (family == attention) {
         for (int32_t rows = 1; rows <= 16; ++rows) checks.push_back(attention_check(generating({{rows, 47}}), false));
         checks.push_back(attention_check(heads_of_27b.as_prompt({{66, 9}})));

@@ -114,6 +114,10 @@ Verdict judge(const DeviceInfo& device, std::chrono::seconds patience) {
     return verdict;
 }
 
+bool is_judged(const DeviceInfo& device) {
+    return recall(device).has_value();
+}
+
 DeviceOptions checked_options(const DeviceInfo& device, const DeviceOptions& wanted, std::chrono::seconds patience) {
     std::optional<Verdict> verdict = recall(device);
     if (!verdict) {

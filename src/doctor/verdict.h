@@ -27,6 +27,9 @@ struct Verdict {
 /// Tries the kernels, and keeps the result if the device is usable.
 Verdict judge(const DeviceInfo& device, std::chrono::seconds patience);
 
+/// Whether a verdict is kept.
+bool is_judged(const DeviceInfo& device);
+
 /// Applies the verdict that is kept, or else a new one. It warns of each kernel that was replaced, and throws an Error
 /// if the device is unusable.
 DeviceOptions checked_options(const DeviceInfo& device, const DeviceOptions& wanted, std::chrono::seconds patience);

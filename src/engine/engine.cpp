@@ -9,6 +9,7 @@
 
 #include "base/fail.h"
 #include "base/log.h"
+#include "base/units.h"
 #include "engine/scheduler.h"
 #include "formats/model_file.h"
 
@@ -18,6 +19,13 @@ namespace {
 /// An agent's next request often follows at once, and makes the last snapshots not worth saving.
 constexpr auto quiet_before_saving = std::chrono::milliseconds(500);
 constexpr auto disk_pause = std::chrono::milliseconds(5);
+
+constexpr auto between_memory_checks = std::chrono::seconds(5);
+
+CacheSettings planned_cache(CacheSettings settings, const Plan& plan) {
+    settings.host_bytes = plan.host_cache_bytes;
+    return settings;
+}
 
 /// Records and runs the commonest shapes, which also loads their kernels.
 void warm_up(Runner& runner) {
@@ -46,7 +54,7 @@ class Engine::Worker {
 public:
     Worker(const ModelFile& file, const EngineSettings& settings, Clock::time_point start)
         : runner(file, settings),
-          cache(runner, settings.cache, cache_identity(file, settings, runner)),
+          cache(runner, planned_cache(settings.cache, runner.plan()), cache_identity(file, settings, runner)),
           scheduler(runner, cache, settings.speculation) {
         const Capacity& capacity = runner.capacity();
         if (capacity.context < 2) fail("a context needs at least 2 tokens");
@@ -63,11 +71,14 @@ public:
                 .prompt_rows = capacity.prompt_rows,
                 .device_bytes = runner.allocated_bytes(),
                 .load_seconds = seconds_since(start),
-                .speculation = name_of(runner.drafting().kind)};
+                .speculation = name_of(runner.drafting().kind),
+                .choices = runner.plan().reasons,
+                .host_layers = runner.plan().placement.feed_forward_layers};
         if (runner.networks().speculates && settings.speculation.from_context) {
             info.speculation = runner.networks().drafter ? info.speculation + ",ngram-simple" : "ngram-simple";
         }
-        stats_ = scheduler.stats();
+        note_memory(info.device);
+        publish();
         thread_ = std::thread([this] { work(); });
     }
 
@@ -126,8 +137,21 @@ public:
     Scheduler scheduler;
 
 private:
+    void note_memory(const DeviceInfo& now) {
+        if (now.spilled_bytes > 0 && memory_.spilled_bytes == 0) {
+            log::warning(
+                "{} of {}'s memory has spilled to the host, which is many times slower; close what else uses the card, "
+                "or raise --fit-target",
+                format_bytes(now.spilled_bytes), now.name);
+        }
+        memory_ = now;
+    }
+
     void publish(RequestId finished = RequestId::none) {
         EngineStats current = scheduler.stats();
+        current.dedicated_bytes = memory_.total_bytes - std::min(memory_.total_bytes, memory_.free_bytes);
+        current.shared_bytes = memory_.shared_bytes;
+        current.spilled_bytes = memory_.spilled_bytes;
         const std::lock_guard lock(mutex_);
         stats_ = std::move(current);
         live_.erase(finished);
@@ -148,11 +172,22 @@ private:
             for (auto& task : tasks) task();
             if (scheduler.has_work()) {
                 scheduler.advance();
+                check_memory();
                 next_save = Clock::now() + quiet_before_saving;
             } else if (tasks.empty() && cache.has_unsaved()) {
                 save_next();
             }
             publish();
+        }
+    }
+
+    void check_memory() {
+        if (Clock::now() < next_memory_check_) return;
+        next_memory_check_ = Clock::now() + between_memory_checks;
+        try {
+            note_memory(runner.device().info());
+        } catch (const Error& error) {
+            log::debug("the device's memory could not be read: {}", error.what());
         }
     }
 
@@ -165,6 +200,8 @@ private:
         }
     }
 
+    DeviceInfo memory_;
+    Clock::time_point next_memory_check_;
     mutable std::mutex mutex_;
     std::condition_variable changed_;
     std::vector<std::packaged_task<void()>> tasks_;

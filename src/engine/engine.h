@@ -32,6 +32,9 @@ struct EngineInfo {
     double load_seconds = 0;
     /// The sources of drafts, as `--spec-type` names them.
     std::string speculation;
+    /// What the plan chose, and why.
+    std::vector<std::string> choices;
+    int32_t host_layers = 0;  ///< whose feed-forward matrices or experts are on the host
 };
 
 enum class RequestId : uint64_t { none = 0 };
@@ -63,6 +66,10 @@ struct EngineStats {
     int32_t snapshots = 0;
     uint64_t host_cache_bytes = 0;
     uint64_t disk_cache_bytes = 0;
+    // As in DeviceInfo, a few seconds ago.
+    uint64_t dedicated_bytes = 0;  ///< that all programs use
+    uint64_t shared_bytes = 0;
+    uint64_t spilled_bytes = 0;
     std::vector<SlotStatus> slots;
 };
 

@@ -73,12 +73,14 @@ std::vector<DraftingChoice> drafting_choices(const ModelFile& file, const Specul
 }
 
 Networks::Networks(const ModelFile& file, const DraftingChoice& choice, const SpeculationSettings& settings,
-                   Device& device, Arena& arena) {
-    Weights& own = *weights_.emplace_back(std::make_unique<Weights>(file, device, arena));
+                   const Placement& placement, const Device& device, Arena& arena, Arena& host_arena) {
+    Weights& own = *weights_.emplace_back(std::make_unique<Weights>(file, device, arena, host_arena, placement));
     model = bind_model(own);
+    offloads = placement.offloads();
     speculates = settings.most_drafts > 0 && (settings.from_context || choice.kind != DrafterKind::none);
     if (choice.kind == DrafterKind::none) return;
-    Weights& other = choice.file ? *weights_.emplace_back(std::make_unique<Weights>(*choice.file, device, arena)) : own;
+    Weights& other =
+        choice.file ? *weights_.emplace_back(std::make_unique<Weights>(*choice.file, device, arena, host_arena)) : own;
     const Matrix head =
         choice.coarse_head ? own.coarse_copy(head_of(file)->name, model.width(), model.vocabulary()) : model.head;
     drafter = choice.kind == DrafterKind::small_model
@@ -90,8 +92,8 @@ Networks::Networks(const ModelFile& file, const DraftingChoice& choice, const Sp
                       (settings.history == automatic && drafter->history_cost > most_full_history_cost));
 }
 
-void Networks::load() {
-    for (const auto& own : std::exchange(weights_, {})) own->load();
+void Networks::load(Device& device) {
+    for (const auto& own : std::exchange(weights_, {})) own->load(device);
 }
 
 }  // namespace quern

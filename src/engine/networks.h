@@ -24,14 +24,15 @@ std::vector<DraftingChoice> drafting_choices(const ModelFile& file, const Specul
 
 /// The model and its drafter, with places for their weights.
 struct Networks {
-    Networks(const ModelFile& file, const DraftingChoice& choice, const SpeculationSettings& settings, Device& device,
-             Arena& arena);
+    Networks(const ModelFile& file, const DraftingChoice& choice, const SpeculationSettings& settings,
+             const Placement& placement, const Device& device, Arena& arena, Arena& host_arena);
 
     /// Afterwards the files are not used.
-    void load();
+    void load(Device& device);
 
     Model model;
     std::unique_ptr<Drafter> drafter;
+    bool offloads = false;
     bool speculates = false;
     /// Whether the drafter sees only some pages of a prompt.
     bool sparse_history = false;

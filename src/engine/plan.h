@@ -1,57 +1,43 @@
 #pragma once
 
-#include <cstdint>
+#include <string>
 #include <vector>
 
-#include "device/arena.h"
-#include "device/device.h"
-#include "engine/networks.h"
+#include "engine/step_memory.h"
 
 namespace quern {
 
-/// How much of everything there is room for.
-struct Capacity {
-    int32_t context = 0;
-    int32_t slots = 0;
-    /// Recurrent states kept on the device for the prefix cache. They follow the slots' own.
-    int32_t snapshots = 0;
-    int32_t prompt_rows = 0;
-    int32_t logit_rows = 0;
-    /// The most rows of a step that verifies drafts; 0 without speculation.
-    int32_t verified_rows = 0;
-
-    /// One more than the context fills, for the copy of a shared last page.
-    int32_t pages() const { return ceil_div(context, page_tokens) + 1; }
-    int32_t hidden_rows() const;
-};
-
 /// Below this, context matters more to an agent than parallel requests, snapshots on the device and drafts do.
 inline constexpr int32_t comfortable_context = 32768;
-/// A bit for each page of a sparse history, whatever the context.
-inline constexpr uint64_t history_mark_bytes = 32768;
 
-/// Every place on the device but the weights.
-struct StepMemory {
-    ForwardMemory forward;
-    BatchTables tables;
-    op::Sample sample;
-    Address workspace;
-    std::vector<Address> states;  ///< the slots' own, and then the snapshots
-    /// A state is the model's, then the drafter's, and then the marks of a sparse history.
-    uint64_t state_bytes = 0;
-    /// As BatchTables::page_tables, with only the pages that the drafter has seen.
-    Address draft_page_tables;
+struct MemoryUse {
+    std::string_view name;
+    uint64_t bytes = 0;
 };
 
-StepMemory lay_out(const Networks& networks, const Device& device, const EngineSettings& settings,
-                   const Capacity& capacity, Arena& arena);
+struct DevicePlan {
+    DeviceInfo device;
+    /// What the plan may take of it.
+    uint64_t budget_bytes = 0;
+    std::vector<MemoryUse> uses;
 
-/// Fills in what the settings leave open, from the device's free memory. It measures with lay_out, which then
-/// allocates, so the two cannot disagree. If the settings do not fit, the Error says what would.
-Capacity plan_capacity(const Networks& networks, const Device& device, const EngineSettings& settings,
-                       uint64_t weight_bytes);
+    uint64_t bytes() const;
+};
 
-/// The shape in which a batch runs. Rounding up keeps the number of recorded segments small.
-BatchShape padded_shape(RowKind kind, const BatchCounts& counts, Outputs outputs, const Capacity& capacity);
+/// Everything that the settings left open, and where each byte goes.
+struct Plan {
+    DraftingChoice drafting;
+    Placement placement;
+    Capacity capacity;
+    uint64_t host_cache_bytes = 0;
+    /// The one that computes, and then the host if its memory is apart.
+    std::vector<DevicePlan> devices;
+    /// Each choice, and why.
+    std::vector<std::string> reasons;
+};
+
+/// It reads no weight and allocates nothing. It measures with the code that then allocates, so the two cannot disagree.
+/// If the settings do not fit, the Error says what would.
+Plan make_plan(const ModelFile& file, const EngineSettings& settings, const Device& device);
 
 }  // namespace quern

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "base/log.h"
 #include "device/loader.h"
 
 namespace quern {
@@ -31,34 +30,27 @@ bool Step::verifies() const {
 }
 
 Runner::Runner(const ModelFile& file, const EngineSettings& settings)
-    : device_(open_device(settings.device, settings.device_options)) {
-    const uint64_t largest = device_->info().largest_buffer_bytes;
-    Arena weight_sizes;
-    const std::vector<DraftingChoice> choices = drafting_choices(file, settings.speculation);
-    for (const DraftingChoice& choice : choices) {
-        drafting_ = choice;
-        weight_sizes = Arena(largest);
-        networks_ = std::make_unique<Networks>(file, drafting_, settings.speculation, *device_, weight_sizes);
-        try {
-            capacity_ = plan_capacity(*networks_, *device_, settings, weight_sizes.used());
-        } catch (const Error&) {
-            if (&choice == &choices.back()) throw;
-            continue;
-        }
-        if (settings.context > 0 || capacity_.context >= std::min(model().trained_context, comfortable_context)) break;
-    }
-    if (drafting_.kind != choices.front().kind) log::info("the MTP layer is left out, to make room for the context");
-    Arena step_sizes(largest);
-    lay_out(*networks_, *device_, settings, capacity_, step_sizes);
-    allocated_bytes_ = weight_sizes.used() + step_sizes.used();
-
-    Arena weight_arena = weight_sizes.allocated(*device_);
-    Arena step_arena = step_sizes.allocated(*device_);
-    networks_ = std::make_unique<Networks>(file, drafting_, settings.speculation, *device_, weight_arena);
-    memory_ = lay_out(*networks_, *device_, settings, capacity_, step_arena);
+    : device_(open_device(settings.device, settings.device_options)), plan_(make_plan(file, settings, *device_)) {
+    const Arena empty(device_->info().largest_buffer_bytes);
+    Arena weights = empty;
+    Arena host_weights = empty;
+    Arena steps = empty;
+    const auto place = [&] {
+        networks_ = std::make_unique<Networks>(file, plan_.drafting, settings.speculation, plan_.placement, *device_,
+                                               weights, host_weights);
+        memory_ = lay_out(*networks_, *device_, capacity(), steps, memory_.workspace_bytes);
+    };
+    place();
+    allocated_bytes_ = weights.used() + steps.used();
+    if (networks_->offloads) offload_ = std::make_unique<Offload>(*device_, settings.device_options);
+    for (Arena* arena : {&weights, &steps})
+        *arena = arena->allocated([&](uint64_t bytes) { return device_->allocate(bytes); });
+    host_weights = host_weights.allocated([&](uint64_t bytes) { return offload_->allocate(bytes); });
+    place();
+    if (offload_) offload_->prepare(model(), forward_pass(model(), nullptr, memory_.forward, {}), memory_.exchange);
     caches_ = memory_.forward.own.caches;
     caches_.insert(caches_.end(), memory_.forward.drafter.caches.begin(), memory_.forward.drafter.caches.end());
-    networks_->load();
+    networks_->load(*device_);
     finish();
 }
 
@@ -70,15 +62,18 @@ void Runner::run(Job job, const BatchShape& shape, const PassKind& kind, int32_t
         const Pass pass = make();
         SegmentSpec spec{shape, memory_.tables, memory_.workspace, pass.data(), static_cast<uint32_t>(pass.size())};
         if (job == Job::draft) spec.tables.page_tables = memory_.draft_page_tables;
-        found = segments_.emplace(key, device_->record(spec)).first;
+        found =
+            segments_.emplace(key, offload_ ? offload_->record(spec) : Offload::Program{{device_->record(spec)}}).first;
     }
-    device_->run(found->second);
+    if (offload_) return offload_->run(found->second, last_rows_);
+    device_->run(found->second[0].on_gpu);
 }
 
 BatchShape Runner::write_tables(const Step& step) {
     const BatchCounts counts{static_cast<int32_t>(step.rows.size()), static_cast<int32_t>(step.spans.size()),
                              static_cast<int32_t>(step.output_rows.size())};
-    const BatchShape shape = padded_shape(step.kind, counts, step.outputs, capacity_);
+    const BatchShape shape = padded_shape(step.kind, counts, step.outputs, capacity());
+    last_rows_ = counts.rows;
     if (counts.rows > shape.rows || counts.spans > shape.spans || counts.outputs > shape.outputs) {
         fail("a step of {} rows, {} spans and {} outputs is more than was planned", counts.rows, counts.spans,
              counts.outputs);
@@ -185,12 +180,6 @@ std::vector<uint8_t> Runner::read_history_marks(int32_t slot) {
     device_->read(history_marks(slot), std::as_writable_bytes(std::span(marks)));
     finish();
     return marks;
-}
-
-uint64_t Runner::page_bytes() const {
-    uint64_t bytes = 0;
-    for (const KvCache& cache : caches_) bytes += cache.page_bytes();
-    return bytes;
 }
 
 void Runner::copy_page(int32_t destination, int32_t source) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "device/sampling.h"
+#include "engine/offload.h"
 #include "engine/plan.h"
 
 namespace quern {
@@ -47,8 +48,9 @@ public:
     Device& device() { return *device_; }
     const Model& model() const { return networks_->model; }
     const Networks& networks() const { return *networks_; }
-    const DraftingChoice& drafting() const { return drafting_; }
-    const Capacity& capacity() const { return capacity_; }
+    const DraftingChoice& drafting() const { return plan_.drafting; }
+    const Capacity& capacity() const { return plan_.capacity; }
+    const Plan& plan() const { return plan_; }
     uint64_t allocated_bytes() const { return allocated_bytes_; }
 
     /// Returns at once where the device allows, so the host can prepare the draws meanwhile.
@@ -80,7 +82,7 @@ public:
     std::vector<uint8_t> read_history_marks(int32_t slot);
 
     /// A page here is that page of every attention layer.
-    uint64_t page_bytes() const;
+    uint64_t page_bytes() const { return memory_.page_bytes; }
     void copy_page(int32_t destination, int32_t source);
     void read_page(int32_t page, std::span<std::byte> bytes);
     void write_page(int32_t page, std::span<const std::byte> bytes);
@@ -103,15 +105,16 @@ private:
     Address state_address(int32_t state) const { return memory_.states[state]; }
 
     std::unique_ptr<Device> device_;
-    DraftingChoice drafting_;
+    Plan plan_;
+    std::unique_ptr<Offload> offload_;
     std::unique_ptr<Networks> networks_;
     /// The model's, and then the drafter's.
     std::vector<KvCache> caches_;
-    Capacity capacity_;
     StepMemory memory_;
     uint64_t allocated_bytes_ = 0;
     BatchShape last_shape_;
-    std::map<SegmentKey, Segment> segments_;
+    int32_t last_rows_ = 0;
+    std::map<SegmentKey, Offload::Program> segments_;
     std::vector<std::byte> tables_;
 };
 

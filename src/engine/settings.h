@@ -15,6 +15,8 @@ struct CacheSettings {
     int32_t checkpoints = 32;
     /// The host tier's budget (`--cache-ram`). 0 turns the tier off.
     uint64_t host_bytes = uint64_t{8} << 30;
+    /// Unless it is set, the plan lowers that budget to what the host can spare.
+    bool insists_on_host_bytes = false;
     /// The disk tier's folder, which is created. Empty turns the tier off.
     std::string disk_folder;
     uint64_t disk_bytes = uint64_t{32} << 30;
@@ -38,7 +40,19 @@ struct SpeculationSettings {
     static SpeculationSettings none() { return {DrafterKind::none, false}; }
 };
 
-/// A zero asks the engine to choose.
+struct FitSettings {
+    /// Layers whose matrices are on the GPU (`-ngl`), counted from the last.
+    std::optional<int32_t> gpu_layers;
+    /// Layers whose experts stay on the host (`--n-cpu-moe`), counted from the first.
+    std::optional<int32_t> host_expert_layers;
+    /// Whether weights that no flag places may stay on the host.
+    bool may_offload = true;
+    /// What is left free on the device.
+    std::optional<uint64_t> margin_bytes;
+    uint64_t limit_bytes = UINT64_MAX;
+};
+
+/// A zero, or an absent value, asks the engine to choose.
 struct EngineSettings {
     std::string device;  ///< empty for the best
     DeviceOptions device_options;
@@ -50,8 +64,9 @@ struct EngineSettings {
     int32_t prompt_rows = 0;
     /// Rows of one step whose logits are wanted, if that is more than one for each slot.
     int32_t logit_rows = 0;
-    TensorType key_type = TensorType::f16;
-    TensorType value_type = TensorType::f16;
+    std::optional<TensorType> key_type;
+    std::optional<TensorType> value_type;
+    FitSettings fit;
     bool warm_up = true;
     CacheSettings cache;
     SpeculationSettings speculation;

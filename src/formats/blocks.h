@@ -12,7 +12,7 @@ namespace quern {
 void dequantise(TensorType type, std::span<const std::byte> stored, std::span<float> values);
 
 /// Searches for the scales with the least squared error. A value that is not finite is an Error, except for the
-/// float types.
+/// float types. The table types are only read.
 void quantise(TensorType type, std::span<const float> values, std::span<std::byte> stored);
 
 /// Many times quicker than `quantise`, and somewhat less exact. The values must be finite to mean anything.

@@ -26,17 +26,37 @@ constexpr uint64_t max_header_bytes = 256 * mebibyte;
 constexpr uint64_t max_tensor_values = uint64_t{1} << 48;
 
 std::string unsupported_type_name(uint32_t id) {
-    constexpr std::array<std::pair<uint32_t, std::string_view>, 26> names{{
-        {9, "Q8_1"},      {15, "Q8_K"},   {16, "IQ2_XXS"}, {17, "IQ2_XS"}, {18, "IQ3_XXS"},  {19, "IQ1_S"},
-        {20, "IQ4_NL"},   {21, "IQ3_S"},  {22, "IQ2_S"},   {23, "IQ4_XS"}, {24, "I8"},       {25, "I16"},
-        {26, "I32"},      {27, "I64"},    {28, "F64"},     {29, "IQ1_M"},  {31, "Q4_0_4_4"}, {32, "Q4_0_4_8"},
-        {33, "Q4_0_8_8"}, {34, "TQ1_0"},  {35, "TQ2_0"},   {39, "MXFP4"},  {40, "NVFP4"},    {41, "Q1_0"},
-        {42, "Q2_0"},     {142, "PQ2_0"},
+    constexpr std::array<std::pair<uint32_t, std::string_view>, 10> names{{
+        {9, "Q8_1"},
+        {15, "Q8_K"},
+        {24, "I8"},
+        {25, "I16"},
+        {26, "I32"},
+        {27, "I64"},
+        {28, "F64"},
+        {31, "Q4_0_4_4"},
+        {32, "Q4_0_4_8"},
+        {33, "Q4_0_8_8"},
     }};
     for (const auto& [number, name] : names) {
         if (number == id) return fmt::format("type {}", name);
     }
     return fmt::format("the unknown type {}", id);
+}
+
+/// Id 42 first meant what is now PQ2_0. Only the room that such tensors take tells a file of that time apart.
+bool has_wide_q2_0(const GgufHeader& header, std::span<const std::pair<uint64_t, size_t>> by_offset,
+                   uint64_t data_bytes, uint64_t alignment) {
+    bool too_small = false;
+    for (size_t i = 0; i < by_offset.size(); ++i) {
+        const TensorInfo& tensor = header.tensors[by_offset[i].second];
+        if (tensor.type != TensorType::q2_0) continue;
+        const uint64_t room = (i + 1 < by_offset.size() ? by_offset[i + 1].first : data_bytes) - by_offset[i].first;
+        const uint64_t wide = stored_bytes(TensorType::pq2_0, tensor.values());
+        if (tensor.columns() % 128 != 0 || room < wide || room > round_up(wide, alignment)) return false;
+        too_small = too_small || room < tensor.bytes();
+    }
+    return too_small;
 }
 
 class HeaderParser {
@@ -192,6 +212,11 @@ private:
         std::vector<std::pair<uint64_t, size_t>> by_offset;
         for (size_t i = 0; i < offsets.size(); ++i) by_offset.emplace_back(offsets[i], i);
         std::sort(by_offset.begin(), by_offset.end());
+        if (has_wide_q2_0(header, by_offset, file_.size() - std::min<uint64_t>(start, file_.size()), alignment)) {
+            for (TensorInfo& tensor : header.tensors) {
+                if (tensor.type == TensorType::q2_0) tensor.type = TensorType::pq2_0;
+            }
+        }
         uint64_t end = 0;
         for (const auto& [offset, index] : by_offset) {
             const TensorInfo& tensor = header.tensors[index];

@@ -70,7 +70,7 @@ std::string SplitName::part(int32_t part_number) const {
     return fmt::format("{}-{:05}-of-{:05}{}", stem, part_number, count, extension);
 }
 
-ModelFile open_gguf(const std::string& path) {
+ModelFile open_gguf(const std::string& path, bool maps) {
     Parts parts;
     Metadata metadata = parts.add(path);
     if (const int64_t count = metadata.find_integer("split.count").value_or(1); count > 1) {
@@ -78,8 +78,14 @@ ModelFile open_gguf(const std::string& path) {
         metadata = add_split(parts, path, count);
     }
     for (const auto* key : {"split.no", "split.count", "split.tensors.count"}) metadata.erase(key);
-    return {path, std::move(metadata), std::move(parts.tensors),
-            [places = std::move(parts.places)](size_t index) { return places.at(index).read(); }};
+    const auto read_part = [places = parts.places, maps](size_t index, uint64_t offset, uint64_t bytes) {
+        const MappedTensor part{places.at(index).file, places[index].bytes.subspan(offset, bytes)};
+        return maps ? part.read() : part.read_unmapped();
+    };
+    return {
+        path, std::move(metadata), std::move(parts.tensors),
+        [read_part, places = parts.places](size_t index) { return read_part(index, 0, places.at(index).bytes.size()); },
+        read_part};
 }
 
 }  // namespace quern

@@ -20,6 +20,6 @@ struct SplitName {
 };
 
 /// Opens a GGUF file, with all the other parts if it is one of a split model.
-ModelFile open_gguf(const std::string& path);
+ModelFile open_gguf(const std::string& path, bool maps = true);
 
 }  // namespace quern

@@ -3,6 +3,7 @@
 #include <memory>
 #include <span>
 
+#include "base/host_memory.h"
 #include "base/mapped_file.h"
 #include "formats/tensor_info.h"
 
@@ -12,6 +13,12 @@ namespace quern {
 struct MappedTensor {
     std::shared_ptr<const MappedFile> file;
     std::span<const std::byte> bytes;
+
+    TensorData read_unmapped() const {
+        const std::shared_ptr<std::byte> copy = allocate_host_block(bytes.size(), alignof(std::max_align_t));
+        file->read(bytes, copy.get());
+        return {{copy.get(), bytes.size()}, copy};
+    }
 
     TensorData read() const {
         MappedFile::prefetch(bytes);

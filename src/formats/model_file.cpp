@@ -16,13 +16,19 @@ namespace quern {
 
 ModelFile ModelFile::open(const ModelSource& source) {
     const Recipe* recipe = source.quantisation.empty() ? nullptr : &find_recipe(source.quantisation);
-    ModelFile stored = is_folder(source.path) ? safetensors::open_folder(source.path) : open_gguf(source.path);
+    ModelFile stored =
+        is_folder(source.path) ? safetensors::open_folder(source.path) : open_gguf(source.path, source.maps);
     if (recipe == nullptr) return stored;
     return quantised(std::move(stored), *recipe, source.threads);
 }
 
-ModelFile::ModelFile(std::string path, Metadata metadata, std::vector<TensorInfo> tensors, Reader reader)
-    : path_(std::move(path)), metadata_(std::move(metadata)), tensors_(std::move(tensors)), reader_(std::move(reader)) {
+ModelFile::ModelFile(std::string path, Metadata metadata, std::vector<TensorInfo> tensors, Reader reader,
+                     PartReader part_reader)
+    : path_(std::move(path)),
+      metadata_(std::move(metadata)),
+      tensors_(std::move(tensors)),
+      reader_(std::move(reader)),
+      part_reader_(std::move(part_reader)) {
     for (size_t i = 0; i < tensors_.size(); ++i) {
         if (!indices_.emplace(tensors_[i].name, i).second) {
             fail("{} is damaged: the tensor {} appears twice", path_, printable(tensors_[i].name));
@@ -41,8 +47,33 @@ const TensorInfo& ModelFile::tensor(std::string_view name) const {
     return *found;
 }
 
+const TensorInfo* ModelFile::scales_of(const TensorInfo& tensor) const {
+    const TensorInfo* scales =
+        tensor.name.ends_with(".weight") ? find(tensor.name.substr(0, tensor.name.rfind('.')) + ".scale") : nullptr;
+    if (scales == nullptr) return nullptr;
+    if (tensor.type != TensorType::nvfp4)
+        fail("{} has the tensor {}, but only NVFP4 weights may have a scale", path_, printable(scales->name));
+    if (scales->values() != 1 && scales->values() != tensor.shape[2] * tensor.shape[3]) {
+        fail("{} has {} values in the tensor {}, for {} matrices", path_, scales->values(), printable(scales->name),
+             tensor.shape[2] * tensor.shape[3]);
+    }
+    return scales;
+}
+
 TensorData ModelFile::read(const TensorInfo& tensor) const {
     return reader_(indices_.at(tensor.name));
+}
+
+std::function<TensorData(int64_t, int64_t)> ModelFile::read_rows(const TensorInfo& tensor) const {
+    const uint64_t size = tensor.row_bytes();
+    if (part_reader_) {
+        return [=, this, index = indices_.at(tensor.name)](int64_t first, int64_t count) {
+            return part_reader_(index, first * size, count * size);
+        };
+    }
+    return [=, whole = read(tensor)](int64_t first, int64_t count) {
+        return TensorData{whole.bytes.subspan(first * size, count * size), whole.owner};
+    };
 }
 
 std::vector<float> ModelFile::read_floats(const TensorInfo& tensor) const {

@@ -21,6 +21,8 @@ struct ModelSource {
     std::string quantisation;
     /// For quantising; 0 means all.
     int32_t threads = 0;
+    /// Whether a GGUF file's tensors are read through a mapping, or by plain reads.
+    bool maps = true;
 };
 
 /// A model's metadata and tensors under GGUF's names and conventions, whatever it is stored as. Opening reads headers
@@ -33,11 +35,14 @@ class ModelFile {
 public:
     /// Gives the data of tensors()[index].
     using Reader = std::function<TensorData(size_t index)>;
+    /// The same for some of its bytes, where those can be had without the rest.
+    using PartReader = std::function<TensorData(size_t index, uint64_t offset, uint64_t bytes)>;
 
     static ModelFile open(const ModelSource& source);
     static ModelFile open(const std::string& path) { return open(ModelSource{path}); }
 
-    ModelFile(std::string path, Metadata metadata, std::vector<TensorInfo> tensors, Reader reader);
+    ModelFile(std::string path, Metadata metadata, std::vector<TensorInfo> tensors, Reader reader,
+              PartReader part_reader = {});
 
     const std::string& path() const { return path_; }
     const Metadata& metadata() const { return metadata_; }
@@ -49,7 +54,12 @@ public:
     /// An Error if absent.
     const TensorInfo& tensor(std::string_view name) const;
 
+    /// What multiplies an NVFP4 tensor: one value, or one for each expert. Null if absent.
+    const TensorInfo* scales_of(const TensorInfo& tensor) const;
+
     TensorData read(const TensorInfo& tensor) const;
+    /// Returns what gives `count` of its rows from `first`. No more of the tensor is in memory than must be.
+    std::function<TensorData(int64_t first, int64_t count)> read_rows(const TensorInfo& tensor) const;
     std::vector<float> read_floats(const TensorInfo& tensor) const;
 
     uint64_t weight_count() const;
@@ -63,6 +73,7 @@ private:
     std::vector<TensorInfo> tensors_;
     std::map<std::string, size_t, std::less<>> indices_;
     Reader reader_;
+    PartReader part_reader_;
 };
 
 /// Fails unless `file` is a language model, saying what it is instead: a vision projector, a LoRA adapter, an

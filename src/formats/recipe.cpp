@@ -92,6 +92,8 @@ TensorData convert(const ModelFile& model, const TensorInfo& tensor, TensorType 
     if (tensor.type == type) return source;
     const uint64_t bytes = stored_bytes(type, tensor.values());
     const auto converted = std::make_shared<std::vector<std::byte>>(bytes);
+    const TensorInfo* scale_tensor = model.scales_of(tensor);
+    const std::vector<float> scales = scale_tensor != nullptr ? model.read_floats(*scale_tensor) : std::vector<float>();
     constexpr int64_t piece_values = 1 << 15;
     const auto convert_piece = [&](int64_t piece) {
         const int64_t first = piece * piece_values;
@@ -99,6 +101,8 @@ TensorData convert(const ModelFile& model, const TensorInfo& tensor, TensorType 
         dequantise(tensor.type,
                    source.bytes.subspan(stored_bytes(tensor.type, first), stored_bytes(tensor.type, values.size())),
                    values);
+        for (size_t i = 0; i < values.size() && !scales.empty(); ++i)
+            values[i] *= scales[(first + i) / (tensor.values() / scales.size())];
         require_in_range(values, type);
         quantise(type, values,
                  std::span(*converted).subspan(stored_bytes(type, first), stored_bytes(type, values.size())));
@@ -136,12 +140,16 @@ ModelFile quantised(ModelFile model, const Recipe& recipe, int32_t threads) {
     require_language_model(model);
     const auto source = std::make_shared<const ModelFile>(std::move(model));
     std::vector<TensorInfo> tensors(source->tensors().begin(), source->tensors().end());
+    // NVFP4's scales become part of the weights.
+    for (const TensorInfo& tensor : source->tensors()) {
+        if (const TensorInfo* scales = source->scales_of(tensor)) std::erase(tensors, *scales);
+    }
     for (TensorInfo& tensor : tensors) tensor.type = type_for(tensor, *source, recipe);
     Metadata metadata = source->metadata();
     metadata.set_integer("general.file_type", recipe.file_type);
     metadata.set_integer("general.quantization_version", 2);
     return {source->path(), std::move(metadata), tensors, [source, tensors, threads](size_t index) {
-                return convert(*source, source->tensors()[index], tensors.at(index).type, threads);
+                return convert(*source, source->tensor(tensors.at(index).name), tensors[index].type, threads);
             }};
 }
 

@@ -20,7 +20,23 @@ enum class TensorType : uint32_t {
     q4_k = 12,
     q5_k = 13,
     q6_k = 14,
+    iq2_xxs = 16,
+    iq2_xs = 17,
+    iq3_xxs = 18,
+    iq1_s = 19,
+    iq4_nl = 20,
+    iq3_s = 21,
+    iq2_s = 22,
+    iq4_xs = 23,
+    iq1_m = 29,
     bf16 = 30,
+    tq1_0 = 34,
+    tq2_0 = 35,
+    mxfp4 = 39,
+    nvfp4 = 40,
+    q1_0 = 41,
+    q2_0 = 42,
+    pq2_0 = 142,
 };
 
 struct TensorTypeInfo {
@@ -30,7 +46,7 @@ struct TensorTypeInfo {
     int32_t block_bytes;
 };
 
-inline constexpr std::array<TensorTypeInfo, 13> tensor_types{{
+inline constexpr std::array<TensorTypeInfo, 29> tensor_types{{
     {TensorType::f32, "f32", 1, 4},
     {TensorType::f16, "f16", 1, 2},
     {TensorType::bf16, "bf16", 1, 2},
@@ -44,7 +60,32 @@ inline constexpr std::array<TensorTypeInfo, 13> tensor_types{{
     {TensorType::q4_k, "q4_K", 256, 144},
     {TensorType::q5_k, "q5_K", 256, 176},
     {TensorType::q6_k, "q6_K", 256, 210},
+    {TensorType::iq4_nl, "iq4_nl", 32, 18},
+    {TensorType::iq4_xs, "iq4_xs", 256, 136},
+    {TensorType::iq3_s, "iq3_s", 256, 110},
+    {TensorType::iq3_xxs, "iq3_xxs", 256, 98},
+    {TensorType::iq2_s, "iq2_s", 256, 82},
+    {TensorType::iq2_xs, "iq2_xs", 256, 74},
+    {TensorType::iq2_xxs, "iq2_xxs", 256, 66},
+    {TensorType::iq1_m, "iq1_m", 256, 56},
+    {TensorType::iq1_s, "iq1_s", 256, 50},
+    {TensorType::mxfp4, "mxfp4", 32, 17},
+    {TensorType::nvfp4, "nvfp4", 64, 36},
+    {TensorType::tq1_0, "tq1_0", 256, 54},
+    {TensorType::tq2_0, "tq2_0", 256, 66},
+    {TensorType::q1_0, "q1_0", 128, 18},
+    {TensorType::q2_0, "q2_0", 64, 18},
+    {TensorType::pq2_0, "pq2_0", 128, 34},
 }};
+
+constexpr bool is_float_type(TensorType type) {
+    return type == TensorType::f32 || type == TensorType::f16 || type == TensorType::bf16;
+}
+
+/// Described by formats/table_runs.h, where the other quantised types are by formats/block_layout.h.
+constexpr bool is_table_type(TensorType type) {
+    return type > TensorType::q6_k && type != TensorType::bf16;
+}
 
 constexpr TensorTypeInfo type_info(TensorType type) {
     for (const auto& info : tensor_types) {

@@ -32,7 +32,9 @@ Binder::Binder(Weights& weights)
         fail("attention heads must have 64, 96, 128, 256 or 512 values for keys and values alike, not {}", head_size_);
     }
     if (!(epsilon_ > 0 && epsilon_ < 1)) fail("{} is {}", key("attention.layer_norm_rms_epsilon"), epsilon_);
-    if (metadata().find_integer(key("expert_count")).value_or(0) > 0) fail("models with experts are not supported");
+    if (metadata().find_integer(key("expert_count")).value_or(0) > 0 && weights.file().architecture() != "qwen35moe") {
+        fail("of the models with experts, only qwen35moe is supported");
+    }
 }
 
 std::string Binder::key(std::string_view name) const {
@@ -52,6 +54,11 @@ std::string Binder::tensor_name(int32_t layer, std::string_view name) {
 
 Matrix Binder::matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows) {
     return weights_.matrix(tensor_name(layer, name) + ".weight", columns, rows);
+}
+
+Matrix Binder::mixer_matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows) {
+    const bool on_host = layer < std::min(layers_, weights_.placement().mixer_layers);
+    return weights_.matrix(tensor_name(layer, name) + ".weight", columns, rows, on_host);
 }
 
 op::NormWeights Binder::norm(int32_t layer, std::string_view name, int32_t count) {
@@ -79,13 +86,16 @@ op::Rope Binder::rope(bool adjacent_pairs) {
     const double base = metadata().find_number(key("rope.freq_base")).value_or(10000);
     if (!(base >= 1) || !std::isfinite(base)) fail("{} is {}", key("rope.freq_base"), base);
 
-    std::vector<float> frequencies(rope.channels / 2, 1);
-    if (weights_.has("rope_freqs.weight")) frequencies = weights_.read_floats("rope_freqs.weight", rope.channels / 2);
-    for (int32_t j = 0; j < rope.channels / 2; ++j) {
-        const double divisor = frequencies[j] * (factor > 0 ? factor : 1);
-        frequencies[j] = static_cast<float>(std::pow(base, -2.0 * j / rope.channels) / divisor);
-    }
-    rope.frequencies = weights_.constant(std::move(frequencies));
+    const int32_t pairs = rope.channels / 2;
+    const Weights::Floats divisors =
+        weights_.has("rope_freqs.weight") ? weights_.later("rope_freqs.weight", pairs) : nullptr;
+    rope.frequencies = weights_.constant(pairs, [=] {
+        std::vector<float> values = divisors ? divisors() : std::vector<float>(pairs, 1);
+        for (int32_t j = 0; j < pairs; ++j) {
+            values[j] = static_cast<float>(std::pow(base, -1.0 * j / pairs) / (values[j] * (factor > 0 ? factor : 1)));
+        }
+        return values;
+    });
 
     const auto sections = metadata().integers(key("rope.dimension_sections"));
     for (size_t i = 0; i < std::min<size_t>(sections.size(), 3); ++i) {
@@ -98,14 +108,17 @@ Address Binder::attention_bias(const Layer& layer, int32_t index) {
     constexpr std::array names{"attn_q.bias", "attn_k.bias", "attn_v.bias"};
     const auto present = [&](const char* name) { return weights_.has(tensor_name(index, name)); };
     if (std::none_of(names.begin(), names.end(), present)) return {};
-    std::vector<float> joined;
+    std::vector<Weights::Floats> parts;
     for (size_t i = 0; i < names.size(); ++i) {
         const int32_t rows = layer.projections[i].rows;
-        const auto bias =
-            present(names[i]) ? weights_.read_floats(tensor_name(index, names[i]), rows) : std::vector<float>(rows);
-        joined.insert(joined.end(), bias.begin(), bias.end());
+        parts.push_back(present(names[i]) ? weights_.later(tensor_name(index, names[i]), rows)
+                                          : [rows] { return std::vector<float>(rows); });
     }
-    return weights_.constant(std::move(joined));
+    return weights_.constant(layer.projected_width(), [parts] {
+        std::vector<float> joined;
+        for (const auto& part : parts) std::ranges::copy(part(), std::back_inserter(joined));
+        return joined;
+    });
 }
 
 void Binder::bind_attention(Layer& layer, int32_t index, const op::Rope& rope, bool gated) {
@@ -118,9 +131,9 @@ void Binder::bind_attention(Layer& layer, int32_t index, const op::Rope& rope, b
     const int64_t queries = int64_t{heads_} * head_size_;
     const int64_t keys = int64_t{kv_heads} * head_size_;
     layer.mixer_norm = norm(index, "attn_norm", width_);
-    layer.projections = {matrix(index, "attn_q", width_, gated ? 2 * queries : queries),
-                         matrix(index, "attn_k", width_, keys), matrix(index, "attn_v", width_, keys)};
-    layer.mixer_output = matrix(index, "attn_output", queries, width_);
+    layer.projections = {mixer_matrix(index, "attn_q", width_, gated ? 2 * queries : queries),
+                         mixer_matrix(index, "attn_k", width_, keys), mixer_matrix(index, "attn_v", width_, keys)};
+    layer.mixer_output = mixer_matrix(index, "attn_output", queries, width_);
 
     op::Attention attention{.bias = attention_bias(layer, index), .heads = heads_, .gated = gated, .rope = rope};
     if (const auto architecture = weights_.file().architecture();
@@ -137,19 +150,47 @@ void Binder::bind_ffn(Layer& layer, int32_t index, std::string_view norm_name) {
     for (const char* name : {"attn_output.bias", "ffn_gate.bias", "ffn_up.bias", "ffn_down.bias"}) {
         if (weights_.has(tensor_name(index, name))) fail("the tensor {} is not supported", tensor_name(index, name));
     }
-    const int32_t inner = size("feed_forward_length");
     layer.ffn_norm = norm(index, norm_name, width_);
-    layer.gate = matrix(index, "ffn_gate", width_, inner);
-    layer.up = matrix(index, "ffn_up", width_, inner);
-    layer.down = matrix(index, "ffn_down", inner, width_);
+    const bool on_host = index < std::min(layers_, weights_.placement().feed_forward_layers);
+    if (weights_.file().architecture() == "qwen35moe") return bind_experts(layer, index, on_host);
+    const int32_t inner = size("feed_forward_length");
+    layer.ffn = {weights_.matrix(tensor_name(index, "ffn_gate.weight"), width_, inner, on_host),
+                 weights_.matrix(tensor_name(index, "ffn_up.weight"), width_, inner, on_host),
+                 weights_.matrix(tensor_name(index, "ffn_down.weight"), inner, width_, on_host)};
+}
+
+void Binder::bind_experts(Layer& layer, int32_t index, bool on_host) {
+    const int32_t count = size("expert_count");
+    const int32_t used = size("expert_used_count");
+    const int32_t inner = size("expert_feed_forward_length");
+    if (count > op::max_experts || used > std::min(count, op::max_used_experts)) {
+        fail("the model uses {} of {} experts, and the limit is {} of {}", used, count, op::max_used_experts,
+             op::max_experts);
+    }
+    if (size("expert_shared_feed_forward_length", inner) != inner)
+        fail("the shared expert must be as large as the others");
+    if (width_ <= 64) fail("a model with experts must be wider than 64");
+    layer.ffn = {matrix(index, "ffn_gate_shexp", width_, inner), matrix(index, "ffn_up_shexp", width_, inner),
+                 matrix(index, "ffn_down_shexp", inner, width_)};
+    const std::string joined = tensor_name(index, "ffn_gate_up_exps.weight");
+    const auto half = [&](const char* name, int32_t part) {
+        return weights_.has(joined) ? weights_.stack(joined, width_, inner, count, on_host, part, 2)
+                                    : weights_.stack(tensor_name(index, name), width_, inner, count, on_host);
+    };
+    layer.mixture =
+        Mixture{{.router = matrix(index, "ffn_gate_inp", width_, count),
+                 .shared_gate = matrix(index, "ffn_gate_inp_shexp", width_, 1),
+                 .used = used},
+                {half("ffn_gate_exps.weight", 0), half("ffn_up_exps.weight", 1),
+                 weights_.stack(tensor_name(index, "ffn_down_exps.weight"), inner, width_, count, on_host)}};
 }
 
 Model bind_model(Weights& weights) {
     const std::string_view architecture = weights.file().architecture();
     const bool dense = architecture == "qwen3" || architecture == "qwen2" || architecture == "llama";
-    if (!dense && architecture != "qwen35") {
-        fail("{} has the architecture {}, but Quern runs qwen35, qwen3, qwen2 and llama", weights.file().path(),
-             printable(architecture));
+    if (!dense && architecture != "qwen35" && architecture != "qwen35moe") {
+        fail("{} has the architecture {}, but Quern runs qwen35, qwen35moe, qwen3, qwen2 and llama",
+             weights.file().path(), printable(architecture));
     }
     Binder binder(weights);
     return dense ? bind_dense(binder) : bind_qwen35(binder);

@@ -27,6 +27,8 @@ public:
 
     static std::string tensor_name(int32_t layer, std::string_view name);
     Matrix matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows);
+    /// The same for a matrix of the mixer, which the placement may keep on the host.
+    Matrix mixer_matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows);
     op::NormWeights norm(int32_t layer, std::string_view name, int32_t count);
     /// As wide as the model, and of no layer.
     op::NormWeights norm(const std::string& tensor) { return {weights_.floats(tensor, width_), epsilon_}; }
@@ -39,6 +41,7 @@ public:
     void bind_ffn(Layer& layer, int32_t index, std::string_view norm_name);
 
 private:
+    void bind_experts(Layer& layer, int32_t index, bool on_host);
     Address attention_bias(const Layer& layer, int32_t index);
 
     Weights& weights_;

@@ -40,12 +40,21 @@ void StackWriter::add_history(const Layer& layer) {
 }
 
 void StackWriter::add_rest(const Layer& layer, const op::NormWeights& next_norm) {
-    const Activations own = normed(layer.down.rows);
-    const Activations inner{memory_.mixed, layer.down.columns};
+    const Activations own = normed(layer.ffn.down.rows);
     pass_.emplace_back(op::ProjectAdd{
         {memory_.mixed, layer.mixer_output.columns}, layer.mixer_output, stack_.residual, layer.ffn_norm, own});
-    pass_.emplace_back(op::GateUp{own, layer.gate, layer.up, inner});
-    pass_.emplace_back(op::ProjectAdd{inner, layer.down, stack_.residual, next_norm, own});
+    if (layer.mixture) {
+        op::Route route = layer.mixture->route;
+        route.input = own;
+        route.choices = memory_.choices;
+        pass_.insert(pass_.end(),
+                     {route, op::Experts{own, route.choices, route.router.rows, route.used, layer.mixture->experts,
+                                         layer.ffn, stack_.residual, next_norm, own}});
+        return;
+    }
+    const Activations inner{memory_.mixed, layer.ffn.down.columns};
+    pass_.emplace_back(op::GateUp{own, layer.ffn.gate, layer.ffn.up, inner});
+    pass_.emplace_back(op::ProjectAdd{inner, layer.ffn.down, stack_.residual, next_norm, own});
 }
 
 void StackWriter::add_all(const Model& model, bool whole, const std::function<void(size_t)>& before) {

@@ -29,6 +29,7 @@ struct ForwardMemory {
     Address normed;     ///< input role, as wide as the model
     Address projected;  ///< output role
     Address mixed;      ///< input role
+    Address choices;
     Address hidden;
     Address logits;
 

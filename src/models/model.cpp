@@ -13,10 +13,8 @@ int32_t Layer::projected_width() const {
 }
 
 double Layer::weight_count() const {
-    double count = static_cast<double>(projected_width()) * mixer_output.rows;
-    for (const Matrix& matrix : {mixer_output, gate, up, down})
-        count += static_cast<double>(matrix.rows) * matrix.columns;
-    return count;
+    const double networks = mixture ? 1 + mixture->route.used : 1;
+    return (projected_width() + mixer_output.columns + 3 * networks * ffn.down.columns) * mixer_output.rows;
 }
 
 int32_t Model::projected_width() const {
@@ -27,8 +25,12 @@ int32_t Model::projected_width() const {
 
 int32_t Model::mixed_width() const {
     int32_t width = 0;
-    for (const Layer& layer : layers) width = std::max({width, layer.mixer_output.columns, layer.down.columns});
+    for (const Layer& layer : layers) width = std::max({width, layer.mixer_output.columns, layer.ffn.down.columns});
     return width;
+}
+
+int32_t Model::choices() const {
+    return !layers.empty() && layers[0].mixture ? layers[0].mixture->route.used + 1 : 0;
 }
 
 int32_t Model::delta_layers() const {

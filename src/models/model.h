@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -9,6 +10,11 @@ namespace quern {
 
 class Weights;
 
+struct Mixture {
+    op::Route route;
+    op::FeedForward experts;
+};
+
 /// x += mixer_output Mixer(projections N(x)), then x += down SwiGLU(gate, up; N(x)). The mixer has its weights and
 /// widths, but no activations, cache or state yet.
 struct Layer {
@@ -17,9 +23,9 @@ struct Layer {
     std::variant<op::Attention, op::DeltaNet> mixer;
     Matrix mixer_output;
     op::NormWeights ffn_norm;
-    Matrix gate;
-    Matrix up;
-    Matrix down;
+    /// With a mixture, it is the shared expert.
+    op::FeedForward ffn;
+    std::optional<Mixture> mixture;
 
     int32_t projected_width() const;
     /// What a row costs, in weights.
@@ -36,6 +42,8 @@ struct Model {
     /// The widest that any layer's activations are.
     int32_t projected_width() const;
     int32_t mixed_width() const;
+    /// That a row makes in a layer; 0 without experts.
+    int32_t choices() const;
     int32_t delta_layers() const;
     /// Of one sequence; 0 if the model has attention only.
     uint64_t state_bytes() const;

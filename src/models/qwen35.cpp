@@ -22,16 +22,17 @@ void bind_delta_net(Binder& binder, Layer& layer, int32_t index) {
     };
 
     layer.mixer_norm = binder.norm(index, "attn_norm", width);
-    layer.projections = {
-        binder.matrix(index, "attn_qkv", width, channels), binder.matrix(index, "attn_gate", width, values),
-        binder.matrix(index, "ssm_alpha", width, value_heads), binder.matrix(index, "ssm_beta", width, value_heads)};
+    layer.projections = {binder.mixer_matrix(index, "attn_qkv", width, channels),
+                         binder.mixer_matrix(index, "attn_gate", width, values),
+                         binder.mixer_matrix(index, "ssm_alpha", width, value_heads),
+                         binder.mixer_matrix(index, "ssm_beta", width, value_heads)};
     layer.mixer = op::DeltaNet{.key_heads = key_heads,
                                .value_heads = value_heads,
                                .conv = floats("ssm_conv1d.weight", channels * delta_conv_taps),
                                .decay_rate = floats("ssm_a", value_heads),
                                .decay_bias = floats("ssm_dt.bias", value_heads),
                                .norm = binder.norm(index, "ssm_norm", delta_head_size)};
-    layer.mixer_output = binder.matrix(index, "ssm_out", values, width);
+    layer.mixer_output = binder.mixer_matrix(index, "ssm_out", values, width);
 }
 
 }  // namespace

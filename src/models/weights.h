@@ -10,45 +10,70 @@
 
 namespace quern {
 
-/// Gives each tensor that a model asks for a place on a device, after checking its shape, and later loads them all.
+/// The first layers of a model may keep their matrices in the host's memory. All else stays on the device.
+struct Placement {
+    /// Layers that keep their feed-forward matrices there, or their routed experts.
+    int32_t feed_forward_layers = 0;
+    /// Layers that keep their mixer's matrices there.
+    int32_t mixer_layers = 0;
+
+    bool offloads() const { return feed_forward_layers > 0 || mixer_layers > 0; }
+};
+
+/// Gives each tensor that a model asks for a place, after checking its shape. Nothing is read before `load`.
 class Weights {
 public:
-    Weights(const ModelFile& file, Device& device, Arena& arena) : file_(file), device_(device), arena_(arena) {}
+    Weights(const ModelFile& file, const Device& device, Arena& arena, Arena& host_arena, Placement placement = {})
+        : file_(file), device_(device), arena_(arena), host_arena_(host_arena), placement_(placement) {}
 
     const ModelFile& file() const { return file_; }
+    const Placement& placement() const { return placement_; }
     bool has(const std::string& name) const { return file_.find(name) != nullptr; }
 
-    Matrix matrix(const std::string& name, int64_t columns, int64_t rows);
+    Matrix matrix(const std::string& name, int64_t columns, int64_t rows, bool on_host = false);
+    /// One matrix for each expert, one below the other. If the tensor joins `parts` matrices for each, it is `part`.
+    Matrix stack(const std::string& name, int64_t columns, int64_t rows, int64_t experts, bool on_host,
+                 int32_t part = 0, int32_t parts = 1);
     /// `count` of its columns, from `first`.
     Matrix columns_of(const std::string& name, int64_t columns, int64_t rows, int64_t first, int64_t count);
     /// A copy in about 3.4 bits a weight, quickly made. `columns` is a multiple of 256.
     Matrix coarse_copy(const std::string& name, int64_t columns, int64_t rows);
-    /// A tensor of any shape with this many values, as f32.
-    Address floats(const std::string& name, int64_t count);
-    /// The same, to be changed or joined before it goes to `constant`.
-    std::vector<float> read_floats(const std::string& name, int64_t count) const;
-    Address constant(std::vector<float> values);
 
-    void load() const;
+    using Floats = std::function<std::vector<float>()>;
+    /// A tensor of any shape with this many values, as f32.
+    Address floats(const std::string& name, int64_t count) { return constant(count, later(name, count)); }
+    /// What reads the same, for values that are changed or joined before they become a `constant`.
+    Floats later(const std::string& name, int64_t count) const;
+    Address constant(int64_t count, Floats values);
+
+    /// `device` is the one that was measured.
+    void load(Device& device) const;
 
 private:
     struct PlacedMatrix {
         const TensorInfo* tensor;
         Matrix matrix;
-        /// Makes a row of the matrix from the tensor's, if they differ.
-        std::function<void(std::span<const std::byte>, std::span<std::byte>)> convert;
+        /// Makes a row of the matrix from the tensor's and its scale, if they differ.
+        std::function<void(std::span<const std::byte>, float, std::span<std::byte>)> convert;
+        int32_t part = 0;
+        int32_t parts = 1;
+        /// One value, or one for each expert.
+        const TensorInfo* scales = nullptr;
     };
     struct PlacedFloats {
         Address address;
-        std::vector<float> values;
+        Floats values;
     };
 
-    const TensorInfo& checked(const std::string& name, int64_t columns, int64_t rows) const;
+    const TensorInfo& checked(const std::string& name, int64_t columns, int64_t rows, int64_t experts = 1) const;
     Matrix place(PlacedMatrix placed);
+    void load_matrix(Device& device, const PlacedMatrix& placed) const;
 
     const ModelFile& file_;
-    Device& device_;
+    const Device& device_;
     Arena& arena_;
+    Arena& host_arena_;
+    Placement placement_;
     std::vector<PlacedMatrix> matrices_;
     std::vector<PlacedFloats> floats_;
 };

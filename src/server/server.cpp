@@ -147,6 +147,7 @@ void serve(const Settings& settings, const ModelFile& file) {
     service.reset(new Service{settings, *model, file.path(),
                               settings.server.pooling.value_or(pools_mean ? Pooling::mean : Pooling::last)});
     const EngineInfo& info = model->engine().info();
+    for (const std::string& choice : info.choices) log::info("{}", choice);
     log::info("loaded {} on {} ({}) in {:.1f} s: {} tokens of context, {} slots, {}, speculation {}",
               settings.model.alias, info.device.name, info.device.description, info.load_seconds, info.context,
               info.slots, format_bytes(info.device_bytes), info.speculation);

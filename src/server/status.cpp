@@ -124,6 +124,9 @@ void metrics(const Call& call) {
     add("quern:device_cache_tokens", "Tokens whose pages are on the device.", stats.used_tokens);
     add("quern:host_cache_bytes", "Size of the host tier.", stats.host_cache_bytes);
     add("quern:disk_cache_bytes", "Size of the disk tier.", stats.disk_cache_bytes);
+    add("quern:dedicated_memory_bytes", "The device's own memory that all programs use.", stats.dedicated_bytes);
+    add("quern:shared_memory_bytes", "Host memory that the GPU holds for weights.", stats.shared_bytes);
+    add("quern:spilled_memory_bytes", "Memory that the driver had to move to the host.", stats.spilled_bytes);
     call.exchange.respond(200, "text/plain; version=0.0.4", page);
 }
 

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include "base/arithmetic.h"
 #include "support/devices.h"
 
 namespace quern::test {
@@ -29,7 +30,7 @@ class EveryType : public testing::TestWithParam<TensorTypeInfo> {
 protected:
     static TensorType type() { return GetParam().type; }
     /// Not a whole number of any back end's panels, where the type allows.
-    static int32_t columns() { return GetParam().block_values == 256 ? 768 : 608; }
+    static int32_t columns() { return round_up(608, GetParam().block_values); }
 };
 
 TEST_P(EveryType, Embeds) {
@@ -80,6 +81,29 @@ TEST(Products, FeedForwardWithMixedTypes) {
 
 TEST(Products, FeedForwardWithRaggedWidths) {
     for (const RowCase& rows : row_cases) expect_feed_forward_conforms(rows, 96, 288, {q4_0, q4_0, q5_1});
+}
+
+TEST(Products, FeedForwardStreamedFromTheHost) {
+    Check check = feed_forward_check({RowKind::prompt, 67, 5}, 256, 256, {q4_k, iq2_s, q6_k});
+    check.scenario = [scenario = check.scenario](Rig& rig) {
+        rig.keeps_on_host = true;
+        scenario(rig);
+    };
+    expect_conforms(check);
+}
+
+TEST(Products, NormAddsItsAddendFirst) {
+    expect_conforms(
+        [](Rig& rig) {
+            rig.set_batch(RowKind::generated, {{3}}, 1);
+            const op::Norm norm{rig.plain(96, rig.random(288)), rig.norm(96), rig.activations(input, 96),
+                                rig.plain(96, rig.random(288))};
+            rig.add(norm);
+            rig.watch("residual", norm.residual, 96, 3);
+            rig.watch("normed", input, norm.output);
+            rig.run();
+        },
+        after_roundings(2));
 }
 
 TEST(Products, NormKeepsTheRangeOfF32) {

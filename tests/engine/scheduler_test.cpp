@@ -43,14 +43,16 @@ TEST(Scheduler, LargeBatchesLeaveEachSequencesBitsAlone) {
 }
 
 TEST(Scheduler, LargeDemandForPagesFailsNoRequest) {
-    for (const int32_t checkpoints : {32, 0}) {
+    for (const auto& [checkpoints, speculates] : {std::pair{32, false}, {0, false}, {32, true}}) {
         EngineSettings settings = small_settings(384);
+        if (!speculates) settings.speculation = SpeculationSettings::none();
         settings.cache.checkpoints = checkpoints;
         Engine engine = tiny_engine(settings);
         std::list<EventStream> streams;
         for (int32_t i = 0; i < 3; ++i) streams.emplace_back(engine, greedy(text_tokens(i, 1), 250));
         const std::vector<Generation> together(streams.begin(), streams.end());
-        EXPECT_GT(engine.stats().preemptions, 0);
+        // With drafts, one request may end before the others need their pages.
+        EXPECT_TRUE(speculates || engine.stats().preemptions > 0);
         for (int32_t i = 0; i < 3; ++i) {
             const Generation alone = cold(engine, greedy(text_tokens(i, 1), 250));
             expect_close(together[i], alone.best());

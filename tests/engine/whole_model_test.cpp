@@ -6,9 +6,11 @@
 namespace quern::test {
 namespace {
 
-void expect_dense_cases(size_t shortest, size_t longest, TensorType kv_type = TensorType::f16) {
+void expect_dense_cases(size_t shortest, size_t longest, TensorType kv_type = TensorType::f16,
+                        const FitSettings& fit = {}) {
     EngineSettings settings = small_settings(static_cast<int32_t>(longest) + 64);
     settings.key_type = settings.value_type = kv_type;
+    settings.fit = fit;
     Engine engine = tiny_engine(settings);
     for (const Json& test : expected()["dense"]) {
         Request request = greedy({}, static_cast<int32_t>(test["steps"].size()));
@@ -32,6 +34,31 @@ TEST(WholeModel, LargePromptsAgreeWithTransformers) {
 
 TEST(WholeModel, DeepPromptAgreesWithTransformers) {
     expect_dense_cases(34000, 34000);
+}
+
+/// Its router is random, so near ties choose other experts.
+void expect_mixture_case(size_t index, const FitSettings& fit = {}) {
+    EngineSettings settings = small_settings(512);
+    settings.fit = fit;
+    Engine engine(ModelFile::open(std::string("tests/fixtures/tiny-qwen35moe-q4_k_m.gguf")), settings);
+    const Json& test = expected()["moe"][index];
+    const Request request = greedy(test["tokens"], static_cast<int32_t>(test["steps"].size()));
+    std::printf("largest error %.4f\n", expect_close(generate(engine, request), test["steps"], 0.1));
+}
+
+TEST(WholeModel, ShortMixtureOfExpertsAgreesWithTransformers) {
+    expect_mixture_case(0);
+    expect_mixture_case(0, {.gpu_layers = 1, .host_expert_layers = 2});
+}
+
+TEST(WholeModel, LargeMixtureOfExpertsAgreesWhereverItsWeightsAre) {
+    for (const FitSettings& fit :
+         {FitSettings{}, {.host_expert_layers = 1}, {.host_expert_layers = 2}, {.gpu_layers = 1}})
+        expect_mixture_case(1, fit);
+}
+
+TEST(WholeModel, LargeOffloadedPromptsAgreeWithTransformers) {
+    expect_dense_cases(1, 700, TensorType::f16, {.gpu_layers = 3});
 }
 
 TEST(WholeModel, LargeChatsAgreeWithTransformers) {

@@ -68,6 +68,7 @@ TEST(Blocks, QuantisingErrsByAboutHalfAStep) {
     std::vector<float> values(8192);
     for (float& value : values) value = std::normal_distribution<float>()(generator);
     for (const TensorTypeInfo& type : tensor_types) {
+        if (is_table_type(type.type)) continue;
         Bytes stored(stored_bytes(type.type, values.size()));
         std::vector<float> restored(values.size());
         quantise(type.type, values, stored);

@@ -22,6 +22,15 @@ def simulated(tmp_path):
     return run
 
 
+def test_a_budget_that_shrinks_is_warned_of(simulated):
+    def log_on(device):
+        flags = "-p Hello -n 2 -c 2048 --device-check 0 --spec-type none".split()
+        return simulated("run", "-m", TINY, "-dev", device, *flags).stderr
+
+    assert log_on("HIP-squeezed").count("has spilled to the host") == 1
+    assert "spilled" not in log_on("HIP-rdna4")
+
+
 def kernels_of(simulated, device, *flags):
     result = simulated("doctor", "--quick", "-dev", device, "-o", "json", *flags)
     assert result.returncode == 0, result.stdout + result.stderr

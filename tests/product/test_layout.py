@@ -8,7 +8,7 @@ ORDER = "base formats text device backends doctor models engine chat bench app s
 def includes():
     for path in (ROOT / "src").rglob("*"):
         if path.suffix in (".h", ".cpp", ".cu", ".cuh"):
-            for included in re.findall(r'^#include "(.+)"', path.read_text(), re.MULTILINE):
+            for included in re.findall(r'^#include "(.+/.+)"', path.read_text(), re.MULTILINE):
                 yield path.relative_to(ROOT / "src").as_posix(), included
 
 

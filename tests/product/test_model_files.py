@@ -75,10 +75,9 @@ def patched(offset_from, offset, value):
         (lambda: patched(b"GGUF", 4, struct.pack("<Q", 2**62)), "m.gguf"),
         (lambda: patched(b"token_embd.weight", 4, struct.pack("<QQ", 2**40, 2**40)), "token_embd.weight"),
         (lambda: patched(b"token_embd.weight", 12, struct.pack("<Q", 0)), "token_embd.weight"),
-        (lambda: patched(b"token_embd.weight", 20, struct.pack("<I", 21)), "IQ3_S"),
+        (lambda: patched(b"token_embd.weight", 20, struct.pack("<I", 15)), "Q8_K"),
         (lambda: patched(b"token_embd.weight", 20, struct.pack("<I", 999)), "999"),
         (lambda: (ROOT / "tests/fixtures/tiny-mmproj-f16.gguf").read_bytes(), "vision projector"),
-        (lambda: (ROOT / "tests/fixtures/tiny-qwen35moe-q4_k_m.gguf").read_bytes(), "qwen35moe"),
     ],
 )
 def test_a_bad_file_gets_one_line(tmp_path, contents, cause):

@@ -146,15 +146,17 @@ def test_an_agent_never_waits_twice_for_the_same_prompt():
         if turn in (9, 17, 20, 29):
             expected = cold.post("/v1/chat/completions", request)["choices"][0]["logprobs"]["content"]
             for ours, theirs in zip(steps, expected, strict=False):
-                assert math.exp(ours["logprob"]) == pytest.approx(math.exp(theirs["logprob"]), abs=0.03)
+                assert math.exp(ours["logprob"]) == pytest.approx(math.exp(theirs["logprob"]), abs=0.003)
                 if ours["id"] != theirs["id"]:
                     break
         return reply["choices"][0]["message"]
 
     messages = [{"role": "system", "content": CODE[:1500]}]
-    with Server("--temp", "0", "--cache-ram", "0", "--ctx-checkpoints", "0") as cold:
+    # Without 8-bit activations, rounding is too small to hide a fault of the cache.
+    exact = ("--temp", "0", "--quantize", "F32")
+    with Server(*exact, "--cache-ram", "0", "--ctx-checkpoints", "0") as cold:
         for turns in (range(20), range(20, 30)):
-            with Server("--temp", "0") as own:
+            with Server(*exact) as own:
                 for turn in turns:
                     calls = messages[-1].get("tool_calls", [])
                     text = CODE[200 * turn :][:200]

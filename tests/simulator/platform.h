@@ -72,6 +72,15 @@ inline uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
     return fma_bf16x2(a, b, 0x80008000U);
 }
 
+inline constexpr bool shuffles_bytes = true;
+
+inline uint32_t shuffle_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
+    uint32_t result = 0;
+    for (int shift = 0; shift < 32; shift += 8)
+        result |= ((uint64_t{b} << 32 | a) >> (selectors >> shift & 0xff) * 8 & 0xff) << shift;
+    return result;
+}
+
 inline int dot_bytes(uint32_t a, uint32_t b, int sum) {
     for (int shift = 0; shift < 32; shift += 8)
         sum += static_cast<int8_t>(a >> shift) * static_cast<int8_t>(b >> shift);

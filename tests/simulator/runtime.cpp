@@ -15,6 +15,8 @@ struct Model {
     /// After this many kernels, the device is lost.
     int64_t life = INT64_MAX;
     uint64_t memory_bytes = 1024 * mebibyte;
+    /// What other programs leave it, once it has run.
+    uint64_t later_budget_bytes = UINT64_MAX;
 };
 
 using enum MatrixUnit;
@@ -29,6 +31,7 @@ constexpr Model models[]{
     {"HIP-crashing", wmma_rdna4, Fault::crash},
     {"HIP-hanging", wmma_rdna4, Fault::hang},
     {"HIP-lost", none, Fault::none, 400},
+    {"HIP-squeezed", none, Fault::none, INT64_MAX, UINT64_MAX, 16 * mebibyte},
     {"HIP-overstated", none, Fault::none, INT64_MAX, 16 * mebibyte},
 };
 
@@ -49,7 +52,11 @@ public:
     SimulatedRuntime(const Model& model, const DeviceOptions& options)
         : model_(model), traits_{2, (model.unit == mma ? 227 : 64) * 1024, model.unit, options} {}
 
-    DeviceInfo info() const override { return describe(model_); }
+    DeviceInfo info() const override {
+        DeviceInfo info = describe(model_);
+        if (started_) info.spilled_bytes = used_ - std::min(used_, model_.later_budget_bytes);
+        return info;
+    }
     DeviceTraits traits() const override { return traits_; }
     WeightKernels weights() const override {
         const bool best = traits_.options[KernelFamily::narrow_products].level == KernelLevel::best;
@@ -71,6 +78,7 @@ public:
     }
 
     void start(const Launch& launch) override {
+        started_ = true;
         Queue queue{static_cast<size_t>(traits_.shared_bytes), model_.fault};
         if (--model_.life >= 0) launch.start(queue);
     }
@@ -85,6 +93,7 @@ private:
     Model model_;
     DeviceTraits traits_;
     uint64_t used_ = 0;
+    bool started_ = false;
 };
 
 std::vector<DeviceInfo> list_models() {

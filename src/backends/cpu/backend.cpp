@@ -41,6 +41,8 @@ struct WorkspaceSize {
     uint64_t operator()(const op::Project& op) const { return product_workspace(shape.rows, op.input.width); }
     uint64_t operator()(const op::GateUp& op) const { return product_workspace(shape.rows, op.input.width); }
     uint64_t operator()(const op::ProjectAdd& op) const { return product_workspace(shape.rows, op.input.width); }
+    uint64_t operator()(const op::Route& op) const { return route_workspace(shape.rows, op); }
+    uint64_t operator()(const op::Experts& op) const { return experts_workspace(shape.rows, op); }
     uint64_t operator()(const op::Head& op) const { return product_workspace(shape.outputs, op.matrix.columns); }
     uint64_t operator()(const op::Attention& op) const { return attention_workspace(shape.rows, op); }
     uint64_t operator()(const op::Sample& op) const { return sizeof(float) * shape.outputs * op.vocabulary; }
@@ -52,7 +54,9 @@ public:
     explicit CpuDevice(const DeviceOptions& options)
         : kernels_(choose_kernels(options.lowest_level() != KernelLevel::best)),
           pool_(options.threads > 0 ? options.threads : physical_cores()),
-          scratch_(allocate_host_block(pool_.threads() * sizeof(float) * scratch_floats, address_alignment)) {}
+          scratch_(allocate_host_block(pool_.threads() * sizeof(float) * scratch_floats, address_alignment)) {
+        locks_memory_ = options.locks_memory;
+    }
 
     DeviceInfo info() const override { return describe(kernels_, pool_.threads()); }
 
@@ -76,7 +80,7 @@ public:
         if (stored.size() != matrix.rows * stored_bytes(matrix.type, matrix.columns)) {
             fail("a {} by {} matrix cannot be loaded from {} bytes", matrix.rows, matrix.columns, stored.size());
         }
-        const PackedMatrix packed{nullptr, matrix.type, matrix.rows, matrix.columns};
+        const PackedMatrix packed{nullptr, matrix.type, matrix.rows, matrix.columns, matrix.scale};
         std::byte* tiles = bytes_at(matrix.data, packed.bytes()).data();
         pool_.run(packed.tiles(), [&](int32_t tile, int32_t /*thread*/) {
             pack_tile(packed, tile, stored, tiles + tile * packed.tile_bytes());

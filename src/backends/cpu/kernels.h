@@ -87,6 +87,7 @@ struct Kernels {
     void (*multiply)(const PackedMatrix& matrix, int32_t tile, const RowGroup& group, float* sums);
     void (*decode_row)(const PackedMatrix& matrix, int32_t row, float* values);
     // Counts are multiples of 32.
+    void (*add_scaled)(float* values, float factor, const float* added, int32_t count);
     void (*swiglu)(float* gates, const float* ups, int32_t count);
     void (*normalise)(const float* values, const float* weights, float epsilon, int32_t count, float* output);
     void (*apply_sigmoid_gate)(float* values, const float* gates, int32_t count);

@@ -27,6 +27,9 @@ struct Context {
     float* row(const Activations& activations, int64_t index) const {
         return floats(activations.data) + index * activations.width;
     }
+    PackedMatrix packed(const Matrix& matrix) const {
+        return {device.at<std::byte>(matrix.data), matrix.type, matrix.rows, matrix.columns};
+    }
     float* scratch_of(int32_t thread) const { return scratch + thread * scratch_floats; }
 };
 
@@ -42,6 +45,8 @@ Work compute(const Context& context, const op::Norm& norm);
 Work compute(const Context& context, const op::Project& project);
 Work compute(const Context& context, const op::GateUp& gate_up);
 Work compute(const Context& context, const op::ProjectAdd& project_add);
+Work compute(const Context& context, const op::Route& route);
+Work compute(const Context& context, const op::Experts& experts);
 Work compute(const Context& context, const op::Head& head);
 Work compute(const Context& context, const op::JoinHidden& join);
 Work compute(const Context& context, const op::Carry& carry);
@@ -53,6 +58,8 @@ Work compute(const Context& context, const op::DeltaNet& delta_net);
 Work compute(const Context& context, const op::Sample& sample);
 
 uint64_t product_workspace(int32_t rows, int32_t columns);
+uint64_t route_workspace(int32_t rows, const op::Route& route);
+uint64_t experts_workspace(int32_t rows, const op::Experts& experts);
 uint64_t attention_workspace(int32_t rows, const op::Attention& attention);
 
 }  // namespace quern::cpu

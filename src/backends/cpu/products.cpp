@@ -1,13 +1,10 @@
 #include <algorithm>
+#include <cmath>
 
 #include "backends/cpu/operations.h"
 
 namespace quern::cpu {
 namespace {
-
-PackedMatrix packed(const Context& context, const Matrix& matrix) {
-    return {context.device.at<std::byte>(matrix.data), matrix.type, matrix.rows, matrix.columns};
-}
 
 /// The input of a product, quantised into the workspace and cut into groups of rows.
 class Input {
@@ -56,13 +53,12 @@ private:
 /// Stores or adds the products side by side in `output`.
 template <bool adds>
 Work project_into(const char* name, const Context& context, const Input& input, std::span<const PackedMatrix> matrices,
-                  const Activations& output) {
+                  float* values, int32_t width) {
     int32_t tiles = 0;
     for (const PackedMatrix& matrix : matrices) tiles += matrix.tiles();
-    float* const values = context.floats(output.data);
     input.for_each(tiles, [&](const RowGroup& group, int64_t first_row, int32_t tile, float* sums) {
         const PackedMatrix* matrix = matrices.data();
-        float* destination = values + first_row * output.width;
+        float* destination = values + first_row * width;
         for (; tile >= matrix->tiles(); ++matrix) {
             tile -= matrix->tiles();
             destination += matrix->rows;
@@ -70,7 +66,7 @@ Work project_into(const char* name, const Context& context, const Input& input, 
         context.kernels.multiply(*matrix, tile, group, sums);
         const int32_t count = std::min(tile_rows, matrix->rows - tile * tile_rows);
         destination += int64_t{tile} * tile_rows;
-        for (int32_t row = 0; row < group.rows; ++row, destination += output.width, sums += tile_rows) {
+        for (int32_t row = 0; row < group.rows; ++row, destination += width, sums += tile_rows) {
             for (int32_t i = 0; i < count; ++i) destination[i] = adds ? destination[i] + sums[i] : sums[i];
         }
     });
@@ -84,7 +80,7 @@ uint64_t product_workspace(int32_t rows, int32_t columns) {
 }
 
 Work compute(const Context& context, const op::Embed& embed) {
-    const PackedMatrix table = packed(context, embed.table);
+    const PackedMatrix table = context.packed(embed.table);
     context.pool.run(context.row_count(), [&](int32_t row, int32_t /*thread*/) {
         const int32_t token = context.rows[row].token_among(context.device.at<int32_t>(embed.drafts));
         context.kernels.decode_row(table, token, context.row({embed.residual, table.columns}, row));
@@ -94,13 +90,14 @@ Work compute(const Context& context, const op::Embed& embed) {
 
 Work compute(const Context& context, const op::Project& project) {
     PackedMatrix matrices[op::max_joined_matrices];
-    for (int32_t i = 0; i < project.count; ++i) matrices[i] = packed(context, project.matrices[i]);
+    for (int32_t i = 0; i < project.count; ++i) matrices[i] = context.packed(project.matrices[i]);
     return project_into<false>("project", context, {context, project.input, context.row_count()},
-                               std::span(matrices, project.count), project.output);
+                               std::span(matrices, project.count), context.floats(project.output.data),
+                               project.output.width);
 }
 
 Work compute(const Context& context, const op::GateUp& gate_up) {
-    const PackedMatrix matrices[]{packed(context, gate_up.gate), packed(context, gate_up.up)};
+    const PackedMatrix matrices[]{context.packed(gate_up.gate), context.packed(gate_up.up)};
     const Input input(context, gate_up.input, context.row_count());
     float* const output = context.floats(gate_up.output.data);
     input.for_each(matrices[0].tiles(), [&](const RowGroup& group, int64_t first_row, int32_t tile, float* gates) {
@@ -117,16 +114,43 @@ Work compute(const Context& context, const op::GateUp& gate_up) {
 }
 
 Work compute(const Context& context, const op::ProjectAdd& project_add) {
-    const PackedMatrix matrix = packed(context, project_add.matrix);
+    const PackedMatrix matrix = context.packed(project_add.matrix);
     const Work work = project_into<true>("project_add", context, {context, project_add.input, context.row_count()},
-                                         {&matrix, 1}, {project_add.residual, matrix.rows});
+                                         {&matrix, 1}, context.floats(project_add.residual), matrix.rows);
     if (project_add.next_norm.weight)
         compute(context, op::Norm{project_add.residual, project_add.next_norm, project_add.normed});
     return work;
 }
 
+uint64_t route_workspace(int32_t rows, const op::Route& route) {
+    return product_workspace(rows, route.input.width) + sizeof(float) * rows * (route.router.rows + 1);
+}
+
+Work compute(const Context& context, const op::Route& route) {
+    const PackedMatrix matrices[]{context.packed(route.router), context.packed(route.shared_gate)};
+    const int32_t experts = route.router.rows;
+    auto* all = reinterpret_cast<float*>(context.workspace + product_workspace(context.row_count(), route.input.width));
+    const Work work =
+        project_into<false>("route", context, {context, route.input, context.row_count()}, matrices, all, experts + 1);
+    context.pool.run(context.row_count(), [&](int64_t row, int32_t /*thread*/) {
+        float* logits = all + row * (experts + 1);
+        op::Choice* choices = context.device.at<op::Choice>(route.choices) + row * (route.used + 1);
+        choices[route.used] = {0, 1 / (1 + std::exp(-logits[experts]))};
+        const float largest = *std::max_element(logits, logits + experts);
+        float total = 0;
+        for (int32_t i = 0; i < route.used; ++i) {
+            float* best = std::max_element(logits, logits + experts);
+            choices[i] = {static_cast<int32_t>(best - logits), std::exp(*best - largest)};
+            total += choices[i].weight;
+            *best = -INFINITY;
+        }
+        for (int32_t i = 0; i < route.used; ++i) choices[i].weight /= total;
+    });
+    return work;
+}
+
 Work compute(const Context& context, const op::Head& head) {
-    const PackedMatrix matrix = packed(context, head.matrix);
+    const PackedMatrix matrix = context.packed(head.matrix);
     const Activations hidden{head.hidden, matrix.columns};
     const auto outputs = static_cast<int32_t>(context.output_rows.size());
     for (int32_t i = 0; i < outputs; ++i) {
@@ -135,7 +159,8 @@ Work compute(const Context& context, const op::Head& head) {
                                   context.row(hidden, i));
     }
     if (!head.logits) return {"head"};
-    return project_into<false>("head", context, {context, hidden, outputs}, {&matrix, 1}, {head.logits, matrix.rows});
+    return project_into<false>("head", context, {context, hidden, outputs}, {&matrix, 1}, context.floats(head.logits),
+                               matrix.rows);
 }
 
 }  // namespace quern::cpu

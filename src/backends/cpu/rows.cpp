@@ -16,7 +16,10 @@ void normalise(const Context& context, const float* values, const op::NormWeight
 Work compute(const Context& context, const op::Norm& norm) {
     const int32_t width = norm.output.width;
     context.pool.run(context.row_count(), [&](int32_t row, int32_t /*thread*/) {
-        normalise(context, context.row({norm.residual, width}, row), norm.norm, width, context.row(norm.output, row));
+        float* residual = context.row({norm.residual, width}, row);
+        if (norm.addend)
+            std::transform(residual, residual + width, context.row({norm.addend, width}, row), residual, std::plus());
+        if (norm.norm.weight) normalise(context, residual, norm.norm, width, context.row(norm.output, row));
     });
     return {"norm"};
 }

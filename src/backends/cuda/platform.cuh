@@ -52,6 +52,12 @@ QUERN_DEVICE float divide_fast(float a, float b) { return __fdividef(a, b); }
 QUERN_DEVICE void sine_cosine(float angle, float& sine, float& cosine) { sincosf(angle, &sine, &cosine); }
 // clang-format on
 
+inline constexpr bool shuffles_bytes = true;
+
+QUERN_DEVICE uint32_t shuffle_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
+    return __byte_perm(a, b, __byte_perm(selectors + (selectors >> 4), 0, 0x20));
+}
+
 QUERN_DEVICE float exp2_fast(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -34,8 +34,8 @@ function(quern_foreign_plugin name)
     add_custom_command(
         OUTPUT ${plugin}
         COMMAND ${compiler} -shared ${objects} $<TARGET_FILE:quern_gpu> $<TARGET_FILE:quern_device>
-                $<TARGET_FILE:quern_base> $<TARGET_FILE:fmt::fmt> ${own_LINK_FLAGS} -Wl,--exclude-libs,ALL -o ${plugin}
-        DEPENDS ${objects} quern_gpu quern_device quern_base
+                $<TARGET_FILE:quern_tables> $<TARGET_FILE:quern_base> $<TARGET_FILE:fmt::fmt> ${own_LINK_FLAGS} -Wl,--exclude-libs,ALL -o ${plugin}
+        DEPENDS ${objects} quern_gpu quern_device quern_tables quern_base
         COMMENT "Linking libquern-${name}.so"
         VERBATIM)
     add_custom_target(quern-${name} ALL DEPENDS ${plugin})

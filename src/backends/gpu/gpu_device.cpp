@@ -1,9 +1,9 @@
 #include <map>
 
+#include "backends/gpu/layouts.h"
 #include "backends/gpu/recorder.h"
 #include "backends/gpu/transfers.h"
 #include "base/fail.h"
-#include "base/parallel.h"
 #include "device/host_tiles.h"
 #include "device/trace.h"
 
@@ -26,12 +26,14 @@ public:
         }
     }
 
-    DeviceInfo info() const override { return runtime_->info(); }
+    DeviceInfo info() const override {
+        DeviceInfo info = runtime_->info();
+        for (const auto& [buffer, allocation] : buffers_) info.shared_bytes += allocation.pinned ? allocation.bytes : 0;
+        return info;
+    }
 
     uint64_t matrix_bytes(const Matrix& matrix) const override {
-        if (!weights_.uses_panels())
-            return host_tiles::PackedMatrix{nullptr, matrix.type, matrix.rows, matrix.columns}.bytes();
-        return round_up(matrix.rows, tile_rows) * stored_bytes(matrix.type, round_up(matrix.columns, panel_columns));
+        return packed_bytes(matrix.type, matrix.rows, matrix.columns, weights_.uses_panels() && !matrix.on_host);
     }
 
     uint64_t activation_bytes(const BatchShape& shape, ActivationRole role, int32_t width) const override {
@@ -44,14 +46,20 @@ public:
         SegmentSpec narrow = spec;
         narrow.shape.rows = std::min(spec.shape.rows, max_generated_rows);
         narrow.shape.spans = std::min(spec.shape.spans, narrow.shape.rows);
-        return std::max(record_segment(*runtime_, spec, nowhere).most_used,
-                        record_segment(*runtime_, narrow, nowhere).most_used);
+        return std::max(record_segment(*runtime_, spec, nowhere, nullptr).most_used,
+                        record_segment(*runtime_, narrow, nowhere, nullptr).most_used);
     }
 
     Buffer allocate(uint64_t bytes) override {
         const auto buffer = static_cast<Buffer>(++last_handle_);
         buffers_[buffer] = {runtime_->allocate(std::max<uint64_t>(bytes, 1), Memory::device), bytes};
         return buffer;
+    }
+
+    SharedBuffer allocate_shared(uint64_t bytes) override {
+        const auto buffer = static_cast<Buffer>(++last_handle_);
+        buffers_[buffer] = {runtime_->allocate(std::max<uint64_t>(bytes, 1), Memory::pinned_host), bytes, true};
+        return {buffer, buffers_[buffer].memory.get()};
     }
 
     void release(Buffer buffer) override {
@@ -63,13 +71,17 @@ public:
         const uint64_t row_bytes = stored_bytes(matrix.type, matrix.columns);
         constexpr int32_t together = host_tiles::tile_rows;
         const auto rows_at_once =
-            static_cast<int32_t>(std::min<uint64_t>(Transfers::buffer_bytes / row_bytes / together, 16384)) * together;
+            static_cast<int32_t>(std::min<uint64_t>(
+                Transfers::buffer_bytes / matrix_bytes({{}, matrix.type, together, matrix.columns}), 16384)) *
+            together;
         if (stored.size() != row_bytes * matrix.rows || rows_at_once == 0) {
             fail("a {} by {} matrix cannot be loaded from {} bytes", matrix.rows, matrix.columns, stored.size());
         }
         std::byte* destination = place(matrix.data, matrix_bytes(matrix));
+        if (matrix.on_host) return pack_on_host(matrix, stored, false, destination);
         for (int32_t first = 0; first < matrix.rows; first += rows_at_once) {
-            const Matrix part{{}, matrix.type, std::min(rows_at_once, matrix.rows - first), matrix.columns};
+            const Matrix part{
+                {}, matrix.type, std::min(rows_at_once, matrix.rows - first), matrix.columns, matrix.scale};
             load_rows(destination, part, stored.subspan(first * row_bytes, part.rows * row_bytes));
             destination += matrix_bytes(part);
         }
@@ -92,10 +104,17 @@ public:
         if (spec.shape.kind == RowKind::generated && !is_narrow(spec.shape)) {
             fail("a batch of generated rows holds at most {}, not {}", max_generated_rows, spec.shape.rows);
         }
-        Recording recording =
-            record_segment(*runtime_, spec, [&](Address address) { return address ? place(address, 0) : nullptr; });
+        if (!tables_) {
+            tables_ = runtime_->allocate(sizeof(tables::Tables), Memory::device);
+            transfers_.write(tables_.get(), std::as_bytes(std::span(&tables::shared_tables, 1)));
+            // Kernels read weights before they wait for what came earlier.
+            transfers_.finish();
+        }
+        Recording recording = record_segment(
+            *runtime_, spec, [&](Address address) { return address ? place(address, 0) : nullptr; },
+            reinterpret_cast<tables::Tables*>(tables_.get()));
         if (recording.most_used > 0) place(spec.workspace, recording.most_used);
-        Recorded recorded{std::move(recording.launches)};
+        Recorded recorded{std::move(recording.launches), std::move(recording.fetches)};
         // Wide kernels run for longer than it takes to start the next.
         if (is_narrow(spec.shape)) recorded.replay = runtime_->capture(recorded.launches);
         const auto segment = static_cast<Segment>(++last_handle_);
@@ -105,13 +124,19 @@ public:
 
     void run(Segment segment) override {
         const Recorded& recorded = segments_.at(segment);
-        if (trace_.running()) {
-            run_traced(recorded.launches);
-        } else if (recorded.replay) {
-            recorded.replay();
-        } else {
-            for (const Launch& launch : recorded.launches) runtime_->start(launch);
+        if (recorded.replay && !trace_.running()) return recorded.replay();
+        const std::span launches(recorded.launches);
+        const std::vector<Fetch>& fetches = recorded.fetches;
+        for (size_t i = 0; i < std::min(fetch_slots, fetches.size()); ++i) runtime_->fetch(i, fetches[i]);
+        size_t started = 0;
+        for (size_t i = 0; i < fetches.size(); ++i) {
+            start(launches.subspan(started, fetches[i].reader - started));
+            runtime_->await_fetch(i % fetch_slots);
+            start(launches.subspan(fetches[i].reader, 1));
+            started = fetches[i].reader + 1;
+            if (i + fetch_slots < fetches.size()) runtime_->fetch(i % fetch_slots, fetches[i + fetch_slots]);
         }
+        start(launches.subspan(started));
     }
 
     void discard(Segment segment) override {
@@ -128,9 +153,11 @@ private:
     struct Allocation {
         std::shared_ptr<std::byte> memory;
         uint64_t bytes = 0;
+        bool pinned = false;
     };
     struct Recorded {
         std::vector<Launch> launches;
+        std::vector<Fetch> fetches;
         std::function<void()> replay;
     };
 
@@ -145,19 +172,19 @@ private:
     }
 
     void load_rows(std::byte* destination, const Matrix& part, std::span<const std::byte> stored) {
-        if (weights_.uses_panels()) {
+        if (weights_.uses_panels() && !is_table_type(part.type)) {
             transfers_.write(unpacked_.get(), stored);
             return runtime_->start(weights_.repack(unpacked_.get(), {destination, part.type, part.rows, part.columns}));
         }
-        const host_tiles::PackedMatrix tiled{nullptr, part.type, part.rows, part.columns};
-        transfers_.write(destination, tiled.bytes(), [&](std::byte* pinned) {
-            parallel_for(tiled.tiles(), 0, [&](int64_t tile) {
-                pack_tile(tiled, static_cast<int32_t>(tile), stored, pinned + tile * tiled.tile_bytes());
-            });
-        });
+        transfers_.write(destination, matrix_bytes(part),
+                         [&](std::byte* pinned) { pack_on_host(part, stored, weights_.uses_panels(), pinned); });
     }
 
-    void run_traced(std::span<const Launch> launches) {
+    void start(std::span<const Launch> launches) {
+        if (!trace_.running()) {
+            for (const Launch& launch : launches) runtime_->start(launch);
+            return;
+        }
         const std::vector<double> seconds = runtime_->time(launches);
         for (size_t i = 0; i < launches.size(); ++i) {
             trace_.add(launches[i].name, seconds[i], launches[i].bytes, launches[i].flops);
@@ -168,6 +195,7 @@ private:
     Transfers transfers_;
     WeightKernels weights_;
     std::shared_ptr<std::byte> unpacked_;  ///< GGUF's blocks, on their way to panels
+    std::shared_ptr<std::byte> tables_;
     std::map<Buffer, Allocation> buffers_;
     std::map<Segment, Recorded> segments_;
     uint32_t last_handle_ = 0;

@@ -10,6 +10,17 @@
 /// again for Vulkan's shaders.
 namespace quern::gpu {
 
+/// Of each row's choices of experts, those from `first` to `end`. A row and one of its choices are a pair, whose number
+/// is its place in the table.
+struct Choices {
+    const op::Choice* table = nullptr;
+    int32_t used = 0;
+    int32_t first = 0;
+    int32_t end = 1;
+
+    constexpr int32_t taken() const { return end - first; }
+};
+
 // Narrow products.
 
 struct Matvec {
@@ -29,18 +40,24 @@ struct Matvec {
     int32_t output_stride = 0;
     const float* next_weight = nullptr;
     InputRows next;
-};
+    /// If some are used, the product is routed: each pair is a job of one row, and its output row has its number.
+    /// SwiGLU reads the batch's rows, and a store the pairs'. The matrices are those of the first expert, with the
+    /// others below them, and from index 2 those of the shared one.
+    Choices choices;
 
-constexpr const char* name_of(Matvec::Ending ending) {
-    return ending == Matvec::Ending::store ? "matvec" : ending == Matvec::Ending::add ? "matvec_add" : "matvec_swiglu";
-}
+    constexpr bool routed() const { return choices.used > 0; }
+    constexpr int32_t jobs() const { return routed() ? most_rows * choices.taken() : 1; }
+    constexpr int32_t rows_of_a_job() const { return routed() ? 1 : most_rows; }
+    constexpr const char* name() const {
+        if (routed()) return ending == Ending::store ? "experts_down" : "experts_swiglu";
+        return ending == Ending::store ? "matvec" : ending == Ending::add ? "matvec_add" : "matvec_swiglu";
+    }
+};
 
 /// The channels of a block, in a product of host tiles. A few rows of floats are many times the bytes of a quantised
 /// tile, and their blocks would finish last if they were as wide.
 constexpr int32_t block_channels(const PackedMatrix& matrix, Matvec::Ending ending) {
-    const bool floats =
-        matrix.type == TensorType::f32 || matrix.type == TensorType::f16 || matrix.type == TensorType::bf16;
-    return floats && matrix.rows <= 64 && ending == Matvec::Ending::store ? 4 : tile_rows;
+    return is_float_type(matrix.type) && matrix.rows <= 64 && ending == Matvec::Ending::store ? 4 : tile_rows;
 }
 
 /// The matrices of a product in the order of its blocks, and where each one's channels go.
@@ -54,6 +71,7 @@ struct MatvecOrder {
     /// The last matrices go first: they are the small ones, which may be f32 and would otherwise finish long after the
     /// rest.
     explicit MatvecOrder(const Matvec& product) {
+        for (int32_t i = product.count; i < op::max_joined_matrices; ++i) matrices[i] = product.matrices[i];
         for (int32_t i = 0, channels = 0; i < product.count; channels += product.matrices[i++].rows) {
             const int32_t place = product.ending == Matvec::Ending::swiglu ? i : product.count - 1 - i;
             matrices[place] = product.matrices[i];
@@ -62,7 +80,7 @@ struct MatvecOrder {
             if (i == 0 || product.ending == Matvec::Ending::store) {
                 blocks += ceil_div(product.matrices[i].rows, block_channels(product.matrices[i], product.ending));
             }
-            bytes += static_cast<double>(product.matrices[i].bytes());
+            bytes += static_cast<double>(product.matrices[i].bytes()) * product.jobs();
         }
     }
 };
@@ -78,7 +96,7 @@ struct Embed {
 
 /// The kernels that know how weights are laid out.
 struct WeightKernels {
-    /// Into panels, from `destination.rows` rows of GGUF blocks. Null for host tiles, which the host packs.
+    /// Into panels, from `destination.rows` rows of GGUF blocks. The host packs host tiles and table types.
     Launch (*repack)(const std::byte* stored, const PackedMatrix& destination);
     Launch (*embed)(const Embed& embed);
     /// Into row-major values of the format that `gemm` takes.
@@ -102,6 +120,25 @@ inline int32_t matvec_threads(int32_t tiles, int32_t columns, const DeviceTraits
 
 // Wide products.
 
+/// Consecutive rows that all meet one expert.
+struct RowPiece {
+    int32_t expert = 0;
+    int32_t first_row = 0;
+    int32_t rows = 0;
+};
+
+inline constexpr int32_t most_piece_rows = 256;
+
+/// Makes a product grouped. Its weights are then those of several experts in turn, and other experts' rows are skipped.
+struct Groups {
+    const RowPiece* pieces = nullptr;
+    int32_t piece_count = 0;
+    int32_t first_expert = 0;
+    int32_t experts = 0;
+    /// The share of all rows that these experts have on average.
+    float share = 1;
+};
+
 /// output[m][n] = input[m] . weights[n]. `depth` is a multiple of 32, and `channels` of 16.
 struct Gemm {
     const uint16_t* input = nullptr;
@@ -116,7 +153,10 @@ struct Gemm {
     /// its own.
     const float* row_scales = nullptr;
 
-    constexpr double flops() const { return 2.0 * rows * channels * depth; }
+    Groups groups;
+
+    constexpr bool grouped() const { return groups.experts > 0; }
+    constexpr double flops() const { return 2.0 * rows * channels * depth * groups.share; }
 };
 
 Launch gemm(const Gemm& product, const DeviceTraits& traits);
@@ -147,6 +187,31 @@ Launch carry(const Batch& batch, const float* residual, int32_t width, float* ca
 Launch clear(const Batch& batch, float* plain, int32_t width);
 /// Copies in either direction between plain rows and whichever of the two operands is present.
 Launch convert(const Batch& batch, float* plain, const InputRows& input, const OutputRows& output, bool packing);
+
+// Experts.
+
+/// A row of `logits` is the router's, and then the shared expert's gate.
+Launch route(const Batch& batch, const OutputRows& logits, int32_t used, op::Choice* choices);
+
+/// A wide batch's pairs in the order of their experts. The shared expert's rows follow the most that those can be.
+struct SortedPairs {
+    Batch batch;
+    Choices choices;
+    int32_t experts = 0;
+    int32_t* places = nullptr;  ///< of each routed pair
+    RowPiece* pieces = nullptr;
+    BatchCounts* counts = nullptr;  ///< gets their number as its rows
+
+    constexpr int32_t most_routed() const { return batch.shape.rows * choices.used; }
+    constexpr int32_t piece_count() const { return most_routed() / most_piece_rows + experts; }
+};
+
+Launch sort_pairs(const SortedPairs& pairs);
+/// Copies each row to the places of its pairs.
+Launch spread_rows(const SortedPairs& pairs, const InputRows& input, uint16_t* spread);
+/// As add_and_norm, where the addend is the weighted sum of each row's pairs. Narrow ones lie at their own numbers.
+Launch mix_experts(const SortedPairs& pairs, const OutputRows& outputs, float* residual, const Norm& norm,
+                   const InputRows& normed);
 
 // Attention.
 

@@ -5,7 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "device/batch.h"
-#include "formats/tensor_type.h"
+#include "formats/table_runs.h"
 
 /// The kernels' operands as device pointers, and their layouts. Plain C++, for the host and the kernels alike.
 namespace quern::gpu {
@@ -18,6 +18,7 @@ inline constexpr int32_t tile_rows = 16;
 inline constexpr int32_t panel_columns = 256;
 
 constexpr int32_t panel_bytes(TensorType type) {
+    if (is_table_type(type)) return tables::format_of(type).block_bytes(tile_rows);
     return static_cast<int32_t>(tile_rows * stored_bytes(type, panel_columns));
 }
 
@@ -26,6 +27,10 @@ struct PackedMatrix {
     TensorType type = TensorType::f32;
     int32_t rows = 0;
     int32_t columns = 0;
+
+    const tables::Tables* tables = nullptr;  ///< the device's copy
+    /// In pinned memory, as host tiles. Only a wide product takes such a matrix.
+    bool on_host = false;
 
     constexpr int32_t tiles() const { return ceil_div(rows, tile_rows); }
     constexpr int32_t panels() const { return ceil_div(columns, panel_columns); }

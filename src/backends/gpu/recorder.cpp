@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "backends/gpu/expert_recording.h"
+
 namespace quern::gpu {
 namespace {
 
@@ -10,8 +12,10 @@ constexpr int32_t most_wide_splits = 16;
 
 class Recorder {
 public:
-    Recorder(Runtime& runtime, const SegmentSpec& spec, const Resolver& resolve)
-        : recording(resolve(spec.workspace)),
+    Recorder(Runtime& runtime, const SegmentSpec& spec, const Resolver& resolve, const tables::Tables* tables,
+             uint64_t slot_bytes)
+        : recording(resolve(spec.workspace), slot_bytes),
+          tables_(tables),
           runtime_(runtime),
           traits_(runtime.traits()),
           weights_(runtime.weights()),
@@ -31,19 +35,42 @@ public:
     }
 
     void add(const op::Norm& op) {
-        recording.add(add_and_norm(batch_, at<float>(op.residual), {}, norm(op.norm), produced(op.output)));
+        const OutputRows addend{resolve_(op.addend), op.output.width, op.output.width, true};
+        recording.add(add_and_norm(batch_, at<float>(op.residual), addend, norm(op.norm), produced(op.output)));
     }
 
     void add(const op::Project& op) {
         std::vector<PackedMatrix> matrices(op.count);
         std::transform(op.matrices, op.matrices + op.count, matrices.begin(),
                        [&](auto& matrix) { return packed(matrix); });
-        const OutputRows output = output_rows(op.output);
-        if (!narrow_) return runtime_.record_product(recording, {batch_, consumed(op.input), matrices, output});
-        Matvec product = narrow_product(Matvec::Ending::store, consumed(op.input), matrices);
-        product.output = reinterpret_cast<float*>(output.values);
-        product.output_stride = output.stride;
-        recording.add(weights_.matvec(product, traits_));
+        project(op.input, matrices, output_rows(op.output));
+    }
+
+    void add(const op::Route& op) {
+        const int32_t stride = OutputRows::stride_of(op.router.rows + 1);
+        const OutputRows logits{recording.take<std::byte>(uint64_t{4} * rows_ * stride), op.router.rows + 1, stride,
+                                narrow_};
+        project(op.input, {packed(op.router), packed(op.shared_gate)}, logits);
+        recording.add(route(batch_, logits, op.used, at<op::Choice>(op.choices)));
+    }
+
+    void add(const op::Experts& op) {
+        Experts experts{.batch = batch_,
+                        .input = consumed(op.input),
+                        .choices = {at<op::Choice>(op.choices), op.used, op.first_choice(), op.end_choice()},
+                        .count = op.count,
+                        .residual = at<float>(op.residual),
+                        .norm = norm(op.next_norm),
+                        .normed = produced(op.normed)};
+        const auto first_expert = [&](PackedMatrix* matrices, const op::FeedForward& network) {
+            for (const Matrix& matrix : {network.gate, network.up, network.down}) {
+                *matrices = packed(matrix);
+                (matrices++)->rows /= &network == &op.routed ? op.count : 1;
+            }
+        };
+        first_expert(experts.routed, op.routed.down.data ? op.routed : op.shared);
+        first_expert(experts.shared, op.shared.down.data ? op.shared : op.routed);
+        record_experts(runtime_, recording, experts);
     }
 
     void add(const op::GateUp& op) {
@@ -157,7 +184,7 @@ public:
         const int32_t outputs = batch_.shape.outputs;
         const int32_t width = op.matrix.columns;
         const InputRows hidden =
-            narrow_rows(recording.take<std::byte>(InputRows::squares_at(outputs, width)), outputs, width);
+            narrow_rows(recording.take<std::byte>(InputRows::squares_at(outputs, width)), outputs, width, weights_);
         recording.add(head_norm(batch_, at<float>(op.residual), norm(op.norm), at<float>(op.hidden), hidden));
         if (!op.logits) return;
         Matvec product = narrow_product(Matvec::Ending::store, hidden, {packed(op.matrix)});
@@ -228,7 +255,7 @@ private:
     }
 
     PackedMatrix packed(const Matrix& matrix) const {
-        return {resolve_(matrix.data), matrix.type, matrix.rows, matrix.columns};
+        return {resolve_(matrix.data), matrix.type, matrix.rows, matrix.columns, tables_, matrix.on_host};
     }
     Norm norm(const op::NormWeights& weights) const { return {at<float>(weights.weight), weights.epsilon}; }
 
@@ -236,17 +263,17 @@ private:
         return {resolve_(activations.data), activations.width, OutputRows::stride_of(activations.width), narrow_};
     }
 
-    InputRows narrow_rows(std::byte* place, int32_t rows, int32_t width) const {
-        InputRows result{reinterpret_cast<uint16_t*>(place), width, weights_.uses_panels()};
-        if (place != nullptr && !weights_.uses_panels()) {
-            result.runs = reinterpret_cast<QuantisedRun*>(place + InputRows::runs_at(rows, width));
-        }
-        return result;
+    void project(const Activations& input, const std::vector<PackedMatrix>& matrices, const OutputRows& output) {
+        if (!narrow_) return runtime_.record_product(recording, {batch_, consumed(input), matrices, output});
+        Matvec product = narrow_product(Matvec::Ending::store, consumed(input), matrices);
+        product.output = reinterpret_cast<float*>(output.values);
+        product.output_stride = output.stride;
+        recording.add(weights_.matvec(product, traits_));
     }
 
     InputRows consumed(const Activations& activations) const {
         if (!narrow_) return {at<uint16_t>(activations.data), activations.width};
-        InputRows rows = narrow_rows(resolve_(activations.data), rows_, activations.width);
+        InputRows rows = narrow_rows(resolve_(activations.data), rows_, activations.width, weights_);
         if (const auto found = half_done_.find(key_of(activations)); found != half_done_.end()) {
             rows.squares = at<float>(activations.data + InputRows::squares_at(rows_, activations.width));
             rows.epsilon = found->second;
@@ -267,6 +294,7 @@ private:
         return product;
     }
 
+    const tables::Tables* tables_;
     Runtime& runtime_;
     DeviceTraits traits_;
     WeightKernels weights_;
@@ -282,13 +310,20 @@ private:
 
 }  // namespace
 
-Recording record_segment(Runtime& runtime, const SegmentSpec& spec, const Resolver& resolve) {
-    Recorder recorder(runtime, spec, resolve);
-    for (const Operation& operation : std::span(spec.operations, spec.operation_count)) {
-        recorder.recording.start_operation();
-        operation.visit([&](const auto& typed) { recorder.add(typed); });
-    }
-    return std::move(recorder.recording);
+Recording record_segment(Runtime& runtime, const SegmentSpec& spec, const Resolver& resolve,
+                         const tables::Tables* tables) {
+    const auto record = [&](uint64_t slot_bytes) {
+        Recorder recorder(runtime, spec, resolve, tables, slot_bytes);
+        for (const Operation& operation : std::span(spec.operations, spec.operation_count)) {
+            recorder.recording.start_operation();
+            operation.visit([&](const auto& typed) { recorder.add(typed); });
+        }
+        return std::move(recorder.recording);
+    };
+    Recording first = record(0);
+    uint64_t largest = 0;
+    for (const Fetch& fetch : first.fetches) largest = std::max(largest, fetch.bytes);
+    return largest == 0 ? std::move(first) : record(largest);
 }
 
 uint64_t activation_bytes(int32_t rows, bool narrow, ActivationRole role, int32_t width) {

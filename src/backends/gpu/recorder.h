@@ -10,7 +10,8 @@ namespace quern::gpu {
 using Resolver = std::function<std::byte*(Address)>;
 
 /// Chooses the kernels for a segment's operations.
-Recording record_segment(Runtime& runtime, const SegmentSpec& spec, const Resolver& resolve);
+Recording record_segment(Runtime& runtime, const SegmentSpec& spec, const Resolver& resolve,
+                         const tables::Tables* tables);
 
 uint64_t activation_bytes(int32_t rows, bool narrow, ActivationRole role, int32_t width);
 

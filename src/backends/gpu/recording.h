@@ -8,13 +8,37 @@
 
 namespace quern::gpu {
 
+/// Weights that stay on the host pass through this many slots at the start of the workspace, so that the next few are
+/// on their way while one is used.
+inline constexpr size_t fetch_slots = 4;
+
+struct Fetch {
+    size_t reader = 0;  ///< the one launch that reads them
+    std::byte* slot = nullptr;
+    const std::byte* source = nullptr;
+    uint64_t bytes = 0;
+};
+
 /// The kernels of a segment so far, and the workspace that they use. Each operation starts again at its beginning.
 class Recording {
 public:
-    explicit Recording(std::byte* workspace) : workspace_(reinterpret_cast<uintptr_t>(workspace)) {}
+    Recording(std::byte* workspace, uint64_t slot_bytes) : workspace_(reinterpret_cast<uintptr_t>(workspace)) {
+        for (std::byte*& slot : slots_) slot = take<std::byte>(slot_bytes);
+        start_ = used_;
+    }
 
     void add(Launch launch) { launches.push_back(std::move(launch)); }
-    void start_operation() { used_ = 0; }
+    /// Returns where the next launch finds them.
+    std::byte* fetch(const std::byte* source, uint64_t bytes) {
+        return fetches.emplace_back(Fetch{launches.size(), slots_[fetches.size() % fetch_slots], source, bytes}).slot;
+    }
+    void start_operation() { used_ = start_; }
+    /// What `record` takes is free again afterwards.
+    void borrowing(const std::function<void()>& record) {
+        const uint64_t before = used_;
+        record();
+        used_ = before;
+    }
 
     template <class T>
     T* take(uint64_t count) {
@@ -25,10 +49,13 @@ public:
     }
 
     std::vector<Launch> launches;
+    std::vector<Fetch> fetches;
     uint64_t most_used = 0;
 
 private:
     uintptr_t workspace_;
+    std::byte* slots_[fetch_slots] = {};
+    uint64_t start_ = 0;
     uint64_t used_ = 0;
 };
 
@@ -39,6 +66,9 @@ struct WideProduct {
     std::vector<PackedMatrix> matrices;
     OutputRows output;
     InputRows next;
+
+    /// Of all the experts. The matrices are then the first one's.
+    Groups groups;
 
     bool is_swiglu() const { return next.width > 0; }
     int32_t channels() const {

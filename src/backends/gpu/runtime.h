@@ -28,6 +28,11 @@ public:
     virtual std::shared_ptr<std::byte> allocate(uint64_t bytes, Memory memory) = 0;
     /// The host's side of a copy is pinned.
     virtual void copy(std::byte* destination, const std::byte* source, uint64_t bytes, Direction direction) = 0;
+    /// A copy to the device that follows all that is queued, but may run beside what comes next, until `await_fetch`.
+    virtual void fetch(size_t /*slot*/, const Fetch& own) {
+        copy(own.slot, own.source, own.bytes, Direction::to_device);
+    }
+    virtual void await_fetch(size_t /*slot*/) {}
     virtual void start(const Launch& launch) = 0;
     /// Returns what waits for all that is queued now.
     virtual std::function<void()> mark() = 0;

@@ -37,9 +37,12 @@ public:
     explicit StreamRuntime(int device) : device_(device) {
         select();
         check(QUERN_API(StreamCreateWithFlags)(&queue_.stream, QUERN_API(StreamNonBlocking)), "creating a stream");
+        check(QUERN_API(StreamCreateWithFlags)(&fetching_, QUERN_API(StreamNonBlocking)), "creating a stream");
     }
 
-    ~StreamRuntime() override { static_cast<void>(QUERN_API(StreamDestroy)(queue_.stream)); }
+    ~StreamRuntime() override {
+        for (const auto stream : {queue_.stream, fetching_}) static_cast<void>(QUERN_API(StreamDestroy)(stream));
+    }
 
     std::shared_ptr<std::byte> allocate(uint64_t bytes, Memory memory) override {
         select();
@@ -56,6 +59,17 @@ public:
     void copy(std::byte* destination, const std::byte* source, uint64_t bytes, Direction /*direction*/) override {
         select();
         check(QUERN_API(MemcpyAsync)(destination, source, bytes, QUERN_API(MemcpyDefault), queue_.stream), "a copy");
+    }
+
+    void fetch(size_t slot, const Fetch& own) override {
+        select();
+        check(QUERN_API(StreamWaitEvent)(fetching_, record_event(QUERN_API(EventDisableTiming)).get(), 0), "a copy");
+        check(QUERN_API(MemcpyAsync)(own.slot, own.source, own.bytes, QUERN_API(MemcpyDefault), fetching_), "a copy");
+        arrivals_[slot] = record_event(QUERN_API(EventDisableTiming), fetching_);
+    }
+
+    void await_fetch(size_t slot) override {
+        check(QUERN_API(StreamWaitEvent)(queue_.stream, arrivals_[slot].get(), 0), "a copy");
     }
 
     void start(const Launch& launch) override {
@@ -122,13 +136,20 @@ private:
     /// The current device belongs to a thread, and the engine loads on one and runs on another.
     void select() const { check(QUERN_API(SetDevice)(device_), "choosing the device"); }
 
-    std::shared_ptr<std::remove_pointer_t<QUERN_API(Event_t)>> record_event(unsigned flags) const {
+    using Event = std::shared_ptr<std::remove_pointer_t<QUERN_API(Event_t)>>;
+
+    Event record_event(unsigned flags) const { return record_event(flags, queue_.stream); }
+
+    static Event record_event(unsigned flags, QUERN_API(Stream_t) stream) {
         QUERN_API(Event_t) event = nullptr;
         check(QUERN_API(EventCreateWithFlags)(&event, flags), "creating an event");
         auto owned = own(event, QUERN_API(EventDestroy));
-        check(QUERN_API(EventRecord)(event, queue_.stream), "recording an event");
+        check(QUERN_API(EventRecord)(event, stream), "recording an event");
         return owned;
     }
+
+    QUERN_API(Stream_t) fetching_ = nullptr;
+    Event arrivals_[fetch_slots];
 };
 
 }  // namespace quern::gpu

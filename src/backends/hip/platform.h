@@ -75,6 +75,12 @@ QUERN_DEVICE void sync_warp() {
     __builtin_amdgcn_wave_barrier();
 }
 
+inline constexpr bool shuffles_bytes = true;
+
+QUERN_DEVICE uint32_t shuffle_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
+    return __builtin_amdgcn_perm(b, a, selectors);
+}
+
 QUERN_DEVICE int dot_bytes(uint32_t a, uint32_t b, int sum) {
 #if defined(__GFX11__) || defined(__GFX12__)
     return __builtin_amdgcn_sudot4(true, static_cast<int>(a), true, static_cast<int>(b), sum, false);

@@ -42,7 +42,7 @@ public:
     DeviceInfo info() const override { return describe(); }
 
     uint64_t matrix_bytes(const Matrix& matrix) const override {
-        return matrix.rows * stored_bytes(matrix.type, matrix.columns);
+        return matrix.rows * reference::matrix_row_bytes(matrix);
     }
     uint64_t activation_bytes(const BatchShape& shape, ActivationRole /*role*/, int32_t width) const override {
         return sizeof(float) * shape.rows * width;
@@ -50,11 +50,16 @@ public:
     uint64_t workspace_bytes(const SegmentSpec& /*spec*/) const override { return 0; }
 
     void load_matrix(const Matrix& matrix, std::span<const std::byte> stored) override {
-        if (stored.size() != matrix_bytes(matrix)) {
+        const uint64_t size = stored_bytes(matrix.type, matrix.columns);
+        if (stored.size() != size * matrix.rows) {
             fail("a {} by {} matrix of {} takes {} bytes, not {}", matrix.rows, matrix.columns,
-                 type_info(matrix.type).name, matrix_bytes(matrix), stored.size());
+                 type_info(matrix.type).name, size * matrix.rows, stored.size());
         }
-        write(matrix.data, stored);
+        for (int32_t row = 0; row < matrix.rows; ++row) {
+            const Address place = matrix.data + row * reference::matrix_row_bytes(matrix);
+            write(place, stored.subspan(row * size, size));
+            if (matrix.type == TensorType::nvfp4) write(place + size, std::as_bytes(std::span(&matrix.scale, 1)));
+        }
     }
 
     Segment record(const SegmentSpec& spec) override {

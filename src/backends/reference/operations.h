@@ -5,7 +5,16 @@
 
 namespace quern::reference {
 
+/// A row is its blocks as GGUF stores them, and for NVFP4 the matrix's scale.
+inline uint64_t matrix_row_bytes(const Matrix& matrix) {
+    return stored_bytes(matrix.type, matrix.columns) + (matrix.type == TensorType::nvfp4 ? sizeof(float) : 0);
+}
+
+void dequantise_row(const Batch& batch, const Matrix& matrix, int32_t row, std::span<float> values);
+
 void compute(const Batch& batch, const op::Embed& embed);
+void compute(const Batch& batch, const op::Route& route);
+void compute(const Batch& batch, const op::Experts& experts);
 void compute(const Batch& batch, const op::Norm& norm);
 void compute(const Batch& batch, const op::Project& project);
 void compute(const Batch& batch, const op::GateUp& gate_up);

@@ -1,6 +1,7 @@
 // The operations that treat each row on its own: embedding, norms and matrix products.
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "backends/reference/operations.h"
@@ -13,11 +14,6 @@ namespace {
 
 void require_width(const char* operand, int32_t width, int32_t expected) {
     if (width != expected) fail("{} is {} wide, where its matrices need {}", operand, width, expected);
-}
-
-void dequantise_row(const Batch& batch, const Matrix& matrix, int32_t row, std::span<float> values) {
-    dequantise(matrix.type, batch.row<const std::byte>(matrix.data, row, stored_bytes(matrix.type, matrix.columns)),
-               values);
 }
 
 /// Calls `use(input row, matrix row, their dot product)` for the first `count` rows of `input`.
@@ -38,6 +34,15 @@ void copy_rows(const Batch& batch, Address destination, Address source, int32_t 
 
 }  // namespace
 
+void dequantise_row(const Batch& batch, const Matrix& matrix, int32_t row, std::span<float> values) {
+    const auto bytes = batch.row<const std::byte>(matrix.data, row, matrix_row_bytes(matrix));
+    dequantise(matrix.type, bytes.first(stored_bytes(matrix.type, matrix.columns)), values);
+    if (matrix.type != TensorType::nvfp4) return;
+    float scale = 0;
+    std::memcpy(&scale, bytes.last(sizeof scale).data(), sizeof scale);
+    for (float& value : values) value *= scale;
+}
+
 void compute(const Batch& batch, const op::Embed& embed) {
     for (size_t row = 0; row < batch.rows().size(); ++row) {
         const BatchRow& own = batch.rows()[row];
@@ -49,7 +54,10 @@ void compute(const Batch& batch, const op::Embed& embed) {
 
 void compute(const Batch& batch, const op::Norm& norm) {
     for (size_t row = 0; row < batch.rows().size(); ++row) {
-        normalise(batch, norm.norm, batch.row(norm.residual, row, norm.output.width), batch.row(norm.output, row));
+        const auto residual = batch.row(norm.residual, row, norm.output.width);
+        for (size_t i = 0; i < residual.size() && norm.addend; ++i)
+            residual[i] += batch.row(norm.addend, row, residual.size())[i];
+        if (norm.norm.weight) normalise(batch, norm.norm, residual, batch.row(norm.output, row));
     }
 }
 

@@ -82,6 +82,9 @@ inline float divide_fast(float a, float b) { return a / b; }
 // clang-format on
 
 /// Intel's compiler makes one instruction of this. SYCL's own dot_acc is the same, but cannot be included twice.
+inline constexpr bool shuffles_bytes = false;
+uint32_t shuffle_bytes(uint32_t a, uint32_t b, uint32_t selectors);
+
 QUERN_DEVICE int dot_bytes(uint32_t a, uint32_t b, int sum) {
     const auto left = __builtin_bit_cast(Vector<int8_t, 4>, a);
     const auto right = __builtin_bit_cast(Vector<int8_t, 4>, b);

@@ -75,7 +75,9 @@ class SyclRuntime final : public Runtime {
 public:
     SyclRuntime(int index, const DeviceOptions& options)
         : index_(index),
-          queue_{sycl::queue(usable_devices().at(index), rethrow_first, sycl::property::queue::in_order())} {
+          queue_{sycl::queue(usable_devices().at(index), rethrow_first, sycl::property::queue::in_order())},
+          fetching_(queue_.queue.get_context(), queue_.queue.get_device(), rethrow_first,
+                    sycl::property::queue::in_order()) {
         const sycl::device device = queue_.queue.get_device();
         queue_.has_large_register_file = has_dpas_of_16_lanes(device);
         // A GPU counts its vector engines, of which a core has eight.
@@ -99,6 +101,10 @@ public:
     void copy(std::byte* destination, const std::byte* source, uint64_t bytes, Direction /*direction*/) override {
         queue_.queue.memcpy(destination, source, bytes);
     }
+    void fetch(size_t slot, const Fetch& own) override {
+        arrivals_[slot] = fetching_.memcpy(own.slot, own.source, own.bytes, queue_.queue.ext_oneapi_submit_barrier());
+    }
+    void await_fetch(size_t slot) override { queue_.queue.ext_oneapi_submit_barrier({arrivals_[slot]}); }
     void start(const Launch& launch) override { launch.start(queue_); }
 
     std::function<void()> mark() override {
@@ -113,6 +119,8 @@ private:
 
     int index_;
     Queue queue_;
+    sycl::queue fetching_;
+    sycl::event arrivals_[fetch_slots];
     DeviceTraits traits_;
 };
 

@@ -239,6 +239,7 @@ DeviceInfo Adapter::info() const {
         VkPhysicalDeviceMemoryProperties2 all{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2, &budget};
         vkGetPhysicalDeviceMemoryProperties2(handle, &all);
         result.free_bytes = budget.heapBudget[heap] - std::min(budget.heapBudget[heap], budget.heapUsage[heap]);
+        result.spilled_bytes = budget.heapUsage[heap] - std::min(budget.heapBudget[heap], budget.heapUsage[heap]);
     }
     if (result.kind == DeviceKind::emulated)
         result.free_bytes = std::min(result.total_bytes, host_memory_size().available_bytes);

@@ -5,9 +5,19 @@
 namespace quern::gpu {
 namespace {
 
+/// The fields that tables.glsl takes apart.
+int32_t table_format(const tables::Format& format) {
+    const auto number = [](auto field) { return static_cast<int32_t>(field); };
+    const int32_t line = format.step == 1 ? 0 : format.step == 2 ? 1 : format.step == 0.5F ? 2 : 3;
+    return number(format.codes) << 6 | number(format.values) << 9 | format.scales << 12 | number(format.factor) << 16 |
+           number(format.factors == 2) << 18 | std::max(format.factor_bits - 1, 0) << 19 | line << 22 |
+           number(format.signs) << 24 | format.high_bits << 27;
+}
+
 /// The fields that weights.glsl takes apart.
 int32_t weight_format(TensorType type) {
-    if (type_info(type).block_values == 1) return type == TensorType::f32 ? 1 : type == TensorType::f16 ? 2 : 3;
+    if (is_table_type(type)) return table_format(tables::format_of(type));
+    if (is_float_type(type)) return type == TensorType::f32 ? 1 : type == TensorType::f16 ? 2 : 3;
     uint32_t format = 0;
     blocks::with_layout(type, [&]<class Layout>(Layout) {
         using Format = host_tiles::TileFormat<Layout>;
@@ -21,16 +31,17 @@ int32_t weight_format(TensorType type) {
 
 Launch embed(const Embed& own) {
     const PackedMatrix& table = own.table;
-    return launch(
-        "embed", {Shader::expand, 64, {weight_format(table.type), true, own.drafts != nullptr}},
-        Arguments(table.data, own.residual, own.batch.counts, own.batch.rows, own.drafts, table.rows, table.columns),
-        {own.batch.shape.rows, ceil_div(table.columns / 32, 64)});
+    return launch("embed", {Shader::expand, 64, {weight_format(table.type), true, own.drafts != nullptr}},
+                  Arguments(table.data, own.residual, own.batch.counts, own.batch.rows, own.drafts, table.tables,
+                            table.rows, table.columns),
+                  {own.batch.shape.rows, ceil_div(table.columns / 32, 64)});
 }
 
 Launch expand(const PackedMatrix& matrix, uint16_t* expanded) {
-    Launch result = launch("expand", {Shader::expand, 64, {weight_format(matrix.type), false}},
-                           Arguments(matrix.data, expanded, nullptr, nullptr, nullptr, matrix.rows, matrix.columns),
-                           {ceil_div(matrix.columns, 256), ceil_div(matrix.rows, 32)});
+    Launch result =
+        launch("expand", {Shader::expand, 64, {weight_format(matrix.type), false}},
+               Arguments(matrix.data, expanded, nullptr, nullptr, nullptr, matrix.tables, matrix.rows, matrix.columns),
+               {ceil_div(matrix.columns, 256), ceil_div(matrix.rows, 32)});
     result.bytes = static_cast<double>(matrix.bytes()) + 2.0 * matrix.rows * matrix.columns;
     return result;
 }
@@ -38,22 +49,25 @@ Launch expand(const PackedMatrix& matrix, uint16_t* expanded) {
 Launch matvec(const Matvec& product, const DeviceTraits& traits) {
     const MatvecOrder order(product);
     const InputRows& input = product.input;
-    const int32_t rows = product.most_rows <= 2 ? product.most_rows : product.most_rows <= 4 ? 4 : 8;
+    const int32_t wanted = product.rows_of_a_job();
+    const int32_t rows = wanted <= 2 ? wanted : wanted <= 4 ? 4 : 8;
     const int32_t blocks = order.blocks;
     Variant variant{
         Shader::matvec,
-        matvec_threads(blocks, input.width, traits),
+        matvec_threads(blocks * product.choices.taken(), input.width, traits),
         {static_cast<int32_t>(product.ending), rows, input.width, product.output_stride, bits_of(input.epsilon)}};
-    for (int32_t i = 0; i < product.count; ++i) {
+    for (int32_t i = 0; i < op::max_joined_matrices; ++i) {
         variant.constants.insert(variant.constants.end(), {weight_format(order.matrices[i].type),
                                                            order.matrices[i].rows, order.first_channels[i]});
     }
+    variant.constants.insert(variant.constants.end(),
+                             {product.choices.used, product.choices.first, product.choices.taken()});
     const Arguments arguments(order.matrices[0].data, order.matrices[1].data, order.matrices[2].data,
                               order.matrices[3].data, product.row_count, input.values, input.runs, input.squares,
                               product.output, product.next_weight, product.next.values, product.next.runs,
-                              product.next.squares);
-    const Grid grid{ceil_div(product.most_rows, rows), blocks};
-    return {name_of(product.ending),
+                              product.next.squares, order.matrices[0].tables, product.choices.table);
+    const Grid grid{ceil_div(wanted, rows), blocks, product.jobs()};
+    return {product.name(),
             [=](Queue& queue) {
                 // The count is for subgroups of 32, and shared memory holds the sums of 16 subgroups.
                 Variant own = variant;
@@ -100,16 +114,18 @@ Launch gemm(const Gemm& product, const DeviceTraits& traits) {
         const int32_t stage_quads = lines * (step / 8 + 1);
         const int32_t stages = 2 * stage_quads <= spare_quads ? 2 : 1;
         const int32_t band_quads = shape.row_teams * tile_of(adapter, cooperative).rows * (shape.channels / 4 + 1);
-        const int32_t row_blocks = ceil_div(product.rows, shape.rows);
+        const int32_t row_blocks = ceil_div(product.grouped() ? most_piece_rows : product.rows, shape.rows);
         const int32_t together = std::min(row_blocks, 2048 / shape.rows);
-        queue.dispatch(
-            {Shader::gemm,
-             threads,
-             {shape.rows, shape.channels, shape.row_teams, step, stages, std::max(stages * stage_quads, band_quads)},
-             cooperative},
-            Arguments(product.input, product.weights, product.output, product.row_scales, product.rows,
-                      product.channels, product.depth, product.output_stride),
-            {together, ceil_div(product.channels, shape.channels), ceil_div(row_blocks, together)});
+        queue.dispatch({Shader::gemm,
+                        threads,
+                        {shape.rows, shape.channels, shape.row_teams, step, stages,
+                         std::max(stages * stage_quads, band_quads), product.grouped()},
+                        cooperative},
+                       Arguments(product.input, product.weights, product.output, product.row_scales,
+                                 product.groups.pieces, product.rows, product.channels, product.depth,
+                                 product.output_stride, product.groups.first_expert, product.groups.experts),
+                       {together, ceil_div(product.channels, shape.channels),
+                        product.grouped() ? product.groups.piece_count : ceil_div(row_blocks, together)});
         queue.work += product.flops() * (cooperative ? 1 : 8);
     };
     return {cooperative ? "gemm" : "gemm_plain", start, 0, product.flops()};

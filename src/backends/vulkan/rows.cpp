@@ -21,13 +21,15 @@ struct RowOperands {
 
 Launch launch_rows(const char* name, RowJob job, const Batch& batch, const RowOperands& own, Grid grid,
                    double bytes_for_value = 0) {
+    // The pairs of a mixture of experts can be more than a grid's side.
+    constexpr int32_t side = 32768;
     Launch result =
         launch(name, {Shader::rows, 256, {static_cast<int32_t>(job)}},
                Arguments(batch.counts, batch.spans, own.table, own.plain, own.other, own.carried, own.norms[0].weight,
                          own.norms[1].weight, own.norms[2].weight, own.input.values, own.input.runs, own.output.values,
                          4 * own.slot_floats, own.norms[0].epsilon, own.norms[1].epsilon, own.norms[2].epsilon,
                          own.width, own.output.stride, int32_t{own.output.narrow}),
-               grid);
+               {std::min(grid.x, side), grid.y, ceil_div(grid.x, side)});
     result.bytes = bytes_for_value * grid.x * own.width;
     return result;
 }

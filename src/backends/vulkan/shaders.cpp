@@ -31,6 +31,9 @@ const Code plain[]{
 #include "sample.inc"
     },
     {
+#include "experts.inc"
+    },
+    {
 #include "gemm.inc"
     },
     {

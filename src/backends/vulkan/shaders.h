@@ -13,6 +13,7 @@ enum class Shader : uint8_t {
     delta_recurrence,
     delta_ends,
     sample,
+    experts,
     // These multiply tiles.
     gemm,
     attend,

@@ -59,9 +59,9 @@ std::string description_of(const ModelFile& file) {
 }  // namespace
 
 Digest cache_identity(const ModelFile& file, const EngineSettings& settings, const Runner& runner) {
-    std::string description =
-        fmt::format("{} {} {}\n{}", type_info(settings.key_type).name, type_info(settings.value_type).name,
-                    settings.device_options.eight_bit_products, description_of(file));
+    std::string description = fmt::format("{} {} {}\n{}", type_info(runner.capacity().key_type).name,
+                                          type_info(runner.capacity().value_type).name,
+                                          settings.device_options.eight_bit_products, description_of(file));
     if (const DraftingChoice& drafting = runner.drafting(); drafting.kind != DrafterKind::none) {
         description += fmt::format("{} {}\n{}", name_of(drafting.kind), runner.networks().sparse_history,
                                    drafting.file ? description_of(*drafting.file) : "");

@@ -2,6 +2,7 @@
 // then uses them, so one kernel with one order of summation serves both decoding and prompts.
 
 #include "backends/cpu/kernels/declarations.h"
+#include "backends/cpu/kernels/weights.h"
 
 QUERN_KERNELS_BEGIN
 
@@ -10,89 +11,6 @@ namespace {
 /// Vectors of weights that are multiplied side by side, sharing each broadcast activation.
 constexpr int abreast = registers / 16;
 constexpr int prefetch_distance = 2048;
-
-/// 32 columns of `lanes` rows, from `row` of a tile.
-template <class Layout>
-struct Weights {
-    using Format = TileFormat<Layout>;
-    static constexpr blocks::Shape shape = Layout::shape;
-    static constexpr int groups = 32 / shape.group_values;
-    static constexpr bool signed_codes = Format::code_bits == 8 && signed_byte_codes;
-    static constexpr int zero = signed_codes ? 0 : shape.code_zero;
-
-    Bits codes[8];
-    Floats scales[groups];
-    Floats negated_minima[groups];
-
-    template <int width>
-    QUERN_INLINE static Bits plane(const std::byte* lines, int step) {
-        const Bits line = load<Bits>(lines + step * width / 8 * line_bytes);
-        return line >> (step * width % 8) & ((1U << width) - 1) * 0x01010101U;
-    }
-
-    QUERN_INLINE static Ints factor(const std::byte* block, int row, int index) {
-        const int position = index * Format::factor_bits;
-        const std::byte* line = block + Format::factors_at + position / 32 * line_bytes + 4 * row;
-        Bits bits = load<Bits>(line) >> position % 32;
-        if (position % 32 + Format::factor_bits > 32) bits |= load<Bits>(line + line_bytes) << (32 - position % 32);
-        return (Ints)(bits & ((1U << Format::factor_bits) - 1));
-    }
-
-    /// `part` counts the runs of 32 columns within the block.
-    QUERN_INLINE void decode(const std::byte* block, int part, int row) {
-        const std::byte* lines = block + part * Format::code_bits * line_bytes + 4 * row;
-        QUERN_UNROLL
-        for (int step = 0; step < 8; ++step) {
-            codes[step] = plane<Format::low_bits>(lines, step);
-            if constexpr (Format::high_bits > 0) {
-                codes[step] |= plane<Format::high_bits>(lines + Format::low_bits * line_bytes, step)
-                               << Format::low_bits;
-            }
-            if constexpr (signed_codes) codes[step] ^= 0x80808080U;
-        }
-        QUERN_UNROLL
-        for (int group = 0; group < groups; ++group) {
-            scales[group] = load_f16(block + Format::scales_at + 2 * row);
-            negated_minima[group] =
-                shape.has_minimum ? load_f16(block + Format::scales_at + 2 * (tile_rows + row)) : Floats{};
-            if constexpr (shape.groups() == 1) {
-                negated_minima[group] = -negated_minima[group];
-            } else {
-                scales[group] *= to_floats(factor(block, row, part * groups + group) - shape.scale_zero);
-                if (shape.has_minimum)
-                    negated_minima[group] *= to_floats(factor(block, row, shape.groups() + part * groups + group));
-            }
-        }
-    }
-
-    QUERN_INLINE Floats add_product(Floats total, const QuantisedRun& run) const {
-        Floats halves[2];
-        QUERN_UNROLL
-        for (int half = 0; half < 2; ++half) {
-            const Ints start = Ints{} + run.negated_sums[half] * zero;
-            halves[half] = to_floats(dot<Format::code_bits, 4>(start, codes + 4 * half, run.codes + 16 * half));
-        }
-        if constexpr (groups == 1) {
-            total = fma(fma(halves[1], all(run.scales[1]), halves[0] * run.scales[0]), scales[0], total);
-            if (shape.has_minimum)
-                total = fma(all(run.negated_totals[0] + run.negated_totals[1]), negated_minima[0], total);
-        } else {
-            QUERN_UNROLL
-            for (int half = 0; half < 2; ++half) {
-                total = fma(halves[half] * run.scales[half], scales[half], total);
-                if (shape.has_minimum) total = fma(all(run.negated_totals[half]), negated_minima[half], total);
-            }
-        }
-        return total;
-    }
-
-    float value(int lane, int column) const {
-        const auto byte = static_cast<uint8_t>(codes[column / 4][lane] >> (column % 4 * 8));
-        const int code = signed_codes ? static_cast<int8_t>(byte) : byte - zero;
-        const int group = column / shape.group_values;
-        return scales[group][lane] * static_cast<float>(code) - negated_minima[group][lane];
-    }
-};
 
 template <TensorType type>
 QUERN_INLINE Floats load_floats(const std::byte* tile, int column, int row) {
@@ -103,18 +21,19 @@ QUERN_INLINE Floats load_floats(const std::byte* tile, int column, int row) {
 
 template <TensorType type>
 struct Product {
-    static constexpr bool quantised = type_info(type).block_values > 1;
+    static constexpr bool quantised = !is_float_type(type);
 
     /// The same sums in the same order, but they stay in registers.
     static void multiply_one(const std::byte* block, int columns, const QuantisedRun* run,
                              float* sums) requires quantised {
-        using Decoder = Weights<blocks::Layout<type>>;
-        constexpr int parts = Decoder::shape.values / 32;
-        constexpr int part_bytes = Decoder::Format::bytes / parts;
+        using Decoder = Weights<type>;
+        constexpr int parts = Decoder::parts;
+        constexpr int part_bytes = Decoder::block_bytes / parts;
         Floats totals[tile_rows / lanes] = {};
-        for (int column = 0; column < columns; column += 32 * parts, block += Decoder::Format::bytes) {
+        for (int column = 0; column < columns; column += 32 * parts, block += Decoder::block_bytes) {
+            const int present = is_table_type(type) ? std::min(parts, (columns - column) / 32) : parts;
             QUERN_PRAGMA(GCC unroll 1)
-            for (int part = 0; part < parts; ++part, ++run) {
+            for (int part = 0; part < present; ++part, ++run) {
                 QUERN_UNROLL
                 for (int line = 0; line < part_bytes; line += 64)
                     __builtin_prefetch(block + part * part_bytes + prefetch_distance + line);
@@ -132,12 +51,12 @@ struct Product {
     static void multiply(const std::byte* tile, int columns, const RowGroup& group,
                          float* __restrict sums) requires quantised {
         if (group.rows == 1) return multiply_one(tile, columns, group.runs, sums);
-        using Decoder = Weights<blocks::Layout<type>>;
-        constexpr int parts = Decoder::shape.values / 32;
-        constexpr int part_bytes = Decoder::Format::bytes / parts;
+        using Decoder = Weights<type>;
+        constexpr int parts = Decoder::parts;
+        constexpr int part_bytes = Decoder::block_bytes / parts;
         const int rows = group.rows;
         for (int index = 0; index < columns / 32; ++index) {
-            const std::byte* block = tile + ptrdiff_t{index / parts} * Decoder::Format::bytes;
+            const std::byte* block = tile + ptrdiff_t{index / parts} * Decoder::block_bytes;
             QUERN_UNROLL
             for (int line = 0; line < part_bytes; line += 64)
                 __builtin_prefetch(tile + ptrdiff_t{index} * part_bytes + prefetch_distance + line);
@@ -186,11 +105,11 @@ struct Product {
 
     static void decode_row(const std::byte* tile, int columns, int row, float* values) {
         if constexpr (quantised) {
-            using Decoder = Weights<blocks::Layout<type>>;
-            constexpr int parts = Decoder::shape.values / 32;
+            using Decoder = Weights<type>;
+            constexpr int parts = Decoder::parts;
             for (int index = 0; index < columns / 32; ++index) {
                 Decoder weights;
-                weights.decode(tile + ptrdiff_t{index / parts} * Decoder::Format::bytes, index % parts,
+                weights.decode(tile + ptrdiff_t{index / parts} * Decoder::block_bytes, index % parts,
                                row / lanes * lanes);
                 for (int i = 0; i < 32; ++i) values[32 * index + i] = weights.value(row % lanes, i);
             }

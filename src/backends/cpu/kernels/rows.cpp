@@ -86,6 +86,7 @@ const Kernels kernels{lanes == 16  ? "AVX-512 VNNI"
                       quantise,
                       multiply,
                       decode_row,
+                      add_scaled,
                       swiglu,
                       normalise,
                       apply_sigmoid_gate,

@@ -67,6 +67,10 @@ QUERN_INLINE float sum_lanes(Floats values) { return _mm512_reduce_add_ps(values
 QUERN_INLINE float max_lanes(Floats values) { return _mm512_reduce_max_ps(values); }
 QUERN_INLINE float half_to_float(uint16_t bits) { return _cvtsh_ss(bits); }
 
+/// Each byte is below 16.
+QUERN_INLINE Bits look_up_bytes(const int8_t* sixteen, Bits bytes) { return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(sixteen)), (__m512i)bytes); }
+QUERN_INLINE Bits gather(const uint32_t* words, Bits indices) { return (Bits)_mm512_i32gather_epi32((__m512i)indices, words, 4); }
+
 inline constexpr bool signed_byte_codes = false;
 
 /// Adds to each lane the products of its four codes in each of `steps` vectors with the next four activations.
@@ -87,6 +91,8 @@ QUERN_INLINE Floats load_f16(const void* address) { return _mm256_cvtph_ps(load<
 QUERN_INLINE Bits load_u16(const void* address) { return (Bits)_mm256_cvtepu16_epi32(load<__m128i>(address)); }
 QUERN_INLINE Ints load_i8(const void* address) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(address))); }
 QUERN_INLINE Ints nearest(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
+QUERN_INLINE Bits look_up_bytes(const int8_t* sixteen, Bits bytes) { return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(sixteen)), (__m256i)bytes); }
+QUERN_INLINE Bits gather(const uint32_t* words, Bits indices) { return (Bits)_mm256_i32gather_epi32(reinterpret_cast<const int*>(words), (__m256i)indices, 4); }
 QUERN_INLINE float half_to_float(uint16_t bits) { return _cvtsh_ss(bits); }
 
 QUERN_INLINE void store_i8(void* address, Ints values) {
@@ -136,6 +142,8 @@ QUERN_INLINE Floats load_f16(const void* address) { return vcvt_f32_f16(load<flo
 QUERN_INLINE Bits load_u16(const void* address) { return vmovl_u16(load<uint16x4_t>(address)); }
 QUERN_INLINE Ints load_i8(const void* address) { return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(address))))); }
 QUERN_INLINE Ints nearest(Floats values) { return vcvtnq_s32_f32(values); }
+QUERN_INLINE Bits look_up_bytes(const int8_t* sixteen, Bits bytes) { return (Bits)vqtbl1q_s8(vld1q_s8(sixteen), (uint8x16_t)bytes); }
+QUERN_INLINE Bits gather(const uint32_t* words, Bits at) { return Bits{words[at[0]], words[at[1]], words[at[2]], words[at[3]]}; }
 QUERN_INLINE float sum_lanes(Floats values) { return vaddvq_f32(values); }
 QUERN_INLINE float max_lanes(Floats values) { return vmaxvq_f32(values); }
 QUERN_INLINE float half_to_float(uint16_t bits) { return load<__fp16>(&bits); }

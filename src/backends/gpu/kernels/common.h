@@ -7,6 +7,7 @@
 ///   load_once, prefetch               for data that is streamed; a hint to fetch a line towards the last cache
 ///   copy_async, commit_copies, await_copies<pending>      16 bytes to shared memory, or zeros
 ///   pack_bf16, pack_f16, half_to_float, add_f16x2, fma_f16x2, permute_bytes, and_or, dot_bytes
+///   shuffle_bytes, if shuffles_bytes  like permute_bytes, with a whole byte for each selector, which may vary
 ///   exp2_fast, rsqrt_fast, divide_fast, sine_cosine, and <cmath> as math::
 ///   the instructions of each matrix unit that it has (see units/), and QUERN_UNITS, which lists those units
 ///   end_scheduling_group, unhoisted   hints that keep a compiler from spilling registers
@@ -203,6 +204,26 @@ QUERN_DEVICE float norm_factor(const InputRows& input, int row) {
     QUERN_UNROLL_BY(5)
     for (int i = lane_index(); i < count; i += warp_lanes) sum += squares[i].at[0] + squares[i].at[1];
     return rsqrt_fast(sum_lanes(sum) / static_cast<float>(input.width) + input.epsilon);
+}
+
+/// What a block of a routed product does.
+struct RoutedJob {
+    bool present;
+    int input_row;
+    int output_row;
+    int first_matrix;
+    int expert;
+};
+
+QUERN_DEVICE RoutedJob routed_job(const Matvec& product) {
+    const Choices& all = product.choices;
+    const int row = block_y() / all.taken();
+    if (row >= *product.row_count) return {};
+    const int choice = all.first + block_y() % all.taken();
+    const int pair = row * (all.used + 1) + choice;
+    await_dependencies();
+    return {true, product.ending == Matvec::Ending::swiglu ? row : pair, pair, choice == all.used ? 2 : 0,
+            all.table[pair].expert};
 }
 
 /// One of the pieces into which the batch's spans are cut.

@@ -77,7 +77,7 @@ struct GemmKernel {
     };
     using Sums = typename Unit::Sums[shape.row_tiles][shape.channel_tiles];
 
-    Gemm product;
+    Gemm whole;
 
     QUERN_DEVICE static int own_row() { return Unit::warp() % shape.row_warps * 16 * shape.row_tiles; }
     QUERN_DEVICE static int own_channel() { return Unit::warp() / shape.row_warps * 16 * shape.channel_tiles; }
@@ -97,7 +97,8 @@ struct GemmKernel {
         }
     }
 
-    QUERN_DEVICE void accumulate(Sums& sums, Stage* ring, int first_row, int first_channel) const {
+    QUERN_DEVICE static void accumulate(const Gemm& product, Sums& sums, Stage* ring, int first_row,
+                                        int first_channel) {
         const uint16_t* input = product.input + int64_t{first_row} * product.depth;
         const uint16_t* weights = product.weights + int64_t{first_channel} * product.depth;
         const int rows = product.rows - first_row;
@@ -135,14 +136,24 @@ struct GemmKernel {
     }
 
     QUERN_DEVICE void operator()(std::byte* shared) const {
+        Gemm product = whole;
+        if (whole.grouped()) {
+            const RowPiece piece = whole.groups.pieces[block_y()];
+            const int expert = piece.expert - whole.groups.first_expert;
+            product.rows = expert >= 0 && expert < whole.groups.experts ? piece.rows : 0;
+            product.input += int64_t{piece.first_row} * whole.depth;
+            product.output += int64_t{piece.first_row} * whole.output_stride;
+            product.weights += int64_t{larger(expert, 0)} * whole.channels * whole.depth;
+        }
         const int channel_blocks = ceil_div(product.channels, block_channels);
+        if (block_x() >= channel_blocks * ceil_div(product.rows, block_rows)) return;
         const int first_band_block = block_x() / (band * channel_blocks) * band;
         const int band_size = smaller(band, ceil_div(product.rows, block_rows) - first_band_block);
         const int in_band = block_x() % (band * channel_blocks);
         const int first_row = (first_band_block + in_band % band_size) * block_rows;
         const int first_channel = in_band / band_size * block_channels;
         Sums sums = {};
-        accumulate(sums, &view<Stage>(shared), first_row, first_channel);
+        accumulate(product, sums, &view<Stage>(shared), first_row, first_channel);
 
         QUERN_UNROLL
         for (int tile = 0; tile < shape.row_tiles * shape.channel_tiles; ++tile) {
@@ -166,9 +177,11 @@ namespace {
 
 template <class Kernel>
 Launch launch_gemm(const Gemm& product) {
-    const int blocks = ceil_div(product.rows, Kernel::block_rows) * ceil_div(product.channels, Kernel::block_channels);
-    Launch result = launch(Kernel::Unit::kind == MatrixUnit::none ? "gemm_plain" : "gemm", Kernel{product}, {blocks},
-                           Kernel::most_threads, Kernel::stages * sizeof(typename Kernel::Stage));
+    const int blocks = ceil_div(product.grouped() ? most_piece_rows : product.rows, Kernel::block_rows) *
+                       ceil_div(product.channels, Kernel::block_channels);
+    Launch result = launch(Kernel::Unit::kind == MatrixUnit::none ? "gemm_plain" : "gemm", Kernel{product},
+                           {blocks, std::max(product.groups.piece_count, 1)}, Kernel::most_threads,
+                           Kernel::stages * sizeof(typename Kernel::Stage));
     result.flops = product.flops();
     return result;
 }
@@ -178,7 +191,8 @@ Launch launch_gemm(const Gemm& product) {
 Launch gemm(const Gemm& product, const DeviceTraits& traits) {
     return with_unit(traits, KernelFamily::wide_products, [&]<class Unit>(UnitTag<Unit>) {
         if constexpr (Unit::kind != MatrixUnit::none) {
-            if (traits.options[KernelFamily::wide_products].tile_shape > 0)
+            // An expert has few rows, which the second shape suits.
+            if (traits.options[KernelFamily::wide_products].tile_shape > 0 || product.grouped())
                 return launch_gemm<kernels::GemmKernel<Unit, 1>>(product);
         }
         return launch_gemm<kernels::GemmKernel<Unit, 0>>(product);

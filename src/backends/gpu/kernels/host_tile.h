@@ -1,16 +1,23 @@
 #pragma once
 
-#include "backends/gpu/kernels/weight_types.h"
+#include "backends/gpu/kernels/table_run.h"
 #include "device/host_tiles.h"
 
 /// Decoders for the layout of device/host_tiles.h. Each takes a run of 32 columns of `count` neighbouring rows, which
 /// is one load for each of its lines.
 namespace quern::gpu {
 
-template <int count>
-QUERN_DEVICE Words<(count + 1) / 2> load_halves(const std::byte* first) {
-    if constexpr (count == 1) return {{view<uint16_t>(first)}};
-    return view<Words<(count + 1) / 2>>(first);
+/// Eight columns, from any of the quantised decoders below.
+template <class Run>
+QUERN_DEVICE Floats<8> weights_of(const Run& run, int row, int first) {
+    const int group = first * Run::groups / 32;
+    Floats<8> values;
+    QUERN_UNROLL
+    for (int i = 0; i < 8; ++i) {
+        const int code = static_cast<int8_t>(run.codes(row, (first + i) / 4) >> (i % 4 * 8)) - Run::zero;
+        values.at[i] = math::fma(run.scale(row, group), static_cast<float>(code), run.minimum(row, group));
+    }
+    return values;
 }
 
 template <TensorType type, int count>
@@ -68,16 +75,7 @@ public:
         return 0;
     }
 
-    QUERN_DEVICE Floats<8> weights(int row, int first) const {
-        const int group = first * groups / 32;
-        Floats<8> values;
-        QUERN_UNROLL
-        for (int i = 0; i < 8; ++i) {
-            const int code = static_cast<int8_t>(codes(row, (first + i) / 4) >> (i % 4 * 8)) - zero;
-            values.at[i] = math::fma(scale(row, group), static_cast<float>(code), minimum(row, group));
-        }
-        return values;
-    }
+    QUERN_DEVICE Floats<8> weights(int row, int first) const { return weights_of(*this, row, first); }
 
 private:
     /// The plane of `width` bits that follows `below` others, in its place.
@@ -99,6 +97,65 @@ private:
     Words<count> lines_[Format::code_bits];
     Words<(count + 1) / 2> scales_[Format::kinds];
     Words<count> factors_[Format::kinds];
+};
+
+template <TensorType family, int count>
+class TableTileRun {
+public:
+    static constexpr int groups = family == any_crumbs ? 1 : 2;
+    static constexpr bool has_minimum = false;
+    static constexpr int zero = family == any_crumbs ? 1 : 0;
+
+    QUERN_DEVICE TableTileRun(const PackedMatrix& matrix, int row, int run) {
+        constexpr int rows = host_tiles::tile_rows;
+        const int64_t index = int64_t{row / rows} * matrix.panels() + run / 8;
+        int set = 0;
+        with_table_type<family>(matrix.type, [&](auto tag) {
+            constexpr tables::Format format = tables::format_of(decltype(tag)::type);
+            const std::byte* block = matrix.data + index * format.block_bytes(rows);
+            Words<count> lines[4] = {};
+            QUERN_UNROLL
+            for (int i = 0; i < format.lines(); ++i) {
+                lines[i] = load_once(
+                    &view<Words<count>>(block + (run % 8 * format.lines() + i) * 4 * rows + 4 * (row % rows)));
+            }
+            const RunUnits<decltype(tag)::type, count, rows> units(block, row % rows, run % 8);
+            QUERN_UNROLL
+            for (int i = 0; i < count; ++i) {
+                units.expand(i, {{lines[0].at[i], lines[1].at[i], lines[2].at[i], lines[3].at[i]}}, matrix.tables,
+                             words_[i], scales_[i]);
+            }
+            set = static_cast<int>(format.values);
+        });
+        values_ = view<Words<4>>(matrix.tables->values[set]);
+        pairs_ = matrix.tables->pairs[set];
+    }
+
+    QUERN_DEVICE uint32_t codes(int row, int step) const {
+        const uint32_t word = words_[row][step / 2];
+        const uint32_t nibbles = word >> (step % 2 * 4);
+        if constexpr (family == any_crumbs) {
+            return nibbles & 0x03030303U;
+        } else if constexpr (shuffles_bytes) {
+            return shuffle_bytes(shuffle_bytes(values_.at[0], values_.at[1], nibbles & 0x07070707U),
+                                 shuffle_bytes(values_.at[2], values_.at[3], nibbles & 0x07070707U),
+                                 and_or(nibbles >> 1, 0x04040404U, 0x03020100U));
+        } else {
+            const uint32_t front = pairs_[word & 0xff] | pairs_[word >> 8 & 0xff] << 8;
+            const uint32_t back = pairs_[word >> 16 & 0xff] | pairs_[word >> 24] << 8;
+            return step % 2 == 0 ? (front & 0xffffU) | back << 16 : front >> 16 | (back & 0xffff0000U);
+        }
+    }
+
+    QUERN_DEVICE float scale(int row, int group) const { return scales_[row][group]; }
+    QUERN_DEVICE float minimum(int /*row*/, int /*group*/) const { return 0; }
+    QUERN_DEVICE Floats<8> weights(int row, int first) const { return weights_of(*this, row, first); }
+
+private:
+    uint32_t words_[count][4];
+    float scales_[count][2];
+    Words<4> values_;
+    const uint32_t* pairs_;
 };
 
 /// Too large for registers, so each column is read when it is wanted.
@@ -137,7 +194,9 @@ private:
 };
 
 template <TensorType type, int count>
-using TileRun = std::conditional_t<is_float_type(type), FloatTileRun<type, count>, QuantisedTileRun<type, count>>;
+using TileRun = std::conditional_t<
+    is_float_type(type), FloatTileRun<type, count>,
+    std::conditional_t<is_table_type(type), TableTileRun<type, count>, QuantisedTileRun<type, count>>>;
 
 Launch tile_matvec(const Matvec& product, const DeviceTraits& traits);
 

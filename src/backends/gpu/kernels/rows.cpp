@@ -1,51 +1,9 @@
 // Kernels that treat each row on its own.
 
-#include "backends/gpu/kernels/common.h"
+#include "backends/gpu/kernels/norms.h"
 
 namespace quern::gpu {
 namespace kernels {
-
-constexpr int row_threads = 256;
-constexpr int row_step = 8 * row_threads;
-
-/// Stores `values_at(column)` for every run of 8 of `width` columns, from the output's column `first`.
-template <class Values>
-QUERN_DEVICE void store_row(const InputRows& output, int row, int first, int width, Values values_at) {
-    for (int column = 8 * thread_index(); column < round_up(width, 8 * warp_lanes); column += row_step) {
-        store_values(output, row, first + column, column < width ? values_at(column) : Floats<8>{}, column < width);
-    }
-}
-
-/// What a norm multiplies by, given this thread's part of the sum of squares.
-QUERN_DEVICE float block_factor(float squares, int width, const Norm& norm, std::byte* shared) {
-    return rsqrt_fast(sum_block(squares, &view<float>(shared)) / static_cast<float>(width) + norm.epsilon);
-}
-
-template <class Values>
-QUERN_DEVICE float row_factor(int width, const Norm& norm, std::byte* shared, Values values_at) {
-    float squares = 0;
-    for (int column = 8 * thread_index(); column < width; column += row_step)
-        squares += sum_of_squares(values_at(column));
-    return block_factor(squares, width, norm, shared);
-}
-
-QUERN_DEVICE Floats<8> weighted(Floats<8> values, float factor, const Norm& norm, int column) {
-    const Floats<8> weights = view<Floats<8>>(norm.weight + column);
-    QUERN_UNROLL
-    for (int i = 0; i < 8; ++i) values.at[i] *= factor * weights.at[i];
-    return values;
-}
-
-/// Returns what gives the normed row's runs.
-template <class Values>
-QUERN_DEVICE auto normed(int width, const Norm& norm, std::byte* shared, Values values_at) {
-    const float factor = row_factor(width, norm, shared, values_at);
-    return [=](int column) { return weighted(values_at(column), factor, norm, column); };
-}
-
-QUERN_DEVICE auto runs_of(const float* row) {
-    return [=](int column) { return view<Floats<8>>(row + column); };
-}
 
 struct AddAndNorm {
     Batch batch;
@@ -58,22 +16,8 @@ struct AddAndNorm {
     QUERN_DEVICE void operator()(std::byte* shared) const {
         const int row = block_x();
         if (row >= batch.counts->rows) return;
-        float* own = residual + int64_t{row} * width;
-        float squares = 0;
-        for (int column = 8 * thread_index(); column < width; column += row_step) {
-            Floats<8> values = view<Floats<8>>(own + column);
-            if (addend.values != nullptr) {
-                const Floats<8> added = load_values<8>(addend, row, column);
-                QUERN_UNROLL
-                for (int i = 0; i < 8; ++i) values.at[i] += added.at[i];
-                view<Floats<8>>(own + column) = values;
-            }
-            squares += sum_of_squares(values);
-        }
-        if (norm.weight == nullptr) return;
-        const float factor = block_factor(squares, width, norm, shared);
-        store_row(output, row, 0, width,
-                  [&](int column) { return weighted(view<Floats<8>>(own + column), factor, norm, column); });
+        add_then_norm(residual, row, width, addend.values != nullptr, norm, output, shared,
+                      [&](int column) { return load_values<8>(addend, row, column); });
     }
 };
 

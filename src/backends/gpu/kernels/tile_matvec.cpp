@@ -33,6 +33,9 @@ struct TileMatvec {
         int first_channel;
         int first_row;
         int rows;
+        // For a routed product: the rows of the experts above this one, and how far below its input a row's output is.
+        int stacked = 0;
+        int moved = 0;
 
         /// Absent rows repeat the last.
         QUERN_DEVICE int row(int index) const { return first_row + smaller(index, rows - 1); }
@@ -113,7 +116,7 @@ struct TileMatvec {
         float sums[rows_in_block][4] = {};
         QUERN_ROLLED
         for (int run = thread >> shift; run < share.matrix.columns / 32; run += splits) {
-            const TileRun<type, 4> weights(share.matrix, share.first_channel + channel, run);
+            const TileRun<type, 4> weights(share.matrix, share.stacked + share.first_channel + channel, run);
             if (run < splits) await_dependencies();
             if constexpr (is_float_type(type)) {
                 add_floats<type>(share, weights, run, sums);
@@ -142,7 +145,7 @@ struct TileMatvec {
             float sums[8] = {};
             QUERN_ROLLED
             for (int run = 8 * warp_index() + split; run < runs; run += block_threads() / 4) {
-                const TileRun<type, 1> weights(share.matrix, share.first_channel + Unit::row(0), run);
+                const TileRun<type, 1> weights(share.matrix, share.stacked + share.first_channel + Unit::row(0), run);
                 Words<8> dots[2];
                 QUERN_UNROLL
                 for (int half = 0; half < 2; ++half) {
@@ -176,7 +179,7 @@ struct TileMatvec {
         // Whole warps stay in the loop, for the shuffles.
         for (int item = thread_index(); item < round_up(share.rows * tile_rows, warp_lanes); item += block_threads()) {
             const int own_row = smaller(item / tile_rows, share.rows - 1);
-            const int row = share.first_row + own_row;
+            const int row = share.first_row + share.moved + own_row;
             const int channel = share.first_channel + item % tile_rows;
             const bool present =
                 item < share.rows * tile_rows && channel < share.matrix.rows && item % tile_rows < channels_of(share);
@@ -219,11 +222,22 @@ struct TileMatvec {
         share.first_channel = block * channels_of(share);
         share.rows = smaller(*product.row_count - share.first_row, rows_in_block);
         if (share.first_row > 0 && share.rows <= 0) return;
+        bool takes_shared = false;
+        if (rows_in_block == 1 && product.choices.table != nullptr) {
+            const RoutedJob job = routed_job(product);
+            if (!job.present) return;
+            takes_shared = job.first_matrix > 0;
+            if (takes_shared) share.matrix = product.matrices[2];
+            share.first_row = job.input_row;
+            share.moved = job.output_row - job.input_row;
+            share.stacked = job.expert * share.matrix.rows;
+        }
 
         auto& shared = view<Shared>(memory);
         QUERN_ROLLED
         for (int which = 0; which < (paired ? 2 : 1); ++which) {
             if (which == 1) share.matrix = product.matrices[1];
+            if (which == 1 && takes_shared) share.matrix = product.matrices[3];
             with_type(share.matrix.type, [&](auto tag) {
                 constexpr TensorType type = decltype(tag)::type;
                 if constexpr (Unit::kind == MatrixUnit::none || is_float_type(type)) {
@@ -253,13 +267,13 @@ template <class Unit, int rows>
 Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
     using Kernel = kernels::TileMatvec<Unit, rows>;
     const MatvecOrder order(product);
-    Kernel kernel{product, ceil_div(product.most_rows, rows)};
+    Kernel kernel{product, ceil_div(product.rows_of_a_job(), rows)};
     std::copy_n(order.matrices, product.count, kernel.product.matrices);
     std::copy_n(order.first_channels, product.count, kernel.first_channels);
     const int blocks = order.blocks;
-    const int threads = matvec_threads(blocks, product.input.width, traits);
+    const int threads = matvec_threads(blocks * product.choices.taken(), product.input.width, traits);
     const size_t unused = (Kernel::most_threads - threads) / warp_lanes * sizeof(Kernel::Shared::sums[0]);
-    Launch result = launch(name_of(product.ending), kernel, {blocks * kernel.row_groups}, threads,
+    Launch result = launch(product.name(), kernel, {blocks * kernel.row_groups, product.jobs()}, threads,
                            sizeof(typename Kernel::Shared) - unused);
     result.bytes = order.bytes;
     return result;
@@ -269,7 +283,7 @@ Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
 
 Launch tile_matvec(const Matvec& product, const DeviceTraits& traits) {
     using Lanes = Software<warp_lanes>;
-    if (product.most_rows == 1) return launch_matvec<Lanes, 1>(product, traits);
+    if (product.rows_of_a_job() == 1) return launch_matvec<Lanes, 1>(product, traits);
     if (product.most_rows <= 4) return launch_matvec<Lanes, 4>(product, traits);
     return with_unit(traits, KernelFamily::narrow_products, [&]<class Unit>(UnitTag<Unit>) {
         if constexpr (Unit::kind == MatrixUnit::wmma_rdna3 || Unit::kind == MatrixUnit::wmma_rdna4) {

@@ -14,6 +14,7 @@ layout(push_constant) uniform Arguments {
     Counts counts;
     ConstRows rows;
     ConstInts drafts;
+    Address tables;
     int matrix_rows;
     int columns;
 };
@@ -22,9 +23,8 @@ layout(push_constant) uniform Arguments {
 shared uvec4 expanded[32][33];
 
 void decode(int row, int run) {
-
     WeightRun weights;
-    if (float_kind(FORMAT) == 0) weights = load_weights(matrix, FORMAT, columns, row, run);
+    if (float_kind(FORMAT) == 0) weights = load_weights(matrix, tables, FORMAT, columns, row, run);
     UNROLL for (int first = 0; first < 32; first += 8) {
         vec4 values[8];
         UNROLL for (int i = 0; i < 8; ++i) {

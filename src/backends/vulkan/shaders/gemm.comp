@@ -8,16 +8,20 @@ layout(constant_id = 10) const int ROW_TEAMS = 2;
 layout(constant_id = 11) const int STEP = 32;
 layout(constant_id = 12) const int STAGES = 1;
 layout(constant_id = 13) const int POOL_QUADS = 1;
+layout(constant_id = 14) const bool GROUPED = false;
 
 layout(push_constant) uniform Arguments {
     Address inputs;
     Address weights;
     Address results;
     ConstFloats row_scales;
-    int rows;
+    ConstInts pieces;
+    int all_rows;
     int channels;
     int depth;
     int result_stride;
+    int first_expert;
+    int experts;
 };
 
 #include "tiles.glsl"
@@ -36,13 +40,21 @@ const int PASSES = (ROWS + CHANNELS) / PASS;
 
 void main() {
     // The grid's x and z are the rows: blocks that run together keep both operands in the last cache.
-    const int first_row = (block_z() * int(gl_NumWorkGroups.x) + block_x()) * ROWS;
+    int first_row = (block_z() * int(gl_NumWorkGroups.x) + block_x()) * ROWS;
+    int rows = all_rows;
+    int expert = 0;
+    if (GROUPED) {
+        expert = pieces.at[3 * block_z()] - first_expert;
+        if (expert < 0 || expert >= experts) return;
+        first_row = pieces.at[3 * block_z() + 1] + block_x() * ROWS;
+        rows = pieces.at[3 * block_z() + 1] + pieces.at[3 * block_z() + 2];
+    }
     const int first_channel = block_y() * CHANNELS;
     if (first_row >= rows) return;
     const int own_line = thread() >> findLSB(STEP_QUADS);
     const int own_quad = thread() & (STEP_QUADS - 1);
     ConstWordQuads own_inputs = ConstWordQuads(advanced(inputs, first_row, 2 * depth));
-    ConstWordQuads own_weights = ConstWordQuads(advanced(weights, first_channel, 2 * depth));
+    ConstWordQuads own_weights = ConstWordQuads(advanced(weights, expert * channels + first_channel, 2 * depth));
     const int quads = depth >> 3;
 
     int sources[PASSES];

@@ -30,6 +30,10 @@ layout(constant_id = 21) const int FIRST_2 = 0;
 layout(constant_id = 22) const int FORMAT_3 = 0;
 layout(constant_id = 23) const int CHANNELS_3 = 0;
 layout(constant_id = 24) const int FIRST_3 = 0;
+// Of a routed product: see Matvec in backends/gpu/kernels.h.
+layout(constant_id = 25) const int USED = 0;
+layout(constant_id = 26) const int FIRST_CHOICE = 0;
+layout(constant_id = 27) const int CHOICES = 1;
 
 layout(push_constant) uniform Arguments {
     Address matrices[4];
@@ -42,6 +46,8 @@ layout(push_constant) uniform Arguments {
     Address next_values;
     Address next_runs;
     Floats next_squares;
+    Address tables;
+    ConstInts choices;
 };
 
 const int RUNS = COLUMNS / 32;
@@ -55,7 +61,7 @@ int first_row;
 int rows;
 
 /// Absent rows repeat the last.
-int input_row(int index) { return ROWS == 1 ? 0 : first_row + min(index, rows - 1); }
+int input_row(int index) { return ROWS == 1 ? (USED > 0 ? first_row : 0) : first_row + min(index, rows - 1); }
 
 vec4 add_quantised(vec4 sum, WeightRun weights, int format, int input_run) {
     const uvec4 codes[2] = {input_runs.at[3 * input_run], input_runs.at[3 * input_run + 1]};
@@ -83,7 +89,7 @@ void multiply(Address matrix, int format, int first_channel, int quads, int whic
     UNROLL for (int row = 0; row < ROWS; ++row) sums[row] = vec4(0);
     if (float_kind(format) == 0) {
         ROLLED for (int run = thread() >> 2; run < RUNS; run += SPLITS) {
-            const WeightRun weights = load_weights(matrix, format, COLUMNS, channel, run);
+            const WeightRun weights = load_weights(matrix, tables, format, COLUMNS, channel, run);
             UNROLL for (int row = 0; row < ROWS; ++row) {
                 sums[row] = add_quantised(sums[row], weights, format, input_row(row) * RUNS + run);
             }
@@ -114,7 +120,18 @@ void main() {
     first_row = block_x() * ROWS;
     rows = ROWS == 1 ? 1 : min(row_count.at[0] - first_row, ROWS);
     if (rows <= 0) return;
-    const int row = first_row + (thread() >> 1);
+    int row = first_row + (thread() >> 1);
+    int expert = 0;
+    bool takes_shared = false;
+    if (USED > 0) {
+        first_row = block_z() / CHOICES;
+        if (first_row >= row_count.at[0]) return;
+        const int choice = FIRST_CHOICE + block_z() % CHOICES;
+        row = first_row * (USED + 1) + choice;
+        if (ENDING == STORE) first_row = row;
+        expert = choices.at[2 * row];
+        takes_shared = choice == USED;
+    }
     const bool finishes = thread() < 2 * rows;
 
     int first_channel = 16 * block_y();
@@ -131,10 +148,10 @@ void main() {
     const ivec4 firsts = ivec4(FIRST_0, FIRST_1, FIRST_2, FIRST_3);
     int own = ENDING == STORE ? -1 : 0;
     int block = block_y();
-int own_channels = 0;
+    int own_channels = 0;
     int first_result = 0;
     UNROLL for (int i = 0; i < 4; ++i) {
-        if (channels[i] == 0) continue;
+        if (channels[i] == 0 || (USED > 0 && takes_shared != (i >= 2))) continue;
         // As block_channels in backends/gpu/kernels.h.
         const int width = ENDING == STORE && float_kind(formats[i]) != 0 && channels[i] <= 64 ? 4 : 16;
         if (ENDING == STORE) {
@@ -148,7 +165,7 @@ int own_channels = 0;
             own_channels = min(channels[i], first_channel + width);
             first_result = firsts[i];
         }
-        multiply(matrices[i], formats[i], first_channel, width / 4, ENDING == SWIGLU ? i & 1 : 0);
+        multiply(matrices[i], formats[i], expert * channels[i] + first_channel, width / 4, ENDING == SWIGLU ? i & 1 : 0);
     }
     // The last teams have the fewest runs.
     for (int i = TEAMS - 1 - team(); i < rows; i += TEAMS) {

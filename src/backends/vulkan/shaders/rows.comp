@@ -90,7 +90,7 @@ void scale(int row) {
 }
 
 void main() {
-    const int row = block_x();
+    const int row = block_z() * int(gl_NumWorkGroups.x) + block_x();
     if (row >= (JOB == HEAD_NORM ? counts.outputs : JOB == CARRY ? counts.spans : counts.rows)) return;
     const InputRows inputs = InputRows(input_values, input_runs, width);
     const OutputRows outputs = OutputRows(output_values, output_stride, narrow);

@@ -5,14 +5,16 @@ const int F32 = 1, F16 = 2, BF16 = 3;
 
 int float_kind(int format) { return format & 3; }
 int code_bits(int format) { return format >> 2 & 15; }
+/// Of a quantised type. Its other fields are then those of tables.glsl.
+bool is_table(int format) { return code_bits(format) == 0; }
 int factor_bits(int format) { return format >> 6 & 15; }
 /// Runs in a block.
 int parts(int format) { return format >> 10 & 15; }
 /// In a run.
-int groups(int format) { return format >> 14 & 3; }
+int groups(int format) { return is_table(format) ? 1 + (format >> 18 & 1) : format >> 14 & 3; }
 /// 2 if there are minima beside the scales.
-int kinds(int format) { return format >> 16 & 3; }
-int code_zero(int format) { return format >> 18 & 63; }
+int kinds(int format) { return is_table(format) ? 1 : format >> 16 & 3; }
+int code_zero(int format) { return is_table(format) ? int((format >> 6 & 7) < 2) : format >> 18 & 63; }
 int scale_zero(int format) { return format >> 24 & 255; }
 
 /// A weight is scale * (code - code_zero) + minimum. Each vector has the four rows.
@@ -29,7 +31,10 @@ uvec4 plane(uvec4 lines[8], int width, int below, int step) {
     return (shift >= 0 ? line >> shift : line << -shift) & (((1u << width) - 1) << below) * 0x01010101u;
 }
 
-WeightRun load_weights(Address matrix, int format, int columns, int row, int run) {
+#include "tables.glsl"
+
+WeightRun load_weights(Address matrix, Address tables, int format, int columns, int row, int run) {
+    if (is_table(format)) return load_table_weights(matrix, tables, format, columns, row, run);
     // In quads, of which a line has eight.
     const int scales_at = parts(format) * code_bits(format) * 8;
     const int factors_at = scales_at + kinds(format) * 4;

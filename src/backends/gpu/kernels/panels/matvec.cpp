@@ -30,6 +30,9 @@ struct MatvecKernel {
         int split;
         int first_row;
         int rows;
+        // For a routed product: the tiles of the experts above this one, and how far below its input a row's output is.
+        int stacked;
+        int moved;
     };
 
     struct Shared {
@@ -67,9 +70,10 @@ struct MatvecKernel {
     QUERN_DEVICE void accumulate(const Share& share, Shared& shared, Floats<4>* sums) const {
         using Decoder = Panel<type>;
         const int panels = product.matrices[share.matrix].panels();
-        const int step = splits * Decoder::bytes;
+        const int bytes = Decoder::bytes_of(product.matrices[share.matrix]);
+        const int step = splits * bytes;
         const std::byte* weights =
-            product.matrices[share.matrix].data + (int64_t{share.tile} * panels + share.split) * Decoder::bytes;
+            product.matrices[share.matrix].data + (int64_t{share.stacked + share.tile} * panels + share.split) * bytes;
         if constexpr (is_float_type(type)) {
             // Such a panel is read piece by piece, and each piece would wait for memory.
             QUERN_ROLLED
@@ -90,7 +94,7 @@ struct MatvecKernel {
         const auto* inputs = &view<Words<4>>(product.input.values);
         QUERN_ROLLED
         for (int panel = share.split; panel < panels; panel += splits, weights += step) {
-            const Decoder decoder(weights);
+            const Decoder decoder(product.matrices[share.matrix], weights);
             // Behind a branch, or the assembler would move the wait ahead of the first loads.
             if (panel < splits) {
                 await_dependencies();
@@ -133,7 +137,7 @@ struct MatvecKernel {
         // Whole warps stay in the loop, for the shuffles.
         for (int item = thread_index(); item < round_up(share.rows * tile_rows, warp_lanes); item += block_threads()) {
             const int own_row = smaller(item / tile_rows, share.rows - 1);
-            const int row = share.first_row + own_row;
+            const int row = share.first_row + share.moved + own_row;
             const int channel = share.tile * tile_rows + item % tile_rows;
             const bool present = item < share.rows * tile_rows && channel < product.matrices[share.matrix].rows;
             float value = total(shared, 0, own_row, item % tile_rows);
@@ -170,6 +174,15 @@ struct MatvecKernel {
         share.matrix = index;
         share.rows = smaller(*product.row_count - share.first_row, rows_in_block);
         if (share.first_row > 0 && share.rows <= 0) return;
+        if (row_tiles == 1 && product.choices.table != nullptr) {
+            const RoutedJob job = routed_job(product);
+            if (!job.present) return;
+            share.matrix += job.first_matrix;
+            share.first_row = job.input_row;
+            share.rows = 1;
+            share.moved = job.output_row - job.input_row;
+            share.stacked = job.expert * product.matrices[0].tiles();
+        }
 
         auto& shared = view<Shared>(memory);
         if (lane_index() == 0) shared.shares[warp_index()] = share;
@@ -202,18 +215,18 @@ int splits_for(int panels, int tiles, int most, const DeviceTraits& traits) {
 template <int row_tiles>
 Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
     using Kernel = kernels::MatvecKernel<row_tiles>;
-    Kernel kernel{product, ceil_div(product.most_rows, Kernel::rows_in_block)};
+    Kernel kernel{product, ceil_div(product.rows_of_a_job(), Kernel::rows_in_block)};
     const MatvecOrder order(product);
     std::copy_n(order.matrices, product.count, kernel.product.matrices);
     std::copy_n(order.first_channels, product.count, kernel.first_channels);
     const int tiles = order.tiles;
     const int tiles_in_block = product.ending == Matvec::Ending::swiglu ? 2 : 1;
-    kernel.splits =
-        splits_for(product.matrices[0].panels(), tiles, kernels::most_matvec_warps / tiles_in_block, traits);
+    kernel.splits = splits_for(product.matrices[0].panels(), tiles * product.choices.taken(),
+                               kernels::most_matvec_warps / tiles_in_block, traits);
     const int warps = kernel.splits * tiles_in_block;
     const int shared_bytes =
         sizeof(typename Kernel::Shared) - (kernels::most_matvec_warps - warps) * sizeof(Kernel::Shared::sums[0]);
-    Launch result = launch(name_of(product.ending), kernel, {tiles / tiles_in_block * kernel.row_groups},
+    Launch result = launch(product.name(), kernel, {tiles / tiles_in_block * kernel.row_groups, product.jobs()},
                            warps * warp_lanes, shared_bytes);
     result.bytes = order.bytes;
     return result;
@@ -222,7 +235,7 @@ Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
 }  // namespace
 
 Launch panel_matvec(const Matvec& product, const DeviceTraits& traits) {
-    return product.most_rows <= 8 ? launch_matvec<1>(product, traits) : launch_matvec<2>(product, traits);
+    return product.rows_of_a_job() <= 8 ? launch_matvec<1>(product, traits) : launch_matvec<2>(product, traits);
 }
 
 }  // namespace quern::gpu

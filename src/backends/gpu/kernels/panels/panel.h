@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/gpu/kernels/weight_types.h"
+#include "backends/gpu/kernels/table_run.h"
 #include "formats/block_layout.h"
 
 /// The layout of weights for NVIDIA's matrix instructions and packed bf16 arithmetic, and their decoders.
@@ -14,6 +14,9 @@
 ///             halves, joined, hold the last pairs
 ///   factors   each lane's scales and then its minima, as one string of bits
 ///   row scales (blocks of 256 only) the f16 d of rows g and g + 8, then their f16 dmin
+///
+/// A table type has its lines in turn, each as 16 bytes of a lane: its first 32 columns on both sides, and then its
+/// second. Each unit follows, for rows 0, 8, 1, 9 and so on.
 namespace quern::gpu {
 
 constexpr int bits_for(int levels) {
@@ -61,7 +64,9 @@ public:
     /// Leaves room for the largest scale that a file can hold, times 2^133 / unit.
     static constexpr float unit = 0x1p33F;
 
-    QUERN_DEVICE explicit QuantisedPanel(const std::byte* panel) {
+    QUERN_DEVICE static int bytes_of(const PackedMatrix& /*matrix*/) { return bytes; }
+
+    QUERN_DEVICE QuantisedPanel(const PackedMatrix& /*matrix*/, const std::byte* panel) {
         const int lane = lane_index();
         QUERN_UNROLL
         for (int i = 0; i < Format::code_words / 4; ++i)
@@ -162,7 +167,10 @@ public:
     static constexpr int bytes = panel_bytes(type);
     static constexpr float unit = 1;
 
-    QUERN_DEVICE explicit FloatPanel(const std::byte* panel) : own_(&view<Words<4>>(panel) + lane_index()) {}
+    QUERN_DEVICE static int bytes_of(const PackedMatrix& /*matrix*/) { return bytes; }
+
+    QUERN_DEVICE FloatPanel(const PackedMatrix& /*matrix*/, const std::byte* panel)
+        : own_(&view<Words<4>>(panel) + lane_index()) {}
 
     QUERN_DEVICE Words<4> run(int side, int index) const {
         constexpr int loads = type == TensorType::f32 ? 2 : 1;
@@ -185,8 +193,89 @@ private:
     const Words<4>* own_;
 };
 
+/// It makes weights of its codes as QuantisedPanel does.
+template <TensorType family>
+class TablePanel {
+public:
+    static constexpr float unit = 0x1p33F;
+
+    QUERN_DEVICE static int bytes_of(const PackedMatrix& matrix) {
+        int bytes = 0;
+        with_table_type<family>(matrix.type, [&](auto tag) {
+            constexpr int own = panel_bytes(decltype(tag)::type);
+            bytes = own;
+        });
+        return bytes;
+    }
+
+    QUERN_DEVICE TablePanel(const PackedMatrix& matrix, const std::byte* panel) {
+        const int lane = lane_index();
+        with_table_type<family>(matrix.type, [&](auto tag) {
+            constexpr tables::Format format = tables::format_of(decltype(tag)::type);
+            Words<4> lines[4] = {};
+            QUERN_UNROLL
+            for (int i = 0; i < format.lines(); ++i)
+                lines[i] = load_once(&view<Words<4>>(panel) + i * warp_lanes + lane);
+            if constexpr (family == any_nibbles)
+                values_ = view<Words<4>>(matrix.tables->values[static_cast<int>(format.values)]);
+            QUERN_UNROLL
+            for (int i = 0; i < 4; ++i) {
+                const RunUnits<decltype(tag)::type, 2, tile_rows> units(panel, lane / 4 * 2, lane % 4 * 2 + i / 2);
+                float scales[2];
+                units.expand(i % 2, {{lines[0].at[i], lines[1].at[i], lines[2].at[i], lines[3].at[i]}}, matrix.tables,
+                             words_[i], scales);
+                scales_[i] = pack_bf16(scales[0] * 0x1p100F, scales[1] * 0x1p100F);
+                if constexpr (family == any_crumbs) {
+                    words_[i][0] = lines[0].at[i];
+                    words_[i][2] = lines[1].at[i];
+                }
+            }
+        });
+    }
+
+    QUERN_DEVICE Words<4> run(int side, int index) const {
+        const int own = index / 4 * 2 + side;
+        const uint32_t scales =
+            family == any_crumbs ? scales_[own] : permute_bytes(scales_[own], 0, index % 4 < 2 ? 0x1010 : 0x3232);
+        const uint32_t offsets = mul_bf16x2(scales, (family == any_crumbs ? 0x8001U : 0x8080U) * both);
+        Words<4> weights;
+        if constexpr (family == any_crumbs) {
+            // Swapping a line's middle bytes puts neighbours in its two halves.
+            const uint32_t line = permute_bytes(words_[own][index % 4 / 2 * 2], 0, 0x3120);
+            QUERN_UNROLL
+            for (int i = 0; i < 4; ++i) {
+                const int raised = i / 2 * 4 + index % 2 * 2;
+                const uint32_t lowered = raised == 0 ? scales : mul_bf16x2(scales, ((127U - raised) << 7) * both);
+                weights.at[i] = fma_bf16x2(line >> (i % 2 * 8) & (3U << raised) * both, lowered, offsets);
+            }
+        } else {
+            const uint32_t word = words_[own][index % 4];
+            const uint32_t places = word & 0x77777777U;
+            const uint32_t halves = and_or(word >> 1, 0x44444444U, 0x32103210U);
+            const auto raised = [&](int i) { return values_.at[i] ^ 0x80808080U; };
+            QUERN_UNROLL
+            for (int i = 0; i < 2; ++i) {
+                const uint32_t bytes =
+                    permute_bytes(permute_bytes(raised(0), raised(1), places >> (16 * i)),
+                                  permute_bytes(raised(2), raised(3), places >> (16 * i)), halves >> (16 * i));
+                weights.at[i] = fma_bf16x2(bytes & 0xffU * both, scales, offsets);
+                weights.at[2 + i] = fma_bf16x2(permute_bytes(bytes, 0, 0x4341), scales, offsets);
+            }
+        }
+        return weights;
+    }
+
+private:
+    static constexpr uint32_t both = 0x10001;
+
+    uint32_t words_[4][4];
+    uint32_t scales_[4];  ///< of both halves of a run
+    Words<4> values_;
+};
+
 template <TensorType type>
-using Panel = std::conditional_t<is_float_type(type), FloatPanel<type>, QuantisedPanel<type>>;
+using Panel = std::conditional_t<is_float_type(type), FloatPanel<type>,
+                                 std::conditional_t<is_table_type(type), TablePanel<type>, QuantisedPanel<type>>>;
 
 Launch panel_repack(const std::byte* stored, const PackedMatrix& destination);
 Launch panel_matvec(const Matvec& product, const DeviceTraits& traits);
@@ -196,7 +285,7 @@ template <class Use>
 QUERN_DEVICE void decode_panel(const PackedMatrix& matrix, int64_t index, Use use) {
     with_type(matrix.type, [&](auto tag) {
         using Decoder = Panel<decltype(tag)::type>;
-        const Decoder panel(matrix.data + index * Decoder::bytes);
+        const Decoder panel(matrix, matrix.data + index * Decoder::bytes_of(matrix));
         QUERN_UNROLL
         for (int i = 0; i < 16; ++i) {
             Words<4> weights = panel.run(i % 2, i / 2);

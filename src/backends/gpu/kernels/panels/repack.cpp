@@ -141,10 +141,11 @@ struct Repack {
         with_type(matrix.type, [&](auto tag) {
             constexpr TensorType type = decltype(tag)::type;
             const int64_t index = int64_t{block_y()} * matrix.panels() + block_x();
-            std::byte* panel = const_cast<std::byte*>(matrix.data) + index * Panel<type>::bytes;
+            constexpr int bytes = panel_bytes(type);
+            [[maybe_unused]] std::byte* panel = const_cast<std::byte*>(matrix.data) + index * bytes;
             if constexpr (is_float_type(type)) {
                 copy_floats<type>(panel);
-            } else {
+            } else if constexpr (!is_table_type(type)) {
                 pack_blocks<type>(panel);
             }
         });

@@ -1,0 +1,1 @@
+quern_library(planning quern_gpu)

@@ -1,0 +1,89 @@
+#include "backends/planning/device.h"
+
+#include "backends/gpu/runtime.h"
+#include "base/fail.h"
+#include "base/units.h"
+
+namespace quern::gpu {
+namespace {
+
+template <class... Arguments>
+Launch nothing(Arguments... /*arguments*/) {
+    return {};
+}
+
+class PlanningRuntime final : public Runtime {
+public:
+    explicit PlanningRuntime(uint64_t bytes) : bytes_(bytes) {}
+
+    DeviceInfo info() const override {
+        return {.name = "Card",
+                .description = "a card of that size",
+                .kind = DeviceKind::gpu,
+                .total_bytes = bytes_,
+                .free_bytes = bytes_,
+                .overhead_bytes = 512 * mebibyte,
+                .preferred_prompt_rows = 2048};
+    }
+    /// More multiprocessors need more workspace, and few cards have more.
+    DeviceTraits traits() const override {
+        return {.multiprocessors = 128, .unit = MatrixUnit::cooperative, .attention_blocks = 4};
+    }
+
+    std::shared_ptr<std::byte> allocate(uint64_t /*bytes*/, Memory /*memory*/) override { return nullptr; }
+    void copy(std::byte* /*to*/, const std::byte* /*from*/, uint64_t /*bytes*/, Direction /*direction*/) override {
+        refuse();
+    }
+    void start(const Launch& /*launch*/) override { refuse(); }
+    std::function<void()> mark() override {
+        return [] {};
+    }
+
+    /// Vulkan keeps a scaled copy of the input, which makes it the hungriest.
+    void record_product(Recording& recording, const WideProduct& product) override {
+        recording.take<uint16_t>(uint64_t{1} * product.batch.shape.rows * (product.input.width + 2));
+        Runtime::record_product(recording, product);
+    }
+
+private:
+    [[noreturn]] static void refuse() { fail("a card that is only planned for cannot run a model"); }
+
+    uint64_t bytes_;
+};
+
+}  // namespace
+
+// The recorder's sizes do not depend on the kernels, so there are none.
+// NOLINTBEGIN(readability-named-parameter)
+// clang-format off
+WeightKernels host_tile_kernels() { return {nullptr, nothing, nothing, nothing}; }
+Launch gemm(const Gemm&, const DeviceTraits&) { return {}; }
+Launch add_and_norm(const Batch&, float*, const OutputRows&, const Norm&, const InputRows&) { return {}; }
+Launch swiglu(const Batch&, const OutputRows&, const InputRows&) { return {}; }
+Launch head_norm(const Batch&, const float*, const Norm&, float*, const InputRows&) { return {}; }
+Launch join_hidden(const JoinHidden&) { return {}; }
+Launch carry(const Batch&, const float*, int32_t, float*, int64_t) { return {}; }
+Launch clear(const Batch&, float*, int32_t) { return {}; }
+Launch convert(const Batch&, float*, const InputRows&, const OutputRows&, bool) { return {}; }
+Launch route(const Batch&, const OutputRows&, int32_t, op::Choice*) { return {}; }
+Launch sort_pairs(const SortedPairs&) { return {}; }
+Launch spread_rows(const SortedPairs&, const InputRows&, uint16_t*) { return {}; }
+Launch mix_experts(const SortedPairs&, const OutputRows&, float*, const Norm&, const InputRows&) { return {}; }
+Launch prepare_attention(const Attention&) { return {}; }
+Launch attend(const Attention&, const DeviceTraits&) { return {}; }
+Launch finish_attention(const Attention&) { return {}; }
+Launch delta_recurrence(const DeltaNet&) { return {}; }
+Launch delta_convolve(const DeltaNet&) { return {}; }
+Launch delta_solve(const DeltaNet&, const DeviceTraits&) { return {}; }
+Launch delta_scan(const DeltaNet&, const DeviceTraits&) { return {}; }
+Launch delta_gate(const DeltaNet&) { return {}; }
+Launch adjust_logits(const Sample&) { return {}; }
+Launch draw_tokens(const Sample&) { return {}; }
+// clang-format on
+// NOLINTEND(readability-named-parameter)
+
+}  // namespace quern::gpu
+
+std::unique_ptr<quern::Device> quern::make_planning_device(uint64_t memory_bytes) {
+    return gpu::make_device(std::make_unique<gpu::PlanningRuntime>(memory_bytes));
+}

@@ -1,0 +1,141 @@
+#include "engine/offload.h"
+
+#include <utility>
+
+#include "device/loader.h"
+
+namespace quern {
+
+/// Sorts a pass's operations into the GPU's and the CPU's. `finish` gets each stage's.
+class Offload::Splitter {
+public:
+    using Finish = std::function<void(Stage, const Pass& on_gpu, const Pass& on_cpu)>;
+
+    Splitter(const Offload& owner, Finish finish) : owner_(owner), finish_(std::move(finish)) {}
+
+    void split(std::span<const Operation> operations) {
+        for (const Operation& operation : operations) operation.visit([&](const auto& typed) { add(typed); });
+        finish_({}, pending_, {});
+    }
+
+private:
+    template <class Kind>
+    void add(const Kind& op) {
+        pending_.emplace_back(op);
+    }
+
+    void add(const op::Project& op) {
+        if (!op.matrices[0].on_host) return add<op::Project>(op);
+        op::Project own{input(op.input), {}, op.count, {owner_.output_, op.output.width}};
+        for (int32_t i = 0; i < op.count; ++i) own.matrices[i] = on_cpu(op.matrices[i]);
+        visit_cpu(op.input, op.output.width, {own});
+        add(op::Pack{owner_.exchange_, ActivationRole::output, op.output});
+    }
+
+    void add(const op::GateUp& op) {
+        if (!op.gate.on_host) return add<op::GateUp>(op);
+        visit_cpu(op.input, op.output.width,
+                  {op::GateUp{input(op.input), on_cpu(op.gate), on_cpu(op.up), {owner_.output_, op.output.width}}});
+        add(op::Pack{owner_.exchange_, ActivationRole::input, op.output});
+    }
+
+    void add(const op::ProjectAdd& op) {
+        if (!op.matrix.on_host) return add<op::ProjectAdd>(op);
+        const int32_t width = op.matrix.rows;
+        visit_cpu(
+            op.input, width,
+            {op::Clear{owner_.output_, width}, op::ProjectAdd{input(op.input), on_cpu(op.matrix), owner_.output_}});
+        add(op::Norm{op.residual, op.next_norm, {op.normed.data, width}, owner_.exchange_});
+    }
+
+    void add(const op::Experts& op) {
+        if (!op.routed.down.on_host) return add<op::Experts>(op);
+        const int32_t width = op.input.width;
+        const op::FeedForward routed{on_cpu(op.routed.gate), on_cpu(op.routed.up), on_cpu(op.routed.down)};
+        add<op::Experts>({op.input, op.choices, op.count, op.used, {}, op.shared, op.residual});
+        visit_cpu(op.input, width,
+                  {op::Clear{owner_.output_, width},
+                   op::Experts{input(op.input), owner_.choices_, op.count, op.used, routed, {}, owner_.output_}},
+                  {.choices = op.choices, .choice_count = op.used + 1});
+        add(op::Norm{op.residual, op.next_norm, op.normed, owner_.exchange_});
+    }
+
+    Activations input(const Activations& on_gpu) const { return {owner_.input_, on_gpu.width}; }
+
+    Matrix on_cpu(Matrix matrix) const {
+        matrix.data.buffer = owner_.on_cpu_.at(matrix.data.buffer);
+        return matrix;
+    }
+
+    void visit_cpu(const Activations& sent, int32_t returned_width, const Pass& work, Stage stage = {}) {
+        add(op::Unpack{sent, ActivationRole::input, owner_.exchange_});
+        stage.sent_width = sent.width;
+        stage.returned_width = returned_width;
+        finish_(stage, std::exchange(pending_, {}), work);
+    }
+
+    const Offload& owner_;
+    Finish finish_;
+    Pass pending_;
+};
+
+uint64_t Offload::exchange_bytes(const Model& model) {
+    return sizeof(float) * most_rows(model) * std::max({model.width(), model.projected_width(), model.mixed_width()});
+}
+
+Offload::Offload(Device& gpu, const DeviceOptions& options)
+    : gpu_(gpu), cpu_(static_cast<HostDevice*>(open_device("CPU", {.threads = options.threads}).release())) {}
+
+Buffer Offload::allocate(uint64_t bytes) {
+    const SharedBuffer shared = gpu_.allocate_shared(bytes);
+    on_cpu_[shared.buffer] = cpu_->adopt({shared.memory, bytes});
+    return shared.buffer;
+}
+
+void Offload::prepare(const Model& model, const Pass& whole, Address exchange) {
+    most_rows_ = most_rows(model);
+    exchange_ = exchange;
+    // Products read nothing of a batch but its size.
+    tables_ = {.counts = {cpu_->allocate(sizeof(BatchCounts))},
+               .rows = {cpu_->allocate(sizeof(BatchRow) * most_rows_)}};
+    input_ = {cpu_->allocate(exchange_bytes(model))};
+    output_ = {cpu_->allocate(exchange_bytes(model))};
+    choices_ = {cpu_->allocate(sizeof(op::Choice) * most_rows_ * model.choices())};
+    uint64_t most = 0;
+    Splitter(*this, [&](Stage /*stage*/, const Pass& /*on_gpu*/, const Pass& work) {
+        most = std::max(most,
+                        cpu_->workspace_bytes(
+                            {{RowKind::prompt, most_rows_}, {}, {}, work.data(), static_cast<uint32_t>(work.size())}));
+    }).split(whole);
+    workspace_ = {cpu_->allocate(most)};
+}
+
+Offload::Program Offload::record(const SegmentSpec& spec) {
+    if (spec.shape.rows > most_rows_) return {{gpu_.record(spec)}};
+    Program program;
+    Splitter(*this, [&](Stage stage, const Pass& on_gpu, const Pass& on_cpu) {
+        stage.on_gpu =
+            gpu_.record({spec.shape, spec.tables, spec.workspace, on_gpu.data(), static_cast<uint32_t>(on_gpu.size())});
+        if (!on_cpu.empty())
+            stage.on_cpu =
+                cpu_->record({spec.shape, tables_, workspace_, on_cpu.data(), static_cast<uint32_t>(on_cpu.size())});
+        program.push_back(stage);
+    }).split({spec.operations, spec.operation_count});
+    return program;
+}
+
+void Offload::run(const Program& program, int32_t rows) {
+    *cpu_->at<BatchCounts>(tables_.counts) = {rows};
+    for (const Stage& stage : program) {
+        gpu_.run(stage.on_gpu);
+        if (stage.sent_width == 0) return;
+        gpu_.read(exchange_, cpu_->bytes_at(input_, sizeof(float) * rows * stage.sent_width));
+        if (stage.choices)
+            gpu_.read(stage.choices, cpu_->bytes_at(choices_, sizeof(op::Choice) * rows * stage.choice_count));
+        gpu_.wait(gpu_.fence());
+        cpu_->run(stage.on_cpu);
+        gpu_.write(exchange_, cpu_->bytes_at(output_, sizeof(float) * rows * stage.returned_width));
+    }
+}
+
+}  // namespace quern

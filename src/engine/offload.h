@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "device/host_device.h"
+#include "models/forward.h"
+
+namespace quern {
+
+/// Runs passes in which some matrices stay on the host. A large batch streams them through the GPU. For a small one
+/// that would take longer than multiplying on the CPU, so its pass is cut into segments with the CPU's work between.
+class Offload {
+public:
+    /// The most rows that the CPU multiplies. Each expert meets only a few, so those gain from streaming later.
+    static int32_t most_rows(const Model& model) { return model.choices() > 0 ? 255 : max_generated_rows; }
+    /// Of the place on the GPU through which rows come and go.
+    static uint64_t exchange_bytes(const Model& model);
+
+    /// The GPU's segment, and then the CPU's, unless it is the last.
+    struct Stage {
+        Segment on_gpu{};
+        Segment on_cpu{};
+        int32_t sent_width = 0;
+        int32_t returned_width = 0;
+        Address choices;
+        int32_t choice_count = 0;
+    };
+    using Program = std::vector<Stage>;
+
+    Offload(Device& gpu, const DeviceOptions& options);
+
+    /// A buffer of the GPU's that both can read.
+    Buffer allocate(uint64_t bytes);
+    /// Once, after the buffers. `whole` has every operation that may come.
+    void prepare(const Model& model, const Pass& whole, Address exchange);
+
+    Program record(const SegmentSpec& spec);
+    void run(const Program& program, int32_t rows);
+
+private:
+    class Splitter;
+
+    Device& gpu_;
+    std::unique_ptr<HostDevice> cpu_;
+    std::map<Buffer, Buffer> on_cpu_;
+    int32_t most_rows_ = 0;
+    Address exchange_;
+    // On the CPU.
+    BatchTables tables_;
+    Address input_;
+    Address output_;
+    Address choices_;
+    Address workspace_;
+};
+
+}  // namespace quern

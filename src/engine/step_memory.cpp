@@ -1,0 +1,136 @@
+#include "engine/step_memory.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "device/sampling.h"
+#include "engine/offload.h"
+
+namespace quern {
+namespace {
+
+constexpr int32_t most_hidden_rows = 512;
+
+int32_t power_of_two_above(int32_t value) {
+    return static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(value)));
+}
+
+uint64_t workspace_bytes(const Networks& networks, const Device& device, const StepMemory& memory,
+                         const BatchShape& shape) {
+    const Drafter* drafter = networks.drafter.get();
+    Pass pass = forward_pass(networks.model, drafter, memory.forward, {});
+    if (shape.outputs <= max_generated_rows) pass.emplace_back(memory.sample);
+    if (drafter != nullptr && shape.kind == RowKind::generated) {
+        for (const Operation& operation : drafter->draft_pass(memory.forward, true)) pass.push_back(operation);
+    }
+    return device.workspace_bytes({shape, memory.tables, {}, pass.data(), static_cast<uint32_t>(pass.size())});
+}
+
+}  // namespace
+
+uint64_t state_bytes(const Networks& networks) {
+    return networks.model.state_bytes() + (networks.drafter ? networks.drafter->state_bytes : 0) +
+           (networks.sparse_history ? history_mark_bytes : 0);
+}
+
+int32_t Capacity::hidden_rows() const {
+    return std::max(logit_rows, std::min(prompt_rows, most_hidden_rows));
+}
+
+BatchShape padded_shape(RowKind kind, const BatchCounts& counts, Outputs outputs, const Capacity& capacity) {
+    const int32_t coarse = power_of_two_above(counts.rows);
+    if (kind == RowKind::generated) {
+        const int32_t spans = std::min(power_of_two_above(counts.spans), capacity.slots);
+        return {kind, coarse, spans, counts.outputs == 0 ? 0 : std::min(coarse, capacity.logit_rows)};
+    }
+    const int32_t step = coarse <= 64 ? std::max(coarse, 8) : std::max(64, coarse / 32);
+    const int32_t most_outputs = outputs == Outputs::hidden ? capacity.hidden_rows() : capacity.logit_rows;
+    return {kind, std::min(round_up(counts.rows, step), capacity.prompt_rows), counts.spans == 1 ? 1 : capacity.slots,
+            counts.outputs == 0 ? 0 : std::min(power_of_two_above(counts.outputs), most_outputs)};
+}
+
+StepMemory lay_out(const Networks& networks, const Device& device, const Capacity& capacity, Arena& arena,
+                   uint64_t known_workspace_bytes) {
+    const Model& model = networks.model;
+    const Model no_layers;
+    const Model& drafting = networks.drafter ? networks.drafter->stack : no_layers;
+    const int32_t generated_outputs = std::min(capacity.logit_rows, max_generated_rows);
+    const BatchShape generated{RowKind::generated, max_generated_rows, std::min(capacity.slots, max_generated_rows),
+                               generated_outputs};
+    const BatchShape prompt{RowKind::prompt, capacity.prompt_rows, capacity.slots, capacity.hidden_rows()};
+    const uint64_t rows = std::max(generated.rows, prompt.rows);
+    const uint64_t vocabulary = model.vocabulary();
+    const auto activation_bytes = [&](ActivationRole role, int32_t width) {
+        return std::max(device.activation_bytes(generated, role, width), device.activation_bytes(prompt, role, width));
+    };
+
+    StepMemory memory;
+    // The batch's description is contiguous, so that one transfer carries it.
+    BatchTables& tables = memory.tables;
+    tables.counts = arena.take(sizeof(BatchCounts));
+    tables.spans = arena.take(capacity.slots * sizeof(BatchSpan));
+    tables.output_rows = arena.take(capacity.hidden_rows() * sizeof(int32_t));
+    tables.rows = arena.take(rows * sizeof(BatchRow));
+    tables.pages_per_slot = capacity.pages();
+    const uint64_t table_bytes = sizeof(int32_t) * capacity.slots * tables.pages_per_slot;
+    tables.page_tables = arena.take(table_bytes);
+    memory.draft_page_tables = networks.sparse_history ? arena.take(table_bytes) : tables.page_tables;
+
+    ForwardMemory& forward = memory.forward;
+    const int32_t width = std::max(model.width(), drafting.width());
+    const int32_t projected_width = std::max(model.projected_width(), drafting.projected_width());
+    forward.own.residual = arena.take(rows * model.width() * sizeof(float));
+    forward.normed = arena.take(activation_bytes(ActivationRole::input, width));
+    forward.mixed = arena.take(activation_bytes(
+        ActivationRole::input, std::max({model.mixed_width(), drafting.mixed_width(), 2 * drafting.width()})));
+    // A verification uses little of what a prompt's projections need, so its logs take the rest.
+    if (capacity.verified_rows > 0) {
+        const BatchShape verified{RowKind::generated, capacity.verified_rows, 1, 0};
+        forward.log_stride =
+            round_up(device.activation_bytes(verified, ActivationRole::output, projected_width), address_alignment);
+    }
+    forward.projected = arena.take(std::max(activation_bytes(ActivationRole::output, projected_width),
+                                            forward.log_stride * (1 + model.delta_layers() + drafting.delta_layers())));
+    forward.own.log = forward.projected + forward.log_stride;
+    forward.drafter.log = forward.own.log + forward.log_stride * model.delta_layers();
+    if (networks.drafter) {
+        forward.drafts = arena.take(sizeof(int32_t) * most_draft_tokens * max_generated_rows);
+        forward.drafter.residual = arena.take(rows * drafting.width() * sizeof(float));
+        forward.draft_states = arena.take(networks.drafter->state_bytes * capacity.slots);
+    }
+    forward.choices = arena.take(sizeof(op::Choice) * rows * std::max(model.choices(), drafting.choices()));
+    if (networks.offloads) memory.exchange = arena.take(Offload::exchange_bytes(model));
+    forward.hidden = arena.take(sizeof(float) * capacity.hidden_rows() * width);
+    forward.logits = arena.take(sizeof(float) * capacity.logit_rows * vocabulary);
+
+    op::Sample& sample = memory.sample;
+    sample = {.logits = forward.logits, .vocabulary = model.vocabulary()};
+    sample.requests = arena.take(generated_outputs * sizeof(SampleRequest));
+    sample.adjustments = arena.take(std::min(capacity.slots, generated_outputs) * vocabulary * sizeof(LogitAdjustment));
+    sample.masks = arena.take(generated_outputs * ceil_div(vocabulary, 32) * sizeof(uint32_t));
+    sample.tokens = arena.take(generated_outputs * sizeof(int32_t));
+
+    const uint64_t state = forward.own.slot_stride = forward.drafter.slot_stride = memory.state_bytes =
+        state_bytes(networks);
+    forward.own.states = arena.take(state * capacity.slots);
+    forward.drafter.states = forward.own.states + model.state_bytes();
+    for (int32_t slot = 0; slot < capacity.slots; ++slot) memory.states.push_back(forward.own.states + slot * state);
+    for (int32_t i = 0; i < capacity.snapshots; ++i) memory.states.push_back(arena.take(state));
+    forward.own.caches = model.caches();
+    forward.drafter.caches = drafting.caches();
+    for (StackMemory* stack : {&forward.own, &forward.drafter}) {
+        for (KvCache& cache : stack->caches) {
+            cache.key_type = capacity.key_type;
+            cache.value_type = capacity.value_type;
+            memory.page_bytes += cache.page_bytes();
+            cache.pages = arena.take(cache.page_bytes() * capacity.pages());
+        }
+    }
+    memory.workspace_bytes = known_workspace_bytes > 0 ? known_workspace_bytes
+                                                       : std::max(workspace_bytes(networks, device, memory, generated),
+                                                                  workspace_bytes(networks, device, memory, prompt));
+    memory.workspace = arena.take(memory.workspace_bytes);
+    return memory;
+}
+
+}  // namespace quern

@@ -8,17 +8,20 @@ option(QUERN_SYCL "Build the SYCL plug-in, with QUERN_SYCL_COMPILER" OFF)
 option(QUERN_SYCL_ROLLED "Keep the SYCL kernels' loops rolled, for tests on a CPU" OFF)
 option(QUERN_HIP "Build the HIP plug-in, with the ROCm at QUERN_HIP_ROOT" OFF)
 option(QUERN_VULKAN "Build the Vulkan plug-in, with QUERN_GLSLC and QUERN_VULKAN_HEADERS" OFF)
+option(QUERN_MPI "Build the plug-in for several machines" OFF)
 set(QUERN_HIP_ROOT /opt/rocm CACHE PATH "Where ROCm is")
 set(QUERN_HIP_ARCHITECTURES "gfx1100;gfx1151;gfx1201" CACHE STRING "AMD GPUs to compile for, of gfx10.3 to gfx12")
 set(QUERN_SYCL_TARGETS "" CACHE STRING "Intel GPUs to compile for ahead of time, such as bmg_g21;bmg_g31;lnl_m;ptl_h")
 set(QUERN_CUDA_ARCHITECTURES "80;86;89;90" CACHE STRING "Compute capabilities to compile for, without the dot")
+set(QUERN_JS_LIBRARIES /usr/share/javascript CACHE PATH "Where chart.min.js (3 or 4) and marked.min.js are, for the console")
 set(QUERN_SANITIZERS "" CACHE STRING "What -fsanitize takes, such as address,undefined")
 
 include(cmake/toolchain.cmake)
+include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
 # In dependency order: each folder uses only those before it.
-foreach(folder base formats text device backends/reference backends/cpu doctor models engine chat bench app server cli)
+foreach(folder base formats text device backends/reference backends/cpu doctor models engine chat bench app lab server cli)
     add_subdirectory(src/${folder})
 endforeach()
 
@@ -38,6 +41,12 @@ endif()
 if(QUERN_VULKAN)
     add_subdirectory(src/backends/vulkan)
 endif()
+
+if(QUERN_MPI)
+    add_subdirectory(src/backends/mpi)
+endif()
+
+include(cmake/install.cmake)
 
 if(QUERN_TESTS)
     enable_testing()

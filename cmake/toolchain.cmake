@@ -28,6 +28,13 @@ if(QUERN_WERROR)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${QUERN_WARNINGS}>")
 
+if(MINGW)
+    add_compile_definitions(_WIN32_WINNT=0x0A00 WIN32_LEAN_AND_MEAN NOMINMAX)
+    # On Windows, GCC cannot align the stack for AVX, yet spills as if it had (its bug 54412).
+    add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wa,-mbig-obj,-muse-unaligned-vector-move>")
+    add_link_options(-static)
+endif()
+
 if(QUERN_SANITIZERS)
     add_compile_options(-fsanitize=${QUERN_SANITIZERS} -fno-sanitize-recover=all -g1)
     add_link_options(-fsanitize=${QUERN_SANITIZERS})

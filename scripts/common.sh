@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Shared by scripts/run and scripts/test: the distribution's packages, and a build for this machine.
+# Shared by the other scripts: the distribution's packages, and a build for this machine.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -30,13 +30,42 @@ install_build_packages() {
     local boost=libboost-dev
     if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then boost=libboost1.81-dev; fi
     install_packages g++ cmake ninja-build ccache pkg-config ca-certificates "$boost" libssl-dev nlohmann-json3-dev \
-        libfmt-dev libspdlog-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libxxhash-dev
+        libfmt-dev libspdlog-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libxxhash-dev \
+        libpng-dev libturbojpeg0-dev libwebp-dev libsqlite3-dev libjs-marked libjs-chart.js
 }
 
 toolchains=${XDG_CACHE_HOME:-$HOME/.cache}/quern/toolchains
 # The backend_* functions add to these.
 options=()
 skipped=()
+
+# conda_toolchain NAME PACKAGE...
+conda_toolchain() {
+    [[ -d $toolchains/$1/conda-meta ]] || micromamba create -q -y -p "$toolchains/$1" -c conda-forge "${@:2}" >&2
+}
+
+install_cuda() {
+    find_tool nvcc /usr/local/cuda/bin >/dev/null || conda_toolchain cuda cuda-nvcc=13.0 cuda-cudart-dev libcublas-dev
+}
+
+install_sycl() {
+    conda_toolchain sycl dpcpp_linux-64=2025.3.2 intel-opencl-rt=2025.3.2
+}
+
+install_vulkan() {
+    conda_toolchain vulkan shaderc mesa-lavapipe libvulkan-loader libvulkan-headers vulkan-validation-layers
+}
+
+install_hip() {
+    conda_toolchain hip clangxx=19 clang-tools=19 lld=19 llvm-tools=19 hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3
+    # conda-forge has no HIP headers. Debian's are only unpacked, since installing them would bring a second runtime.
+    [[ -d $toolchains/hip/include/hip ]] || (
+        cd "$(mktemp -d)" || exit
+        apt-get download -qq libamdhip64-dev || { apt-get update -qq && apt-get download -qq libamdhip64-dev; }
+        dpkg -x ./*.deb .
+        mv usr/include/hip "$toolchains/hip/include"
+    )
+}
 
 # find_tool PROGRAM FOLDER...: looks in the folders, and then on the path.
 find_tool() {
@@ -87,6 +116,15 @@ backend_vulkan() {
     else
         options+=(-DQUERN_VULKAN=OFF)
         skipped+=("Vulkan (there is no glslc)")
+    fi
+}
+
+part_mpi() {
+    if command -v mpicc >/dev/null; then
+        options+=(-DQUERN_MPI=ON)
+    else
+        options+=(-DQUERN_MPI=OFF)
+        skipped+=("several machines (there is no MPI)")
     fi
 }
 

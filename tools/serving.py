@@ -6,15 +6,15 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 
 class Server:
-    def __init__(self, program: Path, arguments: list[str]) -> None:
+    def __init__(self, program: Path, arguments: list[str], launcher: Sequence[str] = ()) -> None:
         self._log = tempfile.NamedTemporaryFile()
-        self.process = subprocess.Popen([program, "serve", "--port", "0", *arguments], stderr=self._log)
+        self.process = subprocess.Popen([*launcher, program, "serve", "--port", "0", *arguments], stderr=self._log)
         while not (found := re.search(r"listening on (\S+:(\d+))\s", self.log())):
             if self.process.poll() is not None:
                 raise RuntimeError(f"the server did not start: {self.log()}")

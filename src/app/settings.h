@@ -20,6 +20,8 @@ struct ModelSettings {
     std::string quantisation;  ///< to apply on load
     std::string alias;         ///< the name in API replies; empty means the file's
     bool maps = true;
+    /// Whether a vision encoder that no flag names is looked for.
+    bool finds_projector = true;
     /// How long a step of a GPU's first check may take; 0 skips the check.
     int32_t device_check_seconds = 120;
 };
@@ -38,6 +40,12 @@ struct ServerSettings {
     bool slots_route = true;
     std::string slot_folder;
     std::optional<Pooling> pooling;  ///< absent means the model's
+    bool console = true;
+    /// Where the console looks for models, beside the usual caches.
+    std::vector<std::string> model_folders;
+    /// After so long without a request, the model is unloaded until the next. 0 means never.
+    int32_t idle_seconds = 0;
+    bool keeps_prompts = false;
 };
 
 struct Settings {

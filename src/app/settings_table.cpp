@@ -26,11 +26,6 @@ std::string file_text(Text path) {
     return text;
 }
 
-void set_device(Settings& s, Text v) {
-    if (v.find(',') != Text::npos) fail("a model runs on one device, not on '{}'", v);
-    s.engine.device = v == "none" ? "CPU" : v;
-}
-
 void set_gpu_layers(Settings& s, Text v) {
     const int32_t layers = v == "auto" || v == "all" ? -1 : parse_int(v, -2);
     s.engine.fit.gpu_layers = v == "all" || layers == -2 ? INT32_MAX
@@ -114,6 +109,17 @@ const auto model_settings = std::to_array<Setting>({
     {"--quantize, --quantise", "TYPE", "", "as stored",
      "Quantise while loading, to a type of 'quern quantize' such as Q8_0 or Q4_K_M. Meant for safetensors folders.",
      [](Settings& s, Text v) { s.model.quantisation = v; }},
+    {"-mm, --mmproj", "PATH", "LLAMA_ARG_MMPROJ", "the one beside the model", "The vision projector, for images.",
+     [](Settings& s, Text v) { s.engine.vision.path = v; }},
+    {"--mmproj-auto", "", "LLAMA_ARG_MMPROJ_AUTO", "on", "Look for it beside the model, and download it with -hf.",
+     [](Settings& s, Text v) { s.model.finds_projector = parse_switch(v); }, "--no-mmproj, --no-mmproj-auto"},
+    {"--image-min-tokens", "N", "LLAMA_ARG_IMAGE_MIN_TOKENS", "64", "A smaller image is enlarged. A token is 32 x 32 pixels.",
+     [](Settings& s, Text v) { s.engine.vision.least_tokens = parse_int(v, 4, 16384); }},
+    {"--image-max-tokens", "N", "LLAMA_ARG_IMAGE_MAX_TOKENS", "4096", "A larger one is reduced.",
+     [](Settings& s, Text v) { s.engine.vision.most_tokens = parse_int(v, 4, 16384); }},
+    {"--media-path", "FOLDER", "", "none", "Where requests may name images, as file://NAME.", [](Settings& s, Text v) { s.chat.media_folder = v; }},
+    {"--fetch-images", "", "", "off", "Let requests name images by http and https URLs, which reaches whatever this machine can.",
+     [](Settings& s, Text v) { s.chat.fetches_images = parse_switch(v); }},
     {"--mmap", "", "LLAMA_ARG_MMAP", "on", "Map the file while loading it. Plain reads are faster on some network drives.",
      [](Settings& s, Text v) { s.model.maps = parse_switch(v); }, "--no-mmap"},
     {"--mlock", "", "LLAMA_ARG_MLOCK", "off", "Keep a model on the CPU from being swapped out. What a GPU leaves on the host never is.",
@@ -122,8 +128,17 @@ const auto model_settings = std::to_array<Setting>({
 });
 
 const auto compute_settings = std::to_array<Setting>({
-    {"-dev, --device", "NAME", "LLAMA_ARG_DEVICE", "the best", "CPU, CUDA0 or another name from --list-devices.",
-     set_device},
+    {"-dev, --device", "NAME,...", "LLAMA_ARG_DEVICE", "as many cards as needed", "CPU, CUDA0 or other names from --list-devices. One may be repeated.",
+     [](Settings& s, Text v) { s.engine.device = parse_devices(v); }},
+    {"-sm, --split-mode", "none|layer|tensor", "LLAMA_ARG_SPLIT_MODE", "layer", "How several devices share the model. row means tensor.",
+     [](Settings& s, Text v) { s.engine.split.mode = parse_split_mode(v); }},
+    {"-ts, --tensor-split", "N,...", "LLAMA_ARG_TENSOR_SPLIT", "by speed and memory", "Each device's share.",
+     [](Settings& s, Text v) { s.engine.split.shares = parse_shares(v); }},
+    {"-mg, --main-gpu", "N", "LLAMA_ARG_MAIN_GPU", "the last", "Which device draws the tokens and runs the drafter; with -sm none, the only one.",
+     [](Settings& s, Text v) { s.engine.split.main_index = parse_int(v); }},
+    {"--output-device", "NAME", "", "the last", "The same by name.", [](Settings& s, Text v) { s.engine.split.main_name = v; }},
+    {"--transport", "auto|peer|nccl|staged|relayed", "", "auto", "How devices exchange data. It is checked first in any case.",
+     [](Settings& s, Text v) { s.engine.split.transport = parse_transport(v); }},
     {"-ngl, --gpu-layers, --n-gpu-layers", "N", "LLAMA_ARG_N_GPU_LAYERS", "auto",
      "Layers whose weights are on the GPU: a number, all or auto. KV and states are there for every layer. 0 runs on the CPU.", set_gpu_layers},
     {"-cmoe, --cpu-moe", "", "LLAMA_ARG_CPU_MOE", "off", "Keep all routed experts on the host.",
@@ -132,9 +147,12 @@ const auto compute_settings = std::to_array<Setting>({
      [](Settings& s, Text v) { s.engine.fit.host_expert_layers = parse_int(v); }},
     {"-fit, --fit", "[on|off]", "LLAMA_ARG_FIT", "on", "Whether weights may stay on the host unasked, to make a model fit.",
      [](Settings& s, Text v) { s.engine.fit.may_offload = parse_switch(v); }},
-    {"-fitt, --fit-target", "MIB", "LLAMA_ARG_FIT_TARGET", "256, or 1024 with a display", "Memory to leave free on the device.",
-     [](Settings& s, Text v) { s.engine.fit.margin_bytes = parse_mebibytes(v.substr(0, v.find(','))); }},
-    {"--memory-limit", "MIB", "", "", "The most memory to take on the device.",
+    {"-fitt, --fit-target", "MIB", "LLAMA_ARG_FIT_TARGET", "256, or 1024 with a display", "Memory to leave free on each device. It may be a list.",
+     [](Settings& s, Text v) {
+         s.engine.fit.margins.clear();
+         for (const Text part : split_list(v)) s.engine.fit.margins.push_back(parse_mebibytes(part));
+     }},
+    {"--memory-limit", "MIB", "", "", "The most memory to take on each device.",
      [](Settings& s, Text v) { s.engine.fit.limit_bytes = parse_mebibytes(v, 1); }},
     {"-t, --threads", "N", "LLAMA_ARG_THREADS", "one for each core", "CPU threads.",
      [](Settings& s, Text v) { s.engine.device_options.threads = std::max(0, parse_int(v, -1, 1024)); }},
@@ -305,6 +323,14 @@ const auto server_settings = std::to_array<Setting>({
      [](Settings& s, Text v) { s.server.slots_route = parse_switch(v); }, "--no-slots"},
     {"--slot-save-path", "PATH", "", "", "A folder in which POST /slots may save and restore sequences.",
      [](Settings& s, Text v) { s.server.slot_folder = v; }},
+    {"--ui, --webui", "", "LLAMA_ARG_WEBUI", "on", "Serve the console at /, and its routes under /api.",
+     [](Settings& s, Text v) { s.server.console = parse_switch(v); }, "--no-ui, --no-webui"},
+    {"--models-dir", "FOLDER", "LLAMA_ARG_MODELS_DIR", "", "A folder in which the console finds models. It may be repeated.",
+     [](Settings& s, Text v) { s.server.model_folders.emplace_back(v); }},
+    {"--sleep-idle-seconds", "SECONDS", "", "never", "Unload the model after this long without a request. The next one loads it again.",
+     [](Settings& s, Text v) { s.server.idle_seconds = std::max(0, parse_int(v, -1)); }},
+    {"--keep-prompts", "", "", "off", "Let the console's inspector show the text of recent requests.",
+     [](Settings& s, Text v) { s.server.keeps_prompts = parse_switch(v); }},
     {"--pooling", "last|mean", "LLAMA_ARG_POOLING", "the model's, or last", "How /v1/embeddings pools tokens.",
      [](Settings& s, Text v) {
          s.server.pooling = parse_choice(v, "last|mean") == "mean" ? Pooling::mean : Pooling::last;

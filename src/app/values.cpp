@@ -88,6 +88,36 @@ TensorType parse_kv_type(std::string_view text) {
     fail("expected one of {}, not '{}'", names, text);
 }
 
+SplitSettings::Mode parse_split_mode(std::string_view text) {
+    using enum SplitSettings::Mode;
+    const std::string_view mode = parse_choice(text, "auto|none|layer|tensor|row");
+    return mode == "auto" ? automatic : mode == "none" ? none : mode == "layer" ? layer : tensor;
+}
+
+std::vector<double> parse_shares(std::string_view text) {
+    std::vector<double> shares;
+    for (const auto part : split_list(text, text.find('/') == std::string_view::npos ? ',' : '/'))
+        shares.push_back(parse_float(part, 0, 1e9));
+    // llama.cpp writes zeros for its own choice, and for devices that are not there.
+    while (!shares.empty() && shares.back() == 0) shares.pop_back();
+    return shares;
+}
+
+std::string parse_devices(std::string_view text) {
+    if (text == "none" || text == "auto") return text == "none" ? "CPU" : "";
+    std::string names;
+    for (const auto name : split_list(text, text.find('/') == std::string_view::npos ? ',' : '/'))
+        names.append(names.empty() ? "" : ",").append(name);
+    return names;
+}
+
+Transport parse_transport(std::string_view text) {
+    const std::string_view name = parse_choice(text, "auto|peer|nccl|staged|relayed");
+    int32_t index = 0;
+    while (name_of(static_cast<Transport>(index)) != name) ++index;
+    return static_cast<Transport>(index);
+}
+
 std::vector<std::string_view> split_list(std::string_view text, char separator) {
     std::vector<std::string_view> parts;
     for (size_t start = 0; start < text.size();) {

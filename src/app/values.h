@@ -26,6 +26,12 @@ KernelLevel parse_kernel_level(std::string_view text);
 /// Sets the sources that a `--spec-type` list names.
 void parse_speculation(std::string_view text, SpeculationSettings& settings);
 
+SplitSettings::Mode parse_split_mode(std::string_view text);
+/// These two take commas or slashes between their parts.
+std::vector<double> parse_shares(std::string_view text);
+std::string parse_devices(std::string_view text);
+Transport parse_transport(std::string_view text);
+
 /// The parts between separators, without the white space around them. Empty parts are dropped.
 std::vector<std::string_view> split_list(std::string_view text, char separator = ',');
 

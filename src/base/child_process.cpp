@@ -1,60 +1,42 @@
 #include "base/child_process.h"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <array>
-#include <csignal>
+#include <cstdio>
 #include <thread>
 
-#include "base/system_error.h"
+#include "base/dynamic_library.h"
 
 namespace quern {
+namespace {
 
-ChildProcess::ChildProcess(const std::vector<std::string>& arguments) {
-    std::array<int, 2> ends{};
-    if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail_system_call("start", arguments[0]);
-    std::vector<char*> pointers;
-    for (const std::string& argument : arguments) pointers.push_back(const_cast<char*>(argument.c_str()));
-    pointers.push_back(nullptr);
-    posix_spawn_file_actions_t actions;
-    ::posix_spawn_file_actions_init(&actions);
-    ::posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
-    const int failure = ::posix_spawn(&id_, pointers[0], &actions, nullptr, pointers.data(), environ);
-    ::posix_spawn_file_actions_destroy(&actions);
-    ::close(ends[1]);
-    output_ = ends[0];
-    if (failure == 0) return;
-    ::close(output_);
-    errno = failure;
-    fail_system_call("start", arguments[0]);
+constexpr std::string_view job_flag = "--job";
+
+}  // namespace
+
+ChildProcess ChildProcess::of_this_program(std::vector<std::string> arguments) {
+    arguments.insert(arguments.begin(), {executable_path(), std::string(job_flag)});
+    return ChildProcess(arguments, true);
 }
 
-ChildProcess::~ChildProcess() {
-    ::close(output_);
-    ::kill(id_, SIGKILL);
-    // A process that is stuck in a driver may never end.
-    for (int i = 0; i < 500 && ::waitpid(id_, nullptr, WNOHANG) == 0; ++i)
-        std::this_thread::sleep_for(std::chrono::milliseconds(10));
+void ChildProcess::follow_parent(std::vector<std::string>& arguments) {
+    if (arguments.empty() || arguments[0] != job_flag) return;
+    arguments.erase(arguments.begin());
+    // The parent holds the other end of the input, and never writes to it.
+    std::thread([] {
+        await_input();
+        std::_Exit(1);
+    }).detach();
 }
 
 std::optional<std::string> ChildProcess::read_line(std::chrono::seconds patience) {
     while (unread_.find('\n') == std::string::npos) {
-        pollfd waiting{output_, POLLIN, 0};
-        const int ready = ::poll(&waiting, 1, static_cast<int>(std::chrono::milliseconds(patience).count()));
-        if (ready < 0 && errno == EINTR) continue;
-        if (ready <= 0) return std::nullopt;
-        std::array<char, 4096> bytes{};
-        const ssize_t count = ::read(output_, bytes.data(), bytes.size());
-        ended_ = count <= 0;
-        if (ended_) return std::nullopt;
-        unread_.append(bytes.data(), count);
+        const std::optional<std::string> bytes = read_some(patience);
+        ended_ = bytes == "";
+        if (!bytes || ended_) return std::nullopt;
+        unread_ += *bytes;
     }
     std::string line = unread_.substr(0, unread_.find('\n'));
     unread_.erase(0, line.size() + 1);
+    if (line.ends_with('\r')) line.pop_back();
     return line;
 }
 

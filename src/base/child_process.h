@@ -10,8 +10,12 @@ namespace quern {
 /// Another program, whose standard output is read line by line. It is ended with this object.
 class ChildProcess {
 public:
-    /// The first argument is the program's path.
-    explicit ChildProcess(const std::vector<std::string>& arguments);
+    /// The first argument is the program's path. A `job` has its errors read too, and is ended with its own children.
+    explicit ChildProcess(const std::vector<std::string>& arguments, bool job = false);
+    /// A job that runs one of this program's commands, and ends even if this process is killed.
+    static ChildProcess of_this_program(std::vector<std::string> arguments);
+    /// If `arguments` are those of such a job, it takes out what says so, and sees to that ending.
+    static void follow_parent(std::vector<std::string>& arguments);
     ChildProcess(const ChildProcess&) = delete;
     ChildProcess& operator=(const ChildProcess&) = delete;
     ~ChildProcess();
@@ -19,10 +23,18 @@ public:
     /// Nothing if it has ended, or stays silent for that long.
     std::optional<std::string> read_line(std::chrono::seconds patience);
     bool has_ended() const { return ended_; }
+    /// Once it has ended.
+    bool succeeded();
 
 private:
-    int id_ = 0;
-    int output_ = -1;
+    static void await_input();
+    /// Nothing if it stays silent for that long, and no bytes at its end.
+    std::optional<std::string> read_some(std::chrono::seconds patience) const;
+
+    intptr_t id_ = 0;
+    intptr_t group_ = 0;
+    intptr_t input_ = -1;
+    intptr_t output_ = -1;
     bool ended_ = false;
     std::string unread_;
 };

@@ -41,7 +41,7 @@ public:
 
 private:
     std::string path_;
-    int descriptor_;
+    intptr_t handle_;
 };
 
 /// A file that appears at its path whole or not at all. Until commit, whatever is there stays as it is.

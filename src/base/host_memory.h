@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 #include <memory>
 
 namespace quern {
@@ -17,7 +16,7 @@ struct HostMemorySize {
 HostMemorySize host_memory_size();
 
 struct FreeHostBlock {
-    void operator()(std::byte* block) const { std::free(block); }
+    void operator()(std::byte* block) const;
 };
 
 using HostBlock = std::unique_ptr<std::byte, FreeHostBlock>;

@@ -98,6 +98,10 @@ private:
 
 }  // namespace
 
+std::string dump(const Json& value, int indent) {
+    return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
 Json parse_json(std::string_view text, std::string_view source) {
     DocumentBuilder builder(source);
     Json::sax_parse(text.begin(), text.end(), &builder);

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include <string>
 #include <string_view>
 
 namespace quern {
@@ -15,5 +16,8 @@ inline constexpr int max_json_depth = 128;
 /// in an object's keys). Of two equal keys the later value counts. Malformed or too deeply nested text is an Error
 /// that starts with `source`, such as "the request body".
 Json parse_json(std::string_view text, std::string_view source);
+
+/// Bytes that are not UTF-8 become U+FFFD. With an indent of -1 it is one line.
+std::string dump(const Json& value, int indent = -1);
 
 }  // namespace quern

@@ -109,9 +109,9 @@ Measurement measure(Engine& engine, const Test& test, const Method& method) {
     measurement.drafted_tokens = after.drafted_tokens - before.drafted_tokens;
     measurement.accepted_drafts = after.accepted_drafts - before.accepted_drafts;
     if (method.trace) {
-        engine.with_runner([](Runner& runner) { runner.device().start_trace(); });
+        engine.with_runner([](Runner& runner) { runner.start_trace(); });
         measurement.traced_seconds = once(test);
-        engine.with_runner([&](Runner& runner) { measurement.kernels = runner.device().finish_trace(); });
+        engine.with_runner([&](Runner& runner) { measurement.kernels = runner.finish_trace(); });
     }
     return measurement;
 }

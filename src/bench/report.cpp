@@ -14,18 +14,6 @@
 namespace quern::bench {
 namespace {
 
-struct Spread {
-    double mean = 0;
-    double deviation = 0;
-
-    explicit Spread(const std::vector<double>& samples) {
-        const auto count = static_cast<double>(samples.size());
-        mean = std::accumulate(samples.begin(), samples.end(), 0.0) / count;
-        for (const double sample : samples) deviation += (sample - mean) * (sample - mean);
-        deviation = count > 1 ? std::sqrt(deviation / (count - 1)) : 0;
-    }
-};
-
 std::string backend_of(const DeviceInfo& device) {
     const std::string_view name = device.name;
     return std::string(name.substr(0, name.find_first_of("0123456789")));
@@ -42,7 +30,9 @@ Json fields_of(const Result& result) {
     const Spread time(result.measurement.seconds);
     const Spread speed(speeds);
     const DeviceInfo& device = result.engine.device;
-    const DeviceOptions& options = result.settings.device_options;
+    const auto checked = result.settings.split.options.find(device.name);
+    const DeviceOptions& options =
+        checked == result.settings.split.options.end() ? result.settings.device_options : checked->second;
     const bool gpu = device.kind == DeviceKind::gpu;
     return {{"build_commit", "quern"},
             {"cpu_info", gpu ? "" : device.description},
@@ -60,7 +50,8 @@ Json fields_of(const Result& result) {
             {"n_gpu_layers", gpu ? result.settings.fit.gpu_layers.value_or(-1) : 0},
             {"n_cpu_moe", result.engine.host_layers},
             {"flash_attn", 1},
-            {"devices", device.name},
+            {"devices", result.engine.devices},
+            {"split_mode", result.engine.by_tensor ? "tensor" : "layer"},
             {"n_prompt", result.test.prompt},
             {"n_gen", result.test.generated},
             {"n_depth", result.test.depth},
@@ -82,25 +73,12 @@ Json fields_of(const Result& result) {
             {"samples_ts", speeds}};
 }
 
-std::string dump(const Json& value, int indent = -1) {
-    return value.dump(indent, ' ', false, Json::error_handler_t::replace);
-}
-
 std::string csv_cell(const Json& value) {
     const std::string text = value.is_string() ? value.get<std::string>() : dump(value);
     // A spreadsheet would run a file's name that starts like a formula.
     std::string cell = value.is_string() && text.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
     for (const char letter : text) cell.append(letter == '"' ? 2 : 1, letter);
     return cell + '"';
-}
-
-std::string csv_line(const Json& fields, bool names) {
-    std::string line;
-    for (const auto& field : fields.items()) {
-        if (!field.value().is_array()) line += (names ? field.key() : csv_cell(field.value())) + ',';
-    }
-    line.back() = '\n';
-    return line;
 }
 
 std::string markdown_line(const Result& result, const Json& fields) {
@@ -115,6 +93,22 @@ std::string markdown_line(const Result& result, const Json& fields) {
 }
 
 }  // namespace
+
+Spread::Spread(const std::vector<double>& samples) {
+    const auto count = static_cast<double>(samples.size());
+    mean = std::accumulate(samples.begin(), samples.end(), 0.0) / count;
+    for (const double sample : samples) deviation += (sample - mean) * (sample - mean);
+    deviation = count > 1 ? std::sqrt(deviation / (count - 1)) : 0;
+}
+
+std::string csv_line(const Json& fields, bool names) {
+    std::string line;
+    for (const auto& field : fields.items()) {
+        if (!field.value().is_array()) line += (names ? field.key() : csv_cell(field.value())) + ',';
+    }
+    line.back() = '\n';
+    return line;
+}
 
 void Report::add(const Result& result) {
     const Json fields = fields_of(result);

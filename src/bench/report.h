@@ -4,9 +4,20 @@
 #include <string>
 #include <string_view>
 
+#include "base/json.h"
 #include "bench/measure.h"
 
 namespace quern::bench {
+
+struct Spread {
+    explicit Spread(const std::vector<double>& samples);
+
+    double mean = 0;
+    double deviation = 0;
+};
+
+/// The names or the values of the fields that are not arrays. No cell is a formula.
+std::string csv_line(const Json& fields, bool names);
 
 struct Result {
     std::string model_path;

@@ -25,7 +25,8 @@ ChatModel::ChatModel(const ModelFile& file, const EngineSettings& engine_setting
       thinking_sampling_(settings_.sampling.over(recommended_sampling(file, true))),
       plain_sampling_(settings_.sampling.over(recommended_sampling(file, false))),
       caches_(engine_settings.cache.checkpoints > 0),
-      engine_(file, engine_settings) {
+      engine_(file, engine_settings),
+      images_(settings_, engine_settings.vision.least_tokens, engine_.info().image_tokens) {
     if (tokenizer_.size() > engine_.info().vocabulary)
         fail("the tokenizer has {} tokens, but the model {} embeddings", tokenizer_.size(), engine_.info().vocabulary);
     // A wrong default grammar should stop the start, not each request.
@@ -68,8 +69,35 @@ Reasoning ChatModel::reasoning_rules(ReasoningStart start, int32_t budget) const
             std::move(ending)};
 }
 
+std::vector<PromptImage> ChatModel::place_images(Prompt& prompt) const {
+    std::vector<PromptImage> images;
+    std::vector<int32_t>& tokens = prompt.tokens;
+    const int32_t placeholder = tokenizer_.find("<|image_pad|>");
+    for (const MessageImage& shown : prompt.shown) {
+        const auto place =
+            std::find(tokens.begin() + (images.empty() ? 0 : images.back().end()), tokens.end(), placeholder);
+        PromptImage& own = images.emplace_back(images_.read(shown));
+        if (place == tokens.end()) fail("the model's chat template does not show the image");
+        own.position = static_cast<int32_t>(place - tokens.begin());
+        const int32_t more = own.image->tokens() - 1;
+        tokens.insert(place, more, placeholder);
+        // The rest could be thousands.
+        if (own.position >= engine_.info().context) throw ContextOverflow(std::ssize(tokens), engine_.info().context);
+        for (Boundary& boundary : prompt.boundaries) boundary.position += boundary.position > own.position ? more : 0;
+        for (MessageOrigin& origin : prompt.origins) origin.position += origin.position > own.position ? more : 0;
+    }
+    return images;
+}
+
+int64_t ChatModel::count_tokens(const Conversation& conversation) const {
+    Prompt prompt = prompter_.prompt(conversation);
+    place_images(prompt);
+    return std::ssize(prompt.tokens);
+}
+
 PreparedReply ChatModel::prepare(const Conversation& conversation) const {
     Prompt prompt = prompter_.prompt(conversation);
+    std::vector<PromptImage> images = place_images(prompt);
     const ToolChoice& choice = conversation.tool_choice;
     const bool may_call = choice.mode != ToolChoice::Mode::none && conversation.tools && !conversation.tools->empty();
     const CallFormat format = prompter_.chat_template().call_format();
@@ -82,6 +110,7 @@ PreparedReply ChatModel::prepare(const Conversation& conversation) const {
     PreparedReply prepared =
         prepare(std::move(prompt.tokens), conversation.options, rules, prompt.reasoning != ReasoningStart::never);
     Request& request = prepared.request;
+    request.images = std::move(images);
     request.boundaries = std::move(prompt.boundaries);
     request.origins = std::move(prompt.origins);
     request.reasoning = reasoning_rules(
@@ -100,7 +129,9 @@ PreparedReply ChatModel::prepare(const Conversation& conversation) const {
 void ChatModel::read_ahead(const Conversation& conversation, const Message& reply) {
     if (!caches_ || !settings_.idle_prefill || !conversation.options.use_cache.value_or(settings_.use_cache)) return;
     try {
-        engine_.submit({.prompt = prompter_.next_prefix(conversation, reply), .max_tokens = 0, .idle = true},
+        Prompt next = prompter_.next_prefix(conversation, reply);
+        std::vector<PromptImage> images = place_images(next);
+        engine_.submit({.prompt = std::move(next.tokens), .max_tokens = 0, .idle = true, .images = std::move(images)},
                        [](const Event&) {});
     } catch (const Error&) {
         log::debug("the next turn cannot be read ahead");

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "chat/image_reader.h"
 #include "chat/prompter.h"
 #include "engine/engine.h"
 #include "text/grammar.h"
@@ -44,12 +45,17 @@ public:
     /// A prompt as it is, with no template.
     PreparedReply prepare(std::vector<int32_t> tokens, const ReplyOptions& options) const;
 
+    /// Of the prompt, with its images.
+    int64_t count_tokens(const Conversation& conversation) const;
+
     /// While the engine is idle, reads the conversation as its next turn will show it.
     void read_ahead(const Conversation& conversation, const Message& reply);
 
 private:
     PreparedReply prepare(std::vector<int32_t> tokens, const ReplyOptions& options, ReplyRules rules,
                           bool thinking) const;
+    /// Gives each image's placeholder a token for each of its cells.
+    std::vector<PromptImage> place_images(Prompt& prompt) const;
     Reasoning reasoning_rules(ReasoningStart start, int32_t budget) const;
 
     ChatSettings settings_;
@@ -61,6 +67,7 @@ private:
     SamplingChoices plain_sampling_;
     bool caches_;
     Engine engine_;
+    ImageReader images_;
 };
 
 }  // namespace quern

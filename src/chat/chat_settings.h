@@ -29,6 +29,8 @@ struct ChatSettings {
     std::string json_schema;         ///< or empty
     bool use_cache = true;
     bool idle_prefill = true;
+    bool fetches_images = false;
+    std::string media_folder;  ///< where images with a file URL lie; empty means nowhere
 };
 
 }  // namespace quern

@@ -21,6 +21,13 @@ struct ToolCall {
     bool finished = true;   ///< false if the reply was cut off inside it
 };
 
+struct MessageImage {
+    size_t offset = 0;  ///< in its message's content
+    /// A URL, or else the file's content.
+    std::shared_ptr<const std::string> source;
+    bool is_content = false;
+};
+
 struct Message {
     Role role = Role::user;
     std::string content;
@@ -29,6 +36,7 @@ struct Message {
     std::string call_id;  ///< that a tool's result answers
     /// Its index in the client's own list, for explaining a cache miss.
     int32_t source = -1;
+    std::vector<MessageImage> images;
 };
 
 /// How to generate, with or without a conversation.

@@ -25,11 +25,33 @@ Json arguments_of(const ToolCall& call) {
     return {{"arguments", call.arguments}};
 }
 
+Json content_of(const Message& message) {
+    if (message.images.empty()) return message.content;
+    Json parts = Json::array();
+    size_t done = 0;
+    const auto add_text = [&](size_t end) {
+        if (end > done) parts.push_back({{"type", "text"}, {"text", message.content.substr(done, end - done)}});
+        done = end;
+    };
+    for (const MessageImage& image : message.images) {
+        add_text(image.offset);
+        parts.push_back({{"type", "image"}});
+    }
+    add_text(message.content.size());
+    return parts;
+}
+
+std::vector<MessageImage> images_of(const std::vector<Message>& messages) {
+    std::vector<MessageImage> images;
+    for (const Message& message : messages) images.insert(images.end(), message.images.begin(), message.images.end());
+    return images;
+}
+
 Json to_json(const std::vector<Message>& messages) {
     Json list = Json::array();
     for (const Message& message : messages) {
         Json& entry = list.emplace_back(
-            Json{{"role", role_names.at(static_cast<size_t>(message.role))}, {"content", message.content}});
+            Json{{"role", role_names.at(static_cast<size_t>(message.role))}, {"content", content_of(message)}});
         if (!message.reasoning.empty()) entry["reasoning_content"] = message.reasoning;
         if (!message.call_id.empty()) entry["tool_call_id"] = message.call_id;
         for (const ToolCall& call : message.calls) {
@@ -123,6 +145,8 @@ std::vector<Message> Prompter::fitted(std::vector<Message> messages) const {
     order_results(messages);
     std::vector<Message> result;
     for (Message& message : messages) {
+        if (!message.images.empty() && (message.role == Role::system || message.role == Role::assistant))
+            fail("only a user's message or a tool's result may hold an image");
         const bool leading = result.empty() || (result.size() == 1 && result.front().role == Role::system);
         // A late system message stays where it is: moving it to the front would change the whole prompt. It joins the
         // turn before it, since as a user's turn it would make the template drop the reasoning of a tool loop.
@@ -185,12 +209,13 @@ Prompt Prompter::prompt(const Conversation& conversation) const {
     const auto think = std::find(generation, tokenized.tokens.end(), tokenizer_.find("<think>"));
     if (think != tokenized.tokens.end())
         result.boundaries.push_back({static_cast<int32_t>(think - tokenized.tokens.begin()), Boundary::Kind::reply});
+    result.shown = images_of(messages);
     result.text = std::move(rendered.text);
     result.tokens = std::move(tokenized.tokens);
     return result;
 }
 
-std::vector<int32_t> Prompter::next_prefix(Conversation conversation, Message reply) const {
+Prompt Prompter::next_prefix(Conversation conversation, Message reply) const {
     std::vector<Message>& messages = conversation.messages;
     if (messages.back().role == Role::assistant) return {};
     const auto last_reply = std::find_if(messages.rbegin(), messages.rend(),
@@ -201,9 +226,10 @@ std::vector<int32_t> Prompter::next_prefix(Conversation conversation, Message re
     const Role next = reply.calls.empty() ? Role::user : Role::tool;
     messages.push_back(std::move(reply));
     messages.push_back({next, "x"});
-    TokenizedPrompt tokenized = tokenize_prompt(tokenizer_, render(conversation, fitted(std::move(messages))));
+    messages = fitted(std::move(messages));
+    TokenizedPrompt tokenized = tokenize_prompt(tokenizer_, render(conversation, messages));
     tokenized.tokens.resize(tokenized.turn_starts[tokenized.turn_starts.size() - 2]);
-    return std::move(tokenized.tokens);
+    return {.tokens = std::move(tokenized.tokens), .shown = images_of(messages)};
 }
 
 }  // namespace quern

@@ -17,6 +17,8 @@ struct Prompt {
     std::vector<Boundary> boundaries;
     std::vector<MessageOrigin> origins;
     ReasoningStart reasoning = ReasoningStart::never;
+    /// `tokens` has one placeholder for each, until `place_images`.
+    std::vector<MessageImage> shown;
 };
 
 /// Turns conversations into prompts, fitting them to what the model's template can take.
@@ -27,7 +29,7 @@ public:
     const ChatTemplate& chat_template() const { return template_; }
     Prompt prompt(const Conversation& conversation) const;
     /// The start of the next request's prompt, if the client sends `reply` back as clients do.
-    std::vector<int32_t> next_prefix(Conversation conversation, Message reply) const;
+    Prompt next_prefix(Conversation conversation, Message reply) const;
 
 private:
     Json variables(const Conversation& conversation) const;

@@ -37,21 +37,22 @@ std::vector<int32_t> parse_numbers(Text list, int32_t least, int32_t most) {
 
 /// Each axis of settings needs the model to be loaded again; each axis of tests does not.
 struct Sweep {
-    std::vector<Change> models, devices, layers, experts, threads, batches, keys, values, kernels, products,
-        speculations, drafts;
+    std::vector<Change> models, devices, modes, shares, mains, transports, layers, experts, threads, batches, keys,
+        values, kernels, products, speculations, drafts;
     std::vector<int32_t> prompts, generations, depths, streams, rows;
     std::vector<bench::Test> pairs;
-    Settings base{.engine = {.key_type = TensorType::f16,
-                             .value_type = TensorType::f16,
-                             .speculation = SpeculationSettings::none()}};
+    Settings base{
+        .model = {.finds_projector = false},
+        .engine = {
+            .key_type = TensorType::f16, .value_type = TensorType::f16, .speculation = SpeculationSettings::none()}};
     bench::Method method;
     std::string format = "md";
     std::string error_format = "none";
 
     std::vector<Settings> settings() const {
         std::vector<Settings> all{base};
-        for (const auto* axis : {&models, &devices, &layers, &experts, &threads, &batches, &keys, &values, &kernels,
-                                 &products, &speculations, &drafts}) {
+        for (const auto* axis : {&models, &devices, &modes, &shares, &mains, &transports, &layers, &experts, &threads,
+                                 &batches, &keys, &values, &kernels, &products, &speculations, &drafts}) {
             if (axis->empty()) continue;
             for (const Settings& before : std::exchange(all, {})) {
                 for (const Change& change : *axis) change(all.emplace_back(before));
@@ -125,8 +126,12 @@ std::vector<Flag> flags_of(Sweep& sweep) {
         numbers("--streams", "Requests that generate at once. Default: 1.", sweep.streams, 1, 256),
         numbers("--rows", "Also generate this many rows of one sequence in each step.", sweep.rows, 2, max_generated_rows),
         {"-r, --repetitions", "N", "Default: 5.", [&](Text v) { sweep.method.repetitions = parse_int(v, 1, 10000); }},
-        axis("-dev, --device", "NAME,...", "Devices from --list-devices. Default: the best.", sweep.devices,
-             [](Settings& s, Text v) { s.engine.device = v == "none" ? "CPU" : v == "auto" ? "" : v; }),
+        axis("-dev, --device", "NAME,...", "Devices from --list-devices; CUDA0/CUDA1 takes both. Default: as many cards as needed.", sweep.devices,
+             [](Settings& s, Text v) { s.engine.device = parse_devices(v); }),
+        axis("-sm, --split-mode", "none,layer,tensor", "As for 'quern serve'.", sweep.modes, [](Settings& s, Text v) { s.engine.split.mode = parse_split_mode(v); }),
+        axis("-ts, --tensor-split", "N/N,...", "Each device's share.", sweep.shares, [](Settings& s, Text v) { s.engine.split.shares = parse_shares(v); }),
+        numeric_axis("-mg, --main-gpu", "As for 'quern serve'.", sweep.mains, 0, [](Settings& s, int32_t n) { s.engine.split.main_index = n; }),
+        axis("--transport", "NAME,...", "As for 'quern serve'.", sweep.transports, [](Settings& s, Text v) { s.engine.split.transport = parse_transport(v); }),
         numeric_axis("-ngl, --n-gpu-layers", "As for 'quern serve'. 0 runs on the CPU.", sweep.layers, -1,
                      [](Settings& s, int32_t n) { s.engine.fit.gpu_layers = n < 0 ? std::nullopt : std::optional(n); }),
         numeric_axis("-ncmoe, --n-cpu-moe", "Layers whose experts stay on the host.", sweep.experts, 0,
@@ -153,8 +158,8 @@ std::vector<Flag> flags_of(Sweep& sweep) {
         {"--no-warmup", "", "Time the first run too.", [&](Text) { sweep.method.warm_up = false; }},
         {"-v, --verbose, --progress", "", "Log details.", [](Text) { log::set_level(log::Level::debug); }},
         {"-fa, --flash-attn, -b, --batch-size, -mmp, --mmap, -lm, --load-mode, --prio, --poll, --delay", "X", "", [](Text) {}},
-        {"-sm, --split-mode, -ts, --tensor-split, -mg, --main-gpu, -nkvo, --no-kv-offload, -C, --cpu-mask, --cpu-strict, --numa",
-         "X", "", [](Text) { log::warning("flags that place the model or its threads have no effect in Quern"); }},
+        {"-nkvo, --no-kv-offload, -C, --cpu-mask, --cpu-strict, --numa",
+         "X", "", [](Text) { log::warning("flags that place the cache or the threads have no effect in Quern"); }},
     };
     // clang-format on
 }
@@ -177,11 +182,14 @@ EngineSettings settings_for(const std::vector<bench::Test>& tests, EngineSetting
 }  // namespace
 
 int bench_command(Arguments arguments) {
+    if (std::ranges::any_of(arguments, [](const std::string& word) { return word.starts_with("--lane"); }))
+        return lane_command(arguments);
     Sweep sweep;
     parse_arguments(
         {"quern bench -m MODEL [FLAGS]",
          "Measures tokens per second, with llama-bench's flags and formats. Commas sweep a flag's values.\n"
-         "Its -b and -fa are accepted and change nothing: -ub is the only batch size, and attention is always fused.",
+         "Its -b and -fa are accepted and change nothing: -ub is the only batch size, and attention is always fused.\n"
+         "'quern bench --lane short --help' describes the lanes, which time a coding agent's whole turn on any server.",
          flags_of(sweep)},
         arguments);
     const std::vector<bench::Test> tests = sweep.tests();

@@ -39,8 +39,7 @@ int doctor_command(Arguments arguments) {
     }
     Json report{{"version", QUERN_VERSION}};
     report.update(doctor::examine(examination));
-    fmt::print("{}", as_json ? report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"
-                             : doctor::report_text(report));
+    fmt::print("{}", as_json ? dump(report, 2) + "\n" : doctor::report_text(report));
     return report["healthy"] == true ? 0 : 1;
 }
 

@@ -18,6 +18,7 @@ constexpr int32_t scored_rows = 256;
 std::unique_ptr<Runner> load(const ModelFile& file, const Settings& settings, int32_t window) {
     EngineSettings engine = engine_settings(settings, file);
     engine.context = window;
+    engine.vision = {};
     engine.slots = 1;
     engine.key_type = engine.key_type.value_or(TensorType::f16);
     engine.value_type = engine.value_type.value_or(TensorType::f16);

@@ -1,10 +1,13 @@
 #include <algorithm>
-#include <csignal>
 #include <cstdio>
 #include <new>
 
+#include "app/open_model.h"
+#include "base/child_process.h"
 #include "base/fail.h"
+#include "base/system.h"
 #include "cli/commands.h"
+#include "device/group/cluster.h"
 
 namespace quern::cli {
 namespace {
@@ -20,6 +23,11 @@ const std::vector<Command> commands{
     {"serve", "Serve the OpenAI, Anthropic and llama-server APIs", serve_command},
     {"fit", "Show how a model would fit the memory, without loading it", fit_command},
     {"bench", "Measure a model's speed, with llama-bench's flags", bench_command},
+    {"tune", "Find the fastest settings for a model, and save them as a preset", tune_command},
+    {"history", "List, compare and export the runs of benchmark lanes", history_command},
+    {"models", "List, search, download and delete models", models_command},
+    {"presets", "List, save and delete presets", presets_command},
+    {"load", "Have a running server load a preset, or unload its model", load_command},
     {"eval", "Measure a model's perplexity on a text", eval_command},
     {"quantize", "Write a model as a smaller GGUF file", quantize_command},
     {"devices", "List the devices that can run a model (also --list-devices)", devices_command},
@@ -35,6 +43,7 @@ void print_overview() {
 To start:
   quern run -hf HuggingFaceTB/SmolLM2-135M-Instruct    download a small model and chat with it
   quern run -m model.gguf -p "Why is the sky blue?"    one answer
+  quern serve                                          the console, at http://127.0.0.1:8080
   quern serve -m model.gguf                            an API for coding agents, at http://127.0.0.1:8080
 
 'quern COMMAND --help' lists a command's flags, and 'quern --version' gives the version.
@@ -76,10 +85,16 @@ int report_failure(std::string message) {
 
 int main(int count, char** values) {
     using namespace quern::cli;
-    // A write past the user's limit on file sizes should fail like any other.
-    std::signal(SIGXFSZ, SIG_IGN);
+    quern::prepare_process();
     try {
-        return dispatch(std::vector<std::string>(values + 1, values + count));
+        const quern::cluster::Membership membership;
+        if (quern::cluster::rank() > 0) {
+            quern::serve_first_rank();
+            return 0;
+        }
+        std::vector<std::string> arguments(values + 1, values + count);
+        quern::ChildProcess::follow_parent(arguments);
+        return dispatch(arguments);
     } catch (const HelpShown&) {
         return 0;
     } catch (const std::bad_alloc&) {

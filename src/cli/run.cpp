@@ -66,13 +66,14 @@ Message answer(ChatModel& model, const Conversation& conversation) {
     return reply.message();
 }
 
-void chat(ChatModel& model, Conversation conversation) {
+/// The images go with the first question.
+void chat(ChatModel& model, Conversation conversation, std::vector<MessageImage> images) {
     const bool terminal = is_terminal(StandardStream::input);
     if (terminal)
         fmt::print(
             stderr,
             "Running on {}. A line that ends in \\ goes on. /clear starts again, Ctrl-C stops a reply, Ctrl-D quits.\n",
-            model.engine().info().device.name);
+            model.engine().info().devices);
     const size_t kept = conversation.messages.size();
     std::string question;
     for (std::string line; (!terminal || std::fputs("\n> ", stderr) >= 0) && std::getline(std::cin, line);) {
@@ -85,7 +86,7 @@ void chat(ChatModel& model, Conversation conversation) {
         if (whole == "/exit") return;
         if (whole == "/clear") conversation.messages.resize(kept);
         if (whole == "/clear" || trim_white_space(whole).empty()) continue;
-        conversation.messages.push_back({Role::user, whole});
+        conversation.messages.push_back({.content = whole, .images = std::exchange(images, {})});
         try {
             Message reply = answer(model, conversation);
             model.read_ahead(conversation, reply);
@@ -105,6 +106,7 @@ int run_command(Arguments arguments) {
     settings.engine.slots = 1;
     settings.engine.cache = {.checkpoints = 4, .host_bytes = 0};
     std::optional<std::string> prompt;
+    std::vector<MessageImage> images;
     Conversation conversation;
     const auto set_system = [&](std::string_view text) {
         conversation.messages = {{Role::system, to_valid_utf8(text)}};
@@ -115,6 +117,10 @@ int run_command(Arguments arguments) {
         {{"-p, --prompt", "TEXT", "Answer this and exit.", [&](std::string_view text) { prompt = text; }},
          {"-f, --file", "PATH", "The same from a file.",
           [&](std::string_view path) { prompt = read_text_file(std::string(path)); }},
+         {"--image", "PATH", "A PNG, JPEG or WebP file to show with the first question. It may be repeated.",
+          [&](std::string_view path) {
+              images.push_back({0, std::make_shared<const std::string>(read_file(std::string(path))), true});
+          }},
          {"-sys, --system-prompt", "TEXT", "A system message.", set_system},
          {"-sysf, --system-prompt-file", "PATH", "The same from a file.",
           [&](std::string_view path) { set_system(read_text_file(std::string(path))); }}}};
@@ -123,6 +129,9 @@ int run_command(Arguments arguments) {
     add_foreign_flags(syntax.flags);
     parse_arguments(syntax, arguments);
     if (prompt) settings.engine.cache.checkpoints = 0;
+
+    settings.engine.vision.required = !images.empty();
+    settings.model.finds_projector = settings.model.finds_projector && !images.empty();
 
     const ModelFile file = open_model(settings);
     ChatModel chat_model(file, engine_settings(settings, file), settings.chat);
@@ -133,10 +142,10 @@ int run_command(Arguments arguments) {
             log::debug("{}", choice);
     }
     if (!prompt) {
-        cli::chat(chat_model, std::move(conversation));
+        cli::chat(chat_model, std::move(conversation), std::move(images));
         return 0;
     }
-    conversation.messages.push_back({Role::user, to_valid_utf8(*prompt)});
+    conversation.messages.push_back({.content = to_valid_utf8(*prompt), .images = std::move(images)});
     answer(chat_model, conversation);
     return 0;
 }

@@ -1,8 +1,12 @@
 #include "cli/settings_flags.h"
 
+#include <filesystem>
+
 #include "app/values.h"
 #include "base/fail.h"
+#include "base/log.h"
 #include "base/system.h"
+#include "lab/presets.h"
 
 namespace quern::cli {
 namespace {
@@ -57,13 +61,75 @@ std::string list_of(ForeignFlag::Treatment treatment, std::string_view introduct
     return list;
 }
 
+void note_choice(Choices& given, const Setting& setting, std::string_view value) {
+    const std::string key = key_of(setting);
+    // Of these two, the later counts.
+    if (key == "model" || key == "hf-repo") given.erase(key == "model" ? "hf-repo" : "model");
+    given[key] =
+        setting.value == "PATH" && !value.empty() ? std::filesystem::absolute(value).string() : std::string(value);
+}
+
+/// The one that `quern tune` saved for this very model.
+std::string own_preset(const Choices& given) {
+    const std::string name = lab::Presets::name_for(given);
+    try {
+        const auto all = lab::Presets::read().all();
+        const char* key = given.contains("model") ? "model" : "hf-repo";
+        if (!all.contains(name) || !all.at(name).contains(key)) return {};
+        std::error_code absent;
+        return all.at(name).at(key) == given.at(key) ||
+                       std::filesystem::equivalent(all.at(name).at(key), given.at(key), absent)
+                   ? name
+                   : "";
+    } catch (const Error& error) {
+        log::warning("no preset is used: {}", error.what());
+        return {};
+    }
+}
+
 }  // namespace
 
-void add_settings(std::vector<Flag>& flags, Settings& settings, std::initializer_list<SettingGroup> groups) {
+std::vector<std::string> ServeFlags::parse(Syntax syntax, Arguments arguments, bool finds_preset) {
+    syntax.flags.push_back(
+        {"--preset", "NAME",
+         finds_preset ? "Settings to start from, or none. Default: the one that 'quern tune' saved for the model."
+                      : "Settings to start from.",
+         [&](std::string_view name) { preset = name; }});
+    using enum SettingGroup;
+    add_settings(syntax.flags, settings, {model, server, compute, speculation, sampling, chat, cache, logging}, &given);
+    add_foreign_flags(syntax.flags);
+    std::vector<std::string> operands = parse_arguments(syntax, arguments);
+    if (preset.empty() && finds_preset) preset = own_preset(given);
+    if (preset == "none") preset.clear();
+    if (!preset.empty()) added = lab::Presets::read().get(preset);
+    const bool named = given.contains("model") || given.contains("hf-repo");
+    std::erase_if(added, [&](const auto& entry) {
+        return given.contains(entry.first) || (named && (entry.first == "model" || entry.first == "hf-repo"));
+    });
+    return operands;
+}
+
+Choices ServeFlags::all() const {
+    Choices both = given;
+    both.insert(added.begin(), added.end());
+    return both;
+}
+
+Settings ServeFlags::with_preset() const {
+    Settings whole = settings;
+    apply_choices(added, whole);
+    return whole;
+}
+
+void add_settings(std::vector<Flag>& flags, Settings& settings, std::initializer_list<SettingGroup> groups,
+                  Choices* given) {
     constexpr std::string_view prefix = "LLAMA_ARG_";
     for (const auto group : groups) {
         for (const auto& setting : settings_in(group)) {
-            const auto set = [&settings, &setting](std::string_view value) { setting.set(settings, value); };
+            const auto set = [&settings, &setting, given, group](std::string_view value) {
+                setting.set(settings, value);
+                if (given != nullptr && belongs_to_model(group, setting)) note_choice(*given, setting, value);
+            };
             apply_variable(std::string(setting.variable), set);
             flags.push_back({setting.spellings, setting.value, help_of(setting), set, title_of(group)});
             if (setting.negations.empty()) continue;
@@ -92,9 +158,7 @@ std::string settings_page() {
 and variables are llama-server's. A request overrides a flag, a flag its variable, and a variable the default. A switch's
 variable takes `on` or `off`. `quern serve --help-markdown > docs/settings.md` writes this page.
 )";
-    using enum SettingGroup;
-    for (const auto group : {model, compute, speculation, sampling, chat, cache, server, logging})
-        page += table_of(group);
+    for (const auto group : setting_groups) page += table_of(group);
     using enum ForeignFlag::Treatment;
     page += "\n## Other flags of llama-server\n";
     page += list_of(satisfied, "Accepted, because they ask for what Quern does anyway:");

@@ -72,6 +72,8 @@ struct DeviceInfo {
     int32_t preferred_prompt_rows = 0;
     /// For each family, the candidates among which only a measurement on the device can choose.
     int32_t tile_shapes[kernel_families] = {1, 1, 1, 1};
+
+    constexpr uint64_t used_bytes() const { return total_bytes - std::min(total_bytes, free_bytes); }
 };
 
 struct DeviceOptions {
@@ -107,6 +109,30 @@ struct SegmentSpec {
 struct SharedBuffer {
     Buffer buffer = Buffer::none;
     std::byte* memory = nullptr;
+};
+
+/// A buffer as another device of the same back end and process may import it. Without `memory`, none can.
+struct ExportedBuffer {
+    std::byte* memory = nullptr;
+    uint64_t bytes = 0;
+    int32_t owner = 0;  ///< the device's index in its back end
+    bool on_host = false;
+};
+
+/// A point in a device's queue, for which one other device of the same back end and process may wait, once.
+enum class Signal : uintptr_t { none = 0 };
+
+/// What lets the devices of any processes find each other through their vendor's library of collectives: NCCL.
+struct Invitation {
+    bool valid = false;
+    char bytes[128] = {};
+};
+
+struct PeerMessage {
+    int32_t peer = 0;
+    bool outgoing = false;
+    Address place;
+    uint64_t bytes = 0;
 };
 
 enum class Segment : uint32_t {};
@@ -169,6 +195,21 @@ public:
     virtual Fence fence() = 0;
     /// Returns when every command before the fence has finished.
     virtual void wait(Fence fence) = 0;
+
+    // For several devices; see device/group/group.h. A back end without these leaves the host to relay everything.
+
+    virtual ExportedBuffer export_buffer(Buffer /*buffer*/) { return {}; }
+    /// None if this device cannot reach it. It may be copied from and be a part of a Reduce. Its owner frees it.
+    virtual Buffer import_buffer(const ExportedBuffer& /*exported*/) { return Buffer::none; }
+    virtual Signal signal() { return Signal::none; }
+    /// Holds back later commands, but not the host.
+    virtual void await(Signal /*signal*/) {}
+    /// Not valid if the library is absent.
+    virtual Invitation invite() { return {}; }
+    /// Returns when all have joined.
+    virtual void join(const Invitation& /*invitation*/, int32_t /*own*/, int32_t /*count*/) {}
+    /// Each peer makes the matching call.
+    virtual void exchange(std::span<const PeerMessage> /*messages*/) {}
 
     /// Times every kernel, which may slow the device, until finish_trace.
     virtual void start_trace() = 0;

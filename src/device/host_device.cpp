@@ -39,6 +39,11 @@ Buffer HostDevice::adopt(std::span<std::byte> memory) {
     return static_cast<Buffer>(place - allocations_.begin() + 1);
 }
 
+ExportedBuffer HostDevice::export_buffer(Buffer buffer) {
+    const std::span memory = allocations_[index_of(buffer)].memory;
+    return {memory.data(), memory.size(), 0, true};
+}
+
 void HostDevice::release(Buffer buffer) {
     allocations_[index_of(buffer)] = {};
 }

@@ -26,6 +26,9 @@ public:
     void write(Address destination, std::span<const std::byte> source) override;
     void read(Address source, std::span<std::byte> destination) override;
     void copy(Address destination, Address source, uint64_t bytes) override;
+    ExportedBuffer export_buffer(Buffer buffer) override;
+    Buffer import_buffer(const ExportedBuffer& exported) override { return adopt({exported.memory, exported.bytes}); }
+
     Fence fence() override { return {}; }
     void wait(Fence /*fence*/) override {}
     void start_trace() override { trace_.start(); }

@@ -28,9 +28,7 @@ struct Family {
         return built_in != nullptr ? built_in().open(index, options) : load().open(index, options);
     }
 
-    std::string code_path() const {
-        return built_in != nullptr ? executable_path() : fmt::format("{}/{}", executable_folder(), library);
-    }
+    std::string code_path() const { return built_in != nullptr ? executable_path() : plugin_path(library); }
 
     Plugin load() const {
         const std::string path = code_path();
@@ -41,9 +39,9 @@ struct Family {
 };
 
 constexpr std::array families{
-    Family{.name = "CUDA", .library = "libquern-cuda.so"}, Family{.name = "HIP", .library = "libquern-hip.so"},
-    Family{.name = "SYCL", .library = "libquern-sycl.so"}, Family{.name = "Vulkan", .library = "libquern-vulkan.so"},
-    Family{.name = "CPU", .built_in = cpu_backend},        Family{.name = "Reference", .built_in = reference_backend},
+    Family{.name = "CUDA", .library = "cuda"},      Family{.name = "HIP", .library = "hip"},
+    Family{.name = "SYCL", .library = "sycl"},      Family{.name = "Vulkan", .library = "vulkan"},
+    Family{.name = "CPU", .built_in = cpu_backend}, Family{.name = "Reference", .built_in = reference_backend},
 };
 
 bool equal_ignoring_case(std::string_view a, std::string_view b) {
@@ -116,12 +114,27 @@ DeviceList list_devices() {
     return found;
 }
 
+std::vector<DeviceInfo> list_cards() {
+    std::vector<DeviceInfo> cards;
+    for (const DeviceInfo& device : list_devices().devices) {
+        // Without addresses, only one back end's devices are known to be different cards.
+        const auto may_be_the_same = [&](const DeviceInfo& other) {
+            if (device.bus_address[0] != 0 && other.bus_address[0] != 0)
+                return std::string_view(device.bus_address) == other.bus_address;
+            return device.name[0] != other.name[0];
+        };
+        if (device.kind == DeviceKind::gpu && !device.integrated && std::ranges::none_of(cards, may_be_the_same))
+            cards.push_back(device);
+    }
+    return cards;
+}
+
 DeviceInfo find_device(std::string_view name) {
     return find(name).info;
 }
 
-std::unique_ptr<Device> open_planning_device(uint64_t memory_bytes) {
-    return make_planning_device(memory_bytes);
+std::unique_ptr<Device> open_planning_device(uint64_t memory_bytes, int32_t index) {
+    return make_planning_device(memory_bytes, index);
 }
 
 std::string code_path(std::string_view name) {

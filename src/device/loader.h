@@ -23,6 +23,9 @@ struct DeviceList {
 
 DeviceList list_devices();
 
+/// Each discrete card once, under its best back end.
+std::vector<DeviceInfo> list_cards();
+
 // A name may be in any letter case. An empty one means the best device.
 DeviceInfo find_device(std::string_view name);
 /// The plug-in or the program that holds the device's kernels.
@@ -30,6 +33,6 @@ std::string code_path(std::string_view name);
 std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options);
 
 /// A GPU of this size that the machine need not have, to plan for.
-std::unique_ptr<Device> open_planning_device(uint64_t memory_bytes);
+std::unique_ptr<Device> open_planning_device(uint64_t memory_bytes, int32_t index);
 
 }  // namespace quern

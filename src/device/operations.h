@@ -35,6 +35,37 @@ struct Norm {
     Address addend;
 };
 
+inline constexpr int32_t max_parts = 8;
+
+/// residual += the parts, one after the other; spent = 0; then as in Norm. It ends an all-reduce: devices that give it
+/// the same parts hold the same bits. A part may lie in an imported buffer.
+struct Reduce {
+    Address parts[max_parts];
+    int32_t count = 0;
+    Address spent;
+    Address residual;
+    NormWeights norm;
+    Activations output;  ///< input role; its width always counts
+};
+
+/// x = residual += shift, if present; then, if there is a weight, output = N(x - mean(x); norm) + bias.
+struct LayerNorm {
+    Address residual;
+    Address shift;  ///< [width]
+    NormWeights norm;
+    Address bias;        ///< [width]
+    Activations output;  ///< input role; its width always counts
+};
+
+/// output = x P(x), where x = input + bias. P is the normal distribution function if `exact`, and otherwise
+/// sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)).
+struct Gelu {
+    Activations input;  ///< output role
+    Address bias;       ///< [width]
+    bool exact = false;
+    Activations output;  ///< input role
+};
+
 inline constexpr int32_t max_joined_matrices = 4;
 
 /// output = matrices[0] input, matrices[1] input, ... side by side. Types may differ.
@@ -260,9 +291,9 @@ private:
     alignas(Kinds...) std::byte bytes_[std::max({sizeof(Kinds)...})];
 };
 
-using Operation =
-    OneOf<op::Embed, op::Norm, op::Project, op::GateUp, op::ProjectAdd, op::Attention, op::DeltaNet, op::Head,
-          op::Sample, op::JoinHidden, op::Carry, op::Clear, op::Pack, op::Unpack, op::Route, op::Experts>;
+using Operation = OneOf<op::Embed, op::Norm, op::Project, op::GateUp, op::ProjectAdd, op::Attention, op::DeltaNet,
+                        op::Head, op::Sample, op::JoinHidden, op::Carry, op::Clear, op::Pack, op::Unpack, op::Route,
+                        op::Experts, op::Reduce, op::LayerNorm, op::Gelu>;
 
 static_assert(std::is_trivially_copyable_v<Operation>);
 

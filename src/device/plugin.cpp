@@ -52,6 +52,20 @@ public:
     Fence fence() override { return ask<Fence>(table_.fence); }
     void wait(Fence fence) override { checked(table_.wait, handle_, fence); }
 
+    ExportedBuffer export_buffer(Buffer buffer) override { return ask<ExportedBuffer>(table_.export_buffer, buffer); }
+    Buffer import_buffer(const ExportedBuffer& exported) override {
+        return ask<Buffer>(table_.import_buffer, &exported);
+    }
+    Signal signal() override { return ask<Signal>(table_.signal); }
+    void await(Signal signal) override { checked(table_.await, handle_, signal); }
+    Invitation invite() override { return ask<Invitation>(table_.invite); }
+    void join(const Invitation& invitation, int32_t own, int32_t count) override {
+        checked(table_.join, handle_, &invitation, own, count);
+    }
+    void exchange(std::span<const PeerMessage> messages) override {
+        checked(table_.exchange, handle_, messages.data(), messages.size());
+    }
+
     void start_trace() override { checked(table_.start_trace, handle_); }
     std::vector<KernelTrace> finish_trace() override {
         const KernelTrace* kernels = nullptr;

@@ -115,6 +115,30 @@ inline void export_queue(Table& table) {
     };
 }
 
+inline void export_links(Table& table) {
+    table.export_buffer = [](Handle* handle, Buffer buffer, ExportedBuffer* exported, Failure* error) {
+        return guarded(error, [&] { *exported = handle->device->export_buffer(buffer); });
+    };
+    table.import_buffer = [](Handle* handle, const ExportedBuffer* exported, Buffer* buffer, Failure* error) {
+        return guarded(error, [&] { *buffer = handle->device->import_buffer(*exported); });
+    };
+    table.signal = [](Handle* handle, Signal* signal, Failure* error) {
+        return guarded(error, [&] { *signal = handle->device->signal(); });
+    };
+    table.await = [](Handle* handle, Signal signal, Failure* error) {
+        return guarded(error, [&] { handle->device->await(signal); });
+    };
+    table.invite = [](Handle* handle, Invitation* invitation, Failure* error) {
+        return guarded(error, [&] { *invitation = handle->device->invite(); });
+    };
+    table.join = [](Handle* handle, const Invitation* invitation, int32_t own, int32_t count, Failure* error) {
+        return guarded(error, [&] { handle->device->join(*invitation, own, count); });
+    };
+    table.exchange = [](Handle* handle, const PeerMessage* messages, uint64_t count, Failure* error) {
+        return guarded(error, [&] { handle->device->exchange({messages, count}); });
+    };
+}
+
 template <Backend (*backend)()>
 Table make_table() {
     Table table{};
@@ -124,17 +148,24 @@ Table make_table() {
     export_sizes(table);
     export_memory(table);
     export_queue(table);
+    export_links(table);
     return table;
 }
 
 }  // namespace quern::plugin
 
+#ifdef _WIN32
+#define QUERN_VISIBLE __declspec(dllexport)
+#else
+#define QUERN_VISIBLE __attribute__((visibility("default")))
+#endif
+
 /// Defines a plug-in's entry point. Use it once, outside any namespace, with an expression of type quern::Backend.
-#define QUERN_EXPORT_BACKEND(...)                                                                         \
-    static quern::Backend quern_exported_backend() {                                                      \
-        return __VA_ARGS__;                                                                               \
-    }                                                                                                     \
-    extern "C" __attribute__((visibility("default"))) const quern::plugin::Table* quern_backend_table() { \
-        static const quern::plugin::Table table = quern::plugin::make_table<quern_exported_backend>();    \
-        return &table;                                                                                    \
+#define QUERN_EXPORT_BACKEND(...)                                                                      \
+    static quern::Backend quern_exported_backend() {                                                   \
+        return __VA_ARGS__;                                                                            \
+    }                                                                                                  \
+    extern "C" QUERN_VISIBLE const quern::plugin::Table* quern_backend_table() {                       \
+        static const quern::plugin::Table table = quern::plugin::make_table<quern_exported_backend>(); \
+        return &table;                                                                                 \
     }

@@ -13,7 +13,7 @@
 namespace quern::plugin {
 
 /// Raise this with any change to the table, or to the layout or meaning of a type that crosses it.
-inline constexpr uint32_t version = 3;
+inline constexpr uint32_t version = 4;
 
 /// Catches a plug-in left over from a build with other types, when the version was not raised.
 inline constexpr uint32_t layout_digest = [] {
@@ -65,6 +65,14 @@ struct Table {
     bool (*discard)(Handle*, Segment segment, Failure*);
     bool (*fence)(Handle*, Fence* fence, Failure*);
     bool (*wait)(Handle*, Fence fence, Failure*);
+    bool (*export_buffer)(Handle*, Buffer buffer, ExportedBuffer* exported, Failure*);
+    bool (*import_buffer)(Handle*, const ExportedBuffer* exported, Buffer* buffer, Failure*);
+    bool (*signal)(Handle*, Signal* signal, Failure*);
+    bool (*await)(Handle*, Signal signal, Failure*);
+    bool (*invite)(Handle*, Invitation* invitation, Failure*);
+    bool (*join)(Handle*, const Invitation* invitation, int32_t own, int32_t count, Failure*);
+    bool (*exchange)(Handle*, const PeerMessage* messages, uint64_t count, Failure*);
+
     bool (*start_trace)(Handle*, Failure*);
     /// The plug-in owns the result, until the device's next trace ends or it is closed.
     bool (*finish_trace)(Handle*, const KernelTrace** kernels, uint64_t* count, Failure*);

@@ -103,8 +103,9 @@ Json examine(const Examination& examination) {
     for (const DeviceInfo& device : list.devices) {
         Json own{{"name", device.name},     {"description", device.description}, {"driver", device.driver},
                  {"advice", device.advice}, {"total_bytes", device.total_bytes}, {"free_bytes", device.free_bytes}};
-        if (named.empty() ? device.kind != DeviceKind::emulated
-                          : std::count(named.begin(), named.end(), device.name) > 0) {
+        own["kind"] = device.kind == DeviceKind::gpu ? "gpu" : device.kind == DeviceKind::cpu ? "cpu" : "emulated";
+        if (!examination.lists_only && (named.empty() ? device.kind != DeviceKind::emulated
+                                                      : std::count(named.begin(), named.end(), device.name) > 0)) {
             own.update(examine_device(device, examination));
             if (own["healthy"] == false) report["healthy"] = false;
         }

@@ -14,6 +14,7 @@ struct Examination {
     /// Only the short checks, and no measurements.
     bool quick = false;
     std::chrono::seconds patience{};
+    bool lists_only = false;
 };
 
 /// `healthy` in the result says whether every device that was examined gives right answers.

@@ -27,8 +27,9 @@ void Drawing::count(Adjustments& adjustments, std::span<const int32_t> tokens, s
     const auto token_at = [&](size_t i) { return i < tokens.size() ? tokens[i] : drafts[i - tokens.size()]; };
     const auto window = static_cast<size_t>(request_.sampling.penalty_window);
     for (auto& [by_token, counted] = adjustments; counted < tokens.size() + drafts.size(); ++counted) {
-        ++by_token[token_at(counted)].count;
-        if (request_.sampling.penalty_window < 0 || counted < window) continue;
+        if (token_at(counted) < first_image_token) ++by_token[token_at(counted)].count;
+        if (request_.sampling.penalty_window < 0 || counted < window || token_at(counted - window) >= first_image_token)
+            continue;
         const auto expired = by_token.find(token_at(counted - window));
         if (--expired->second.count == 0 && expired->second.bias == 0) by_token.erase(expired);
     }

@@ -73,11 +73,17 @@ public:
                 .load_seconds = seconds_since(start),
                 .speculation = name_of(runner.drafting().kind),
                 .choices = runner.plan().reasons,
-                .host_layers = runner.plan().placement.feed_forward_layers};
+                .host_layers = runner.plan().placement.feed_forward_layers,
+                .by_tensor = runner.plan().by_tensor,
+                .image_tokens = capacity.image_tokens};
+        info.plan = std::make_shared<Plan>(runner.plan());
+        if (runner.plan().projector) projector = file_identity(*runner.plan().projector);
         if (runner.networks().speculates && settings.speculation.from_context) {
             info.speculation = runner.networks().drafter ? info.speculation + ",ngram-simple" : "ngram-simple";
         }
-        note_memory(info.device);
+        note_memory();
+        for (const DeviceInfo& device : memory_)
+            info.devices += fmt::format("{}{}", info.devices.empty() ? "" : ",", device.name);
         publish();
         thread_ = std::thread([this] { work(); });
     }
@@ -131,27 +137,29 @@ public:
     }
 
     EngineInfo info;
+    Digest projector;
     // These three belong to the engine's thread.
     Runner runner;
     PrefixCache cache;
     Scheduler scheduler;
 
 private:
-    void note_memory(const DeviceInfo& now) {
-        if (now.spilled_bytes > 0 && memory_.spilled_bytes == 0) {
+    void note_memory() {
+        memory_.resize(runner.group().size());
+        for (int32_t i = 0; i < runner.group().size(); ++i) {
+            const DeviceInfo now = runner.group()[i].info();
+            if (std::exchange(memory_[i], now).spilled_bytes > 0 || now.spilled_bytes == 0) continue;
             log::warning(
                 "{} of {}'s memory has spilled to the host, which is many times slower; close what else uses the card, "
                 "or raise --fit-target",
                 format_bytes(now.spilled_bytes), now.name);
         }
-        memory_ = now;
     }
 
     void publish(RequestId finished = RequestId::none) {
         EngineStats current = scheduler.stats();
-        current.dedicated_bytes = memory_.total_bytes - std::min(memory_.total_bytes, memory_.free_bytes);
-        current.shared_bytes = memory_.shared_bytes;
-        current.spilled_bytes = memory_.spilled_bytes;
+        current.devices = memory_;
+        current.busy_seconds = busy_seconds_;
         const std::lock_guard lock(mutex_);
         stats_ = std::move(current);
         live_.erase(finished);
@@ -171,7 +179,9 @@ private:
 
             for (auto& task : tasks) task();
             if (scheduler.has_work()) {
+                const auto start = Clock::now();
                 scheduler.advance();
+                busy_seconds_ += seconds_since(start);
                 check_memory();
                 next_save = Clock::now() + quiet_before_saving;
             } else if (tasks.empty() && cache.has_unsaved()) {
@@ -185,7 +195,7 @@ private:
         if (Clock::now() < next_memory_check_) return;
         next_memory_check_ = Clock::now() + between_memory_checks;
         try {
-            note_memory(runner.device().info());
+            note_memory();
         } catch (const Error& error) {
             log::debug("the device's memory could not be read: {}", error.what());
         }
@@ -200,8 +210,9 @@ private:
         }
     }
 
-    DeviceInfo memory_;
+    std::vector<DeviceInfo> memory_;
     Clock::time_point next_memory_check_;
+    double busy_seconds_ = 0;
     mutable std::mutex mutex_;
     std::condition_variable changed_;
     std::vector<std::packaged_task<void()>> tasks_;
@@ -239,6 +250,17 @@ RequestId Engine::submit(Request request, Listener listener) {
         std::for_each(tokens->begin(), tokens->end(), check);
     }
     for (const TokenBias& bias : request.sampling.biases) check(bias.token);
+    int32_t free_from = 0;
+    for (const PromptImage& own : request.images) {
+        if (own.image->tokens() > info().image_tokens || own.position < std::exchange(free_from, own.end()) ||
+            own.end() >= std::ssize(request.prompt))
+            fail("an image of {} tokens does not fit its place in the prompt, or the encoder", own.image->tokens());
+        const Digest digest = worker_->projector.extended(std::as_bytes(std::span(&own.digest, 1)));
+        for (int32_t cell = 0; cell < own.image->tokens(); ++cell) {
+            const uint64_t bits = (cell % 2 == 0 ? digest.low : digest.high) >> (cell / 2 % 2 * 32);
+            request.prompt[own.position + cell] = first_image_token + static_cast<int32_t>(bits % first_image_token);
+        }
+    }
     return worker_->submit(std::move(request), std::move(listener));
 }
 

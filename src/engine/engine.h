@@ -14,10 +14,13 @@ namespace quern {
 
 class ModelFile;
 class Runner;
+struct Plan;
 
 /// Fixed once the model is loaded.
 struct EngineInfo {
-    DeviceInfo device;
+    DeviceInfo device;  ///< the main one
+    /// The names of all, with commas between them.
+    std::string devices;
     std::string architecture;
     int32_t vocabulary = 0;
     int32_t width = 0;  ///< of an embedding
@@ -35,6 +38,10 @@ struct EngineInfo {
     /// What the plan chose, and why.
     std::vector<std::string> choices;
     int32_t host_layers = 0;  ///< whose feed-forward matrices or experts are on the host
+    bool by_tensor = false;
+    /// The most of one image; 0 without a vision encoder.
+    int32_t image_tokens = 0;
+    std::shared_ptr<const Plan> plan;
 };
 
 enum class RequestId : uint64_t { none = 0 };
@@ -66,10 +73,11 @@ struct EngineStats {
     int32_t snapshots = 0;
     uint64_t host_cache_bytes = 0;
     uint64_t disk_cache_bytes = 0;
-    // As in DeviceInfo, a few seconds ago.
-    uint64_t dedicated_bytes = 0;  ///< that all programs use
-    uint64_t shared_bytes = 0;
-    uint64_t spilled_bytes = 0;
+    uint64_t encoded_images = 0;
+    /// In steps, idle requests' included.
+    double busy_seconds = 0;
+    /// As they were a few seconds ago.
+    std::vector<DeviceInfo> devices;
     std::vector<SlotStatus> slots;
 };
 

@@ -72,20 +72,39 @@ std::vector<DraftingChoice> drafting_choices(const ModelFile& file, const Specul
     return choices;
 }
 
-Networks::Networks(const ModelFile& file, const DraftingChoice& choice, const SpeculationSettings& settings,
-                   const Placement& placement, const Device& device, Arena& arena, Arena& host_arena) {
-    Weights& own = *weights_.emplace_back(std::make_unique<Weights>(file, device, arena, host_arena, placement));
+Model outline_of(const ModelFile& file, const Device& device) {
+    Arena unused;
+    Weights weights(file, device, unused, unused);
+    return bind_model(weights);
+}
+
+Networks::Networks(const ModelFile& file, const Arrangement& arrangement, const SpeculationSettings& settings,
+                   int32_t index, const Device& device, Arena& arena, Arena& host_arena) {
+    const DraftingChoice& choice = arrangement.drafting;
+    Share share{index, arrangement.by_tensor, arrangement.cuts};
+    share.lends_embedding = choice.kind == DrafterKind::mtp || choice.kind == DrafterKind::dflash;
+    share.lends_head = share.lends_embedding && !choice.coarse_head;
+    Weights& own = *weights_.emplace_back(
+        std::make_unique<Weights>(file, device, arena, host_arena, arrangement.placement, share));
     model = bind_model(own);
-    offloads = placement.offloads();
+    if (arrangement.projector && share.embeds())
+        vision.emplace(
+            *weights_.emplace_back(std::make_unique<Weights>(*arrangement.projector, device, arena, host_arena)),
+            model.width());
+    offloads = host_arena.used() > 0;
     speculates = settings.most_drafts > 0 && (settings.from_context || choice.kind != DrafterKind::none);
-    if (choice.kind == DrafterKind::none) return;
+    drafts = choice.kind != DrafterKind::none;
+    if (!drafts || !(share.is_main() || (choice.kind == DrafterKind::dflash && !share.by_tensor))) return;
+    Model drafted = model;
+    if (share.count() > 1) drafted.layers = outline_of(file, device).layers;
     Weights& other =
         choice.file ? *weights_.emplace_back(std::make_unique<Weights>(*choice.file, device, arena, host_arena)) : own;
-    const Matrix head =
-        choice.coarse_head ? own.coarse_copy(head_of(file)->name, model.width(), model.vocabulary()) : model.head;
+    const Matrix head = choice.coarse_head && share.is_main()
+                            ? own.coarse_copy(head_of(file)->name, model.width(), model.vocabulary())
+                            : model.head;
     drafter = choice.kind == DrafterKind::small_model
-                  ? bind_small_model(other, model)
-                  : (choice.kind == DrafterKind::mtp ? bind_mtp : bind_dflash)(other, model, head);
+                  ? bind_small_model(other, drafted)
+                  : (choice.kind == DrafterKind::mtp ? bind_mtp : bind_dflash)(other, drafted, head);
     using enum SpeculationSettings::History;
     sparse_history = choice.kind == DrafterKind::mtp &&
                      (settings.history == sparse ||

@@ -7,7 +7,7 @@
 #include "engine/settings.h"
 #include "formats/model_file.h"
 #include "models/drafter.h"
-#include "models/weights.h"
+#include "models/vision.h"
 
 namespace quern {
 
@@ -19,21 +19,37 @@ struct DraftingChoice {
     bool coarse_head = false;
 };
 
+/// The shapes of the whole model, without places.
+Model outline_of(const ModelFile& file, const Device& device);
+
 /// Fastest first, and smallest last. An Error if the settings ask for a drafter that the files do not have.
 std::vector<DraftingChoice> drafting_choices(const ModelFile& file, const SpeculationSettings& settings);
 
-/// The model and its drafter, with places for their weights.
+/// Which networks run, and where.
+struct Arrangement {
+    DraftingChoice drafting;
+    std::optional<ModelFile> projector;
+    Placement placement;
+    bool by_tensor = false;
+    std::vector<double> cuts{0, 1};  ///< as in Share
+};
+
+/// One device's share of the model, its drafter and its vision encoder, with places for their weights.
 struct Networks {
-    Networks(const ModelFile& file, const DraftingChoice& choice, const SpeculationSettings& settings,
-             const Placement& placement, const Device& device, Arena& arena, Arena& host_arena);
+    Networks(const ModelFile& file, const Arrangement& arrangement, const SpeculationSettings& settings, int32_t index,
+             const Device& device, Arena& arena, Arena& host_arena);
 
     /// Afterwards the files are not used.
     void load(Device& device);
 
     Model model;
     std::unique_ptr<Drafter> drafter;
+    /// On the device that embeds.
+    std::optional<VisionEncoder> vision;
     bool offloads = false;
     bool speculates = false;
+    /// Whether a drafter runs on any device.
+    bool drafts = false;
     /// Whether the drafter sees only some pages of a prompt.
     bool sparse_history = false;
 

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/lineup.h"
 #include "engine/step_memory.h"
 
 namespace quern {
@@ -25,19 +26,20 @@ struct DevicePlan {
 };
 
 /// Everything that the settings left open, and where each byte goes.
-struct Plan {
-    DraftingChoice drafting;
-    Placement placement;
+struct Plan : Arrangement {
     Capacity capacity;
     uint64_t host_cache_bytes = 0;
-    /// The one that computes, and then the host if its memory is apart.
+    /// Those that compute, and then the host if its memory is apart.
     std::vector<DevicePlan> devices;
     /// Each choice, and why.
     std::vector<std::string> reasons;
 };
 
-/// It reads no weight and allocates nothing. It measures with the code that then allocates, so the two cannot disagree.
+/// It reads no weight. It measures with the code that then allocates, so the two cannot disagree.
 /// If the settings do not fit, the Error says what would.
-Plan make_plan(const ModelFile& file, const EngineSettings& settings, const Device& device);
+Plan make_plan(const ModelFile& file, const EngineSettings& settings, const Lineup& lineup,
+               std::span<Device* const> devices);
+/// The same on the devices that the settings name.
+Plan make_plan(const ModelFile& file, const EngineSettings& settings);
 
 }  // namespace quern

@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "engine/cache/digest.h"
+#include "formats/image.h"
 #include "text/token_constraint.h"
 
 /// What the engine is asked to do. It knows tokens only: text, templates and stop strings are the caller's.
@@ -62,6 +64,19 @@ struct MessageOrigin {
     int32_t message = 0;
 };
 
+struct PromptImage {
+    /// In whole cells, and no more than the engine's `image_tokens`.
+    std::shared_ptr<const Image> image;
+    Digest digest;  ///< of its size and pixels
+    /// From here on, the prompt has a token for each cell, whose ids do not matter.
+    int32_t position = 0;
+
+    int32_t end() const { return position + image->tokens(); }
+};
+
+/// Inside the engine, a cell's token is made of its image's digest, so that the prefix cache compares content.
+inline constexpr int32_t first_image_token = 1 << 30;
+
 enum class Pooling : uint8_t { none, last, mean };
 
 struct Request {
@@ -89,6 +104,7 @@ struct Request {
     bool idle = false;
     /// Other than none: draws no token, and finishes with the prompt's embedding, not normalised.
     Pooling pooling = Pooling::none;
+    std::vector<PromptImage> images;  ///< ascending
 };
 
 }  // namespace quern

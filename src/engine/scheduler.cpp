@@ -101,6 +101,7 @@ bool Scheduler::start(Sequence& sequence) {
     sequence.pages = std::move(resumption->pages);
     slots_[slot] = {sequence.id, sequence.prompt_size()};
     runner_.map_pages(slot, 0, sequence.pages);
+    runner_.set_images(slot, request.images);
     speculator_.resume(sequence);
     if (std::exchange(sequence.started, true)) return true;
 
@@ -185,6 +186,7 @@ void Scheduler::vacate(Sequence& sequence) {
     slots_[sequence.slot] = {RequestId::none, sequence.prompt_size(), sequence.held, sequence.timings.generated_tokens};
     cache_.tiers().take_back(sequence.pages);
     sequence.pages.clear();
+    runner_.set_images(sequence.slot, {});
     sequence.slot = -1;
 }
 
@@ -223,6 +225,7 @@ EngineStats Scheduler::stats() const {
     stats.host_cache_bytes = tiers.host_bytes();
     stats.disk_cache_bytes = tiers.disk() != nullptr ? tiers.disk()->bytes() : 0;
     stats.slots = slots_;
+    if (const ImageEncoder* encoder = runner_.image_encoder()) stats.encoded_images = encoder->encoded_images();
     for (const auto& sequence : running_) {
         if (sequence->slot < 0) continue;
         const RequestId shown = sequence->request.idle ? RequestId::none : sequence->id;

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "device/device.h"
+#include "device/group/transport.h"
 #include "formats/tensor_type.h"
 #include "models/drafter_kind.h"
 
@@ -47,14 +50,40 @@ struct FitSettings {
     std::optional<int32_t> host_expert_layers;
     /// Whether weights that no flag places may stay on the host.
     bool may_offload = true;
-    /// What is left free on the device.
-    std::optional<uint64_t> margin_bytes;
+    /// The bytes left free on each device. The last holds for the rest.
+    std::vector<uint64_t> margins;
     uint64_t limit_bytes = UINT64_MAX;
+    /// By the device's name: what counts as free, since another model will have been unloaded.
+    std::map<std::string, uint64_t> freed_bytes;
+};
+
+struct SplitSettings {
+    enum class Mode : uint8_t { automatic, none, layer, tensor };
+
+    Mode mode = Mode::automatic;
+    /// One for each device, in any unit.
+    std::vector<double> shares;
+    /// The device that draws the tokens and runs the drafter, by its place in the list or by name.
+    std::optional<int32_t> main_index;
+    std::string main_name;
+    Transport transport = Transport::automatic;
+    /// By name, for devices that need other options than EngineSettings::device_options.
+    std::map<std::string, DeviceOptions> options;
+    DeviceWrapper wrap;
+};
+
+struct VisionSettings {
+    /// The projector's GGUF file, or the model's own folder. Empty turns images off.
+    std::string path;
+    /// Unless it is set, the plan drops the encoder before it moves weights to the host.
+    bool required = false;
+    int32_t least_tokens = 64;
+    int32_t most_tokens = 4096;
 };
 
 /// A zero, or an absent value, asks the engine to choose.
 struct EngineSettings {
-    std::string device;  ///< empty for the best
+    std::string device;  ///< names with commas between them; empty for the best
     DeviceOptions device_options;
     /// Tokens in the page pool, which all requests share and one may fill (`-c`).
     int32_t context = 0;
@@ -70,6 +99,8 @@ struct EngineSettings {
     bool warm_up = true;
     CacheSettings cache;
     SpeculationSettings speculation;
+    SplitSettings split;
+    VisionSettings vision;
 };
 
 }  // namespace quern

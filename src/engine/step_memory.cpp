@@ -19,11 +19,36 @@ uint64_t workspace_bytes(const Networks& networks, const Device& device, const S
                          const BatchShape& shape) {
     const Drafter* drafter = networks.drafter.get();
     Pass pass = forward_pass(networks.model, drafter, memory.forward, {});
-    if (shape.outputs <= max_generated_rows) pass.emplace_back(memory.sample);
-    if (drafter != nullptr && shape.kind == RowKind::generated) {
+    const bool main = networks.model.share.is_main();
+    if (main && shape.outputs <= max_generated_rows) pass.emplace_back(memory.sample);
+    if (main && drafter != nullptr && shape.kind == RowKind::generated) {
         for (const Operation& operation : drafter->draft_pass(memory.forward, true)) pass.push_back(operation);
     }
     return device.workspace_bytes({shape, memory.tables, {}, pass.data(), static_cast<uint32_t>(pass.size())});
+}
+
+/// All but the scratch, which it shares with the steps.
+void lay_out_vision(const VisionEncoder& encoder, int32_t patches, Arena& arena, StepMemory& memory) {
+    const ForwardMemory& forward = memory.forward;
+    const int32_t pages = ceil_div(patches, page_tokens);
+    memory.vision = {
+        {arena.take(sizeof(BatchCounts)), arena.take(sizeof(BatchSpan)), arena.take(sizeof(BatchRow) * patches),
+         memory.tables.output_rows, arena.take(sizeof(int32_t) * pages), pages},
+        forward.own.residual,
+        forward.normed,
+        forward.projected,
+        forward.mixed,
+        arena.take(encoder.passing_bytes(patches))};
+}
+
+uint64_t vision_workspace_bytes(const VisionEncoder& encoder, const Device& device, const VisionMemory& memory,
+                                int32_t patches) {
+    const auto needs = [&](const Pass& pass, int32_t rows) {
+        return device.workspace_bytes(
+            {vision_shape(rows), memory.tables, {}, pass.data(), static_cast<uint32_t>(pass.size())});
+    };
+    return std::max(needs(encoder.patch_pass(memory), patches),
+                    needs(encoder.cell_pass(memory), patches / cell_patches));
 }
 
 }  // namespace
@@ -59,9 +84,20 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
                                generated_outputs};
     const BatchShape prompt{RowKind::prompt, capacity.prompt_rows, capacity.slots, capacity.hidden_rows()};
     const uint64_t rows = std::max(generated.rows, prompt.rows);
-    const uint64_t vocabulary = model.vocabulary();
+    const Share& share = model.share;
+    const uint64_t vocabulary = share.is_main() ? model.vocabulary() : 0;
     const auto activation_bytes = [&](ActivationRole role, int32_t width) {
         return std::max(device.activation_bytes(generated, role, width), device.activation_bytes(prompt, role, width));
+    };
+
+    const std::optional<VisionEncoder>& vision = networks.vision;
+    const int32_t patches = vision ? cell_patches * vision_shape(capacity.image_tokens).rows : 0;
+    const int32_t patch_width = vision ? vision->width() : 0;
+    const auto image_bytes = [&](ActivationRole role, bool widest) -> uint64_t {
+        if (!vision) return 0;
+        return std::max(
+            device.activation_bytes(vision_shape(patches), role, widest ? vision->widest() : patch_width),
+            device.activation_bytes(vision_shape(patches / cell_patches), role, cell_patches * patch_width));
     };
 
     StepMemory memory;
@@ -79,22 +115,27 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
     ForwardMemory& forward = memory.forward;
     const int32_t width = std::max(model.width(), drafting.width());
     const int32_t projected_width = std::max(model.projected_width(), drafting.projected_width());
-    forward.own.residual = arena.take(rows * model.width() * sizeof(float));
-    forward.normed = arena.take(activation_bytes(ActivationRole::input, width));
-    forward.mixed = arena.take(activation_bytes(
-        ActivationRole::input, std::max({model.mixed_width(), drafting.mixed_width(), 2 * drafting.width()})));
+    forward.own.residual =
+        arena.take(sizeof(float) * std::max(rows * model.width(), uint64_t{1} * patches * patch_width));
+    forward.normed =
+        arena.take(std::max(activation_bytes(ActivationRole::input, width), image_bytes(ActivationRole::input, false)));
+    const int32_t mixed_width = std::max({model.mixed_width(), drafting.mixed_width(), 2 * drafting.width()});
+    forward.mixed = arena.take(
+        std::max(activation_bytes(ActivationRole::input, mixed_width), image_bytes(ActivationRole::input, true)));
     // A verification uses little of what a prompt's projections need, so its logs take the rest.
     if (capacity.verified_rows > 0) {
         const BatchShape verified{RowKind::generated, capacity.verified_rows, 1, 0};
         forward.log_stride =
             round_up(device.activation_bytes(verified, ActivationRole::output, projected_width), address_alignment);
     }
-    forward.projected = arena.take(std::max(activation_bytes(ActivationRole::output, projected_width),
-                                            forward.log_stride * (1 + model.delta_layers() + drafting.delta_layers())));
+    forward.projected = arena.take(
+        std::max({activation_bytes(ActivationRole::output, projected_width), image_bytes(ActivationRole::output, true),
+                  forward.log_stride * (1 + model.delta_layers() + drafting.delta_layers())}));
+    if (vision) lay_out_vision(*vision, patches, arena, memory);
     forward.own.log = forward.projected + forward.log_stride;
     forward.drafter.log = forward.own.log + forward.log_stride * model.delta_layers();
+    if (networks.drafts) forward.drafts = arena.take(draft_bytes);
     if (networks.drafter) {
-        forward.drafts = arena.take(sizeof(int32_t) * most_draft_tokens * max_generated_rows);
         forward.drafter.residual = arena.take(rows * drafting.width() * sizeof(float));
         forward.draft_states = arena.take(networks.drafter->state_bytes * capacity.slots);
     }
@@ -102,6 +143,18 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
     if (networks.offloads) memory.exchange = arena.take(Offload::exchange_bytes(model));
     forward.hidden = arena.take(sizeof(float) * capacity.hidden_rows() * width);
     forward.logits = arena.take(sizeof(float) * capacity.logit_rows * vocabulary);
+    if (const std::optional<Range>& own = model.head_slice) {
+        const uint64_t token_bytes = sizeof(float) * capacity.logit_rows;
+        memory.sliced_logits = arena.take(token_bytes * (share.is_main() ? vocabulary : own->count));
+        forward.own_logits = memory.sliced_logits + (share.is_main() ? token_bytes * own->first : 0);
+    }
+    if (share.by_tensor) {
+        const uint64_t bytes = rows * model.width() * sizeof(float);
+        for (Address& partial : forward.reduce.partials) partial = arena.take(bytes);
+        for (int32_t other = 0; other < share.count(); ++other) {
+            if (other != share.index) forward.reduce.inbox[other] = arena.take(bytes);
+        }
+    }
 
     op::Sample& sample = memory.sample;
     sample = {.logits = forward.logits, .vocabulary = model.vocabulary()};
@@ -126,9 +179,12 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
             cache.pages = arena.take(cache.page_bytes() * capacity.pages());
         }
     }
-    memory.workspace_bytes = known_workspace_bytes > 0 ? known_workspace_bytes
-                                                       : std::max(workspace_bytes(networks, device, memory, generated),
-                                                                  workspace_bytes(networks, device, memory, prompt));
+    memory.workspace_bytes =
+        known_workspace_bytes > 0
+            ? known_workspace_bytes
+            : std::max({workspace_bytes(networks, device, memory, generated),
+                        workspace_bytes(networks, device, memory, prompt),
+                        vision ? vision_workspace_bytes(*vision, device, memory.vision, patches) : 0});
     memory.workspace = arena.take(memory.workspace_bytes);
     return memory;
 }

@@ -22,6 +22,9 @@ struct Capacity {
     TensorType key_type = TensorType::f16;
     TensorType value_type = TensorType::f16;
 
+    /// Of one image; 0 without a vision encoder.
+    int32_t image_tokens = 0;
+
     /// One more than the context fills, for the copy of a shared last page.
     int32_t pages() const { return ceil_div(context, page_tokens) + 1; }
     int32_t hidden_rows() const;
@@ -30,9 +33,12 @@ struct Capacity {
 /// A bit for each page of a sparse history, whatever the context.
 inline constexpr uint64_t history_mark_bytes = 32768;
 
+inline constexpr uint64_t draft_bytes = sizeof(int32_t) * most_draft_tokens * max_generated_rows;
+
 /// Every place on the device but the weights.
 struct StepMemory {
     ForwardMemory forward;
+    VisionMemory vision;
     BatchTables tables;
     op::Sample sample;
     Address workspace;
@@ -42,6 +48,8 @@ struct StepMemory {
     /// As BatchTables::page_tables, with only the pages that the drafter has seen.
     Address draft_page_tables;
     Address exchange;  ///< for Offload
+    /// For a sliced head: room for all the slices, each after the other.
+    Address sliced_logits;
     uint64_t workspace_bytes = 0;
     uint64_t page_bytes = 0;
 };
@@ -54,5 +62,10 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
 
 /// The shape in which a batch runs. Rounding up keeps the number of recorded segments small.
 BatchShape padded_shape(RowKind kind, const BatchCounts& counts, Outputs outputs, const Capacity& capacity);
+
+/// The same for an image's patches or cells. It is never narrow, where activations would be rounded to 8 bits.
+inline BatchShape vision_shape(int32_t rows) {
+    return {RowKind::prompt, round_up(rows, 128), 1, 0};
+}
 
 }  // namespace quern

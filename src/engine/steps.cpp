@@ -54,7 +54,8 @@ void Scheduler::prompt_step(bool shared) {
     step.feeds_drafter = speculator_.takes(step, in_step);
     runner_.submit(step);
     ++totals_.steps;
-    if (drawing.members.empty()) runner_.finish();
+    const bool goes_on = !shared && std::ranges::all_of(members, [](const Sequence* own) { return own->unread() > 0; });
+    if (drawing.members.empty()) goes_on ? runner_.keep_pace() : runner_.finish();
     if (!drawing.members.empty()) draw(drawing, step);
     for (Sequence* sequence : members) after_prompt_rows(*sequence);
     decoding_due_ = decoding_share * seconds_since(start);

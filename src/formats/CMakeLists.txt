@@ -2,10 +2,8 @@
 add_library(quern_tables STATIC table_runs.cpp)
 target_link_libraries(quern_tables PUBLIC quern_base)
 
-find_package(CURL REQUIRED)
-find_package(OpenSSL REQUIRED)
 quern_library(formats quern_base quern_tables)
-target_link_libraries(quern_formats PRIVATE CURL::libcurl OpenSSL::Crypto)
+target_link_libraries(quern_formats PRIVATE CURL::libcurl OpenSSL::Crypto PkgConfig::IMAGES)
 get_target_property(sources quern_formats SOURCES)
 list(FILTER sources EXCLUDE REGEX table_runs)
 set_target_properties(quern_formats PROPERTIES SOURCES "${sources}")

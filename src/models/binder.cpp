@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "base/fail.h"
 #include "formats/printable.h"
@@ -52,13 +53,27 @@ std::string Binder::tensor_name(int32_t layer, std::string_view name) {
     return fmt::format("blk.{}.{}", layer, name);
 }
 
-Matrix Binder::matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows) {
-    return weights_.matrix(tensor_name(layer, name) + ".weight", columns, rows);
+Matrix Binder::matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows, const Part& part) {
+    return weights_.matrix(tensor_name(layer, name) + ".weight", columns, rows, part);
 }
 
-Matrix Binder::mixer_matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows) {
-    const bool on_host = layer < std::min(layers_, weights_.placement().mixer_layers);
-    return weights_.matrix(tensor_name(layer, name) + ".weight", columns, rows, on_host);
+Matrix Binder::mixer_matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows, Part part) {
+    part.on_host = layer < std::min(layers_, weights_.placement().mixer_layers);
+    return matrix(layer, name, columns, rows, part);
+}
+
+Range Binder::slice(int32_t layer, int64_t count, int64_t columns,
+                    std::initializer_list<std::string_view> outputs) const {
+    if (!weights_.share().by_tensor || layer >= layers_) return {0, count};
+    int64_t block = 32;
+    for (const std::string_view name : outputs)
+        block = std::max<int64_t>(
+            block, type_info(weights_.file().tensor(tensor_name(layer, name) + ".weight").type).block_values);
+    // Products run best on multiples of 256 columns.
+    if (count * columns >= 4096 && count * columns % 256 == 0) block = 256;
+    const int64_t together = block / std::gcd(block, columns);
+    const int64_t unit = count % together == 0 ? together : count;
+    return weights_.share().of(count / unit, layer) * unit;
 }
 
 op::NormWeights Binder::norm(int32_t layer, std::string_view name, int32_t count) {
@@ -67,10 +82,21 @@ op::NormWeights Binder::norm(int32_t layer, std::string_view name, int32_t count
 
 Model Binder::frame() {
     const int64_t vocabulary = weights_.file().tensor("token_embd.weight").rows();
-    Model model;
-    model.embedding = weights_.matrix("token_embd.weight", width_, vocabulary);
+    const Share& share = weights_.share();
+    const bool tied = !weights_.has("output.weight");
+    Model model{
+        share, static_cast<int32_t>(own_layers().first), {.rows = static_cast<int32_t>(vocabulary), .columns = width_}};
+    if (share.embeds() || (share.is_main() && (tied || share.lends_embedding)))
+        model.embedding = weights_.matrix("token_embd.weight", width_, vocabulary);
     model.final_norm = norm("output_norm.weight");
-    model.head = weights_.has("output.weight") ? weights_.matrix("output.weight", width_, vocabulary) : model.embedding;
+    if (share.by_tensor && !tied && !share.lends_head) {
+        Range own = share.of(ceil_div(vocabulary, 64)) * 64;
+        own.count = std::max<int64_t>(0, std::min(own.end(), vocabulary) - own.first);
+        model.head_slice = own;
+        if (own.count > 0) model.head = weights_.matrix("output.weight", width_, vocabulary, {{own}});
+    } else if (share.is_main()) {
+        model.head = tied ? model.embedding : weights_.matrix("output.weight", width_, vocabulary);
+    }
     model.trained_context = size("context_length");
     return model;
 }
@@ -104,15 +130,17 @@ op::Rope Binder::rope(bool adjacent_pairs) {
     return rope;
 }
 
-Address Binder::attention_bias(const Layer& layer, int32_t index) {
+Address Binder::attention_bias(const Layer& layer, int32_t index, Range kv_heads, int32_t all_kv_heads) {
     constexpr std::array names{"attn_q.bias", "attn_k.bias", "attn_v.bias"};
     const auto present = [&](const char* name) { return weights_.has(tensor_name(index, name)); };
     if (std::none_of(names.begin(), names.end(), present)) return {};
     std::vector<Weights::Floats> parts;
     for (size_t i = 0; i < names.size(); ++i) {
         const int32_t rows = layer.projections[i].rows;
-        parts.push_back(present(names[i]) ? weights_.later(tensor_name(index, names[i]), rows)
-                                          : [rows] { return std::vector<float>(rows); });
+        const int64_t each = rows / kv_heads.count;
+        parts.push_back(present(names[i])
+                            ? weights_.later(tensor_name(index, names[i]), each * all_kv_heads, {kv_heads * each})
+                            : [rows] { return std::vector<float>(rows); });
     }
     return weights_.constant(layer.projected_width(), [parts] {
         std::vector<float> joined;
@@ -128,20 +156,27 @@ void Binder::bind_attention(Layer& layer, int32_t index, const op::Rope& rope, b
         listed.size() > 1 && index < std::ssize(listed) && listed[index] > 0 && listed[index] <= heads_;
     const int32_t kv_heads = own_entry ? static_cast<int32_t>(listed[index]) : size("attention.head_count_kv", heads_);
     if (heads_ % kv_heads != 0) fail("{} query heads cannot share {} KV heads evenly", heads_, kv_heads);
-    const int64_t queries = int64_t{heads_} * head_size_;
-    const int64_t keys = int64_t{kv_heads} * head_size_;
+    const int32_t group = heads_ / kv_heads;
+    const int64_t queries = int64_t{group} * head_size_;
+    const Range own = slice(index, kv_heads, queries, {"attn_output"});
+    layer.heads = {own};
     layer.mixer_norm = norm(index, "attn_norm", width_);
-    layer.projections = {mixer_matrix(index, "attn_q", width_, gated ? 2 * queries : queries),
-                         mixer_matrix(index, "attn_k", width_, keys), mixer_matrix(index, "attn_v", width_, keys)};
-    layer.mixer_output = mixer_matrix(index, "attn_output", queries, width_);
-
-    op::Attention attention{.bias = attention_bias(layer, index), .heads = heads_, .gated = gated, .rope = rope};
+    op::Attention attention{.heads = static_cast<int32_t>(own.count * group), .gated = gated, .rope = rope};
+    if (own.count > 0) {
+        const auto project = [&](std::string_view name, int64_t each) {
+            return mixer_matrix(index, name, width_, each * kv_heads, {{own * each}});
+        };
+        layer.projections = {project("attn_q", gated ? 2 * queries : queries), project("attn_k", head_size_),
+                             project("attn_v", head_size_)};
+        layer.mixer_output = mixer_matrix(index, "attn_output", queries * kv_heads, width_, {{}, {own * queries}});
+        attention.bias = attention_bias(layer, index, own, kv_heads);
+    }
     if (const auto architecture = weights_.file().architecture();
         architecture.starts_with("qwen3") || architecture.starts_with("dflash")) {
         attention.query_norm = norm(index, "attn_q_norm", head_size_);
         attention.key_norm = norm(index, "attn_k_norm", head_size_);
     }
-    attention.cache = {.heads = kv_heads, .head_size = head_size_};
+    attention.cache = {.heads = static_cast<int32_t>(own.count), .head_size = head_size_};
     attention.scale = 1 / std::sqrt(static_cast<float>(head_size_));
     layer.mixer = attention;
 }
@@ -154,9 +189,15 @@ void Binder::bind_ffn(Layer& layer, int32_t index, std::string_view norm_name) {
     const bool on_host = index < std::min(layers_, weights_.placement().feed_forward_layers);
     if (weights_.file().architecture() == "qwen35moe") return bind_experts(layer, index, on_host);
     const int32_t inner = size("feed_forward_length");
-    layer.ffn = {weights_.matrix(tensor_name(index, "ffn_gate.weight"), width_, inner, on_host),
-                 weights_.matrix(tensor_name(index, "ffn_up.weight"), width_, inner, on_host),
-                 weights_.matrix(tensor_name(index, "ffn_down.weight"), inner, width_, on_host)};
+    const Range own = slice(index, inner, 1, {"ffn_down"});
+    if (own.count > 0) layer.ffn = feed_forward(index, "", inner, own, on_host);
+}
+
+op::FeedForward Binder::feed_forward(int32_t index, std::string_view suffix, int32_t inner, Range own, bool on_host) {
+    const auto named = [&](std::string_view name) { return fmt::format("ffn_{}{}", name, suffix); };
+    return {matrix(index, named("gate"), width_, inner, {{own}, {}, on_host}),
+            matrix(index, named("up"), width_, inner, {{own}, {}, on_host}),
+            matrix(index, named("down"), inner, width_, {{}, {own}, on_host})};
 }
 
 void Binder::bind_experts(Layer& layer, int32_t index, bool on_host) {
@@ -170,19 +211,22 @@ void Binder::bind_experts(Layer& layer, int32_t index, bool on_host) {
     if (size("expert_shared_feed_forward_length", inner) != inner)
         fail("the shared expert must be as large as the others");
     if (width_ <= 64) fail("a model with experts must be wider than 64");
-    layer.ffn = {matrix(index, "ffn_gate_shexp", width_, inner), matrix(index, "ffn_up_shexp", width_, inner),
-                 matrix(index, "ffn_down_shexp", inner, width_)};
+    const Range own = slice(index, inner, 1, {"ffn_down_exps", "ffn_down_shexp"});
+    if (own.count == 0) return;
+    layer.ffn = feed_forward(index, "_shexp", inner, own, false);
     const std::string joined = tensor_name(index, "ffn_gate_up_exps.weight");
     const auto half = [&](const char* name, int32_t part) {
-        return weights_.has(joined) ? weights_.stack(joined, width_, inner, count, on_host, part, 2)
-                                    : weights_.stack(tensor_name(index, name), width_, inner, count, on_host);
+        return weights_.has(joined)
+                   ? weights_.matrix(joined, width_, 2 * inner, {{{part * inner + own.first, own.count}}, {}, on_host},
+                                     count)
+                   : weights_.matrix(tensor_name(index, name), width_, inner, {{own}, {}, on_host}, count);
     };
-    layer.mixture =
-        Mixture{{.router = matrix(index, "ffn_gate_inp", width_, count),
-                 .shared_gate = matrix(index, "ffn_gate_inp_shexp", width_, 1),
-                 .used = used},
-                {half("ffn_gate_exps.weight", 0), half("ffn_up_exps.weight", 1),
-                 weights_.stack(tensor_name(index, "ffn_down_exps.weight"), inner, width_, count, on_host)}};
+    layer.mixture = Mixture{
+        {.router = matrix(index, "ffn_gate_inp", width_, count),
+         .shared_gate = matrix(index, "ffn_gate_inp_shexp", width_, 1),
+         .used = used},
+        {half("ffn_gate_exps.weight", 0), half("ffn_up_exps.weight", 1),
+         weights_.matrix(tensor_name(index, "ffn_down_exps.weight"), inner, width_, {{}, {own}, on_host}, count)}};
 }
 
 Model bind_model(Weights& weights) {

@@ -26,9 +26,14 @@ public:
     Weights& weights() { return weights_; }
 
     static std::string tensor_name(int32_t layer, std::string_view name);
-    Matrix matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows);
+    Matrix matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows, const Part& part = {});
     /// The same for a matrix of the mixer, which the placement may keep on the host.
-    Matrix mixer_matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows);
+    Matrix mixer_matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows, Part part);
+    /// The layers that the device holds.
+    Range own_layers() const { return weights_.share().layers(layers_); }
+    /// The device's part of `count` things, each of which is `columns` of the matrices that end their part of the
+    /// layer.
+    Range slice(int32_t layer, int64_t count, int64_t columns, std::initializer_list<std::string_view> outputs) const;
     op::NormWeights norm(int32_t layer, std::string_view name, int32_t count);
     /// As wide as the model, and of no layer.
     op::NormWeights norm(const std::string& tensor) { return {weights_.floats(tensor, width_), epsilon_}; }
@@ -42,7 +47,8 @@ public:
 
 private:
     void bind_experts(Layer& layer, int32_t index, bool on_host);
-    Address attention_bias(const Layer& layer, int32_t index);
+    op::FeedForward feed_forward(int32_t index, std::string_view suffix, int32_t inner, Range own, bool on_host);
+    Address attention_bias(const Layer& layer, int32_t index, Range kv_heads, int32_t all_kv_heads);
 
     Weights& weights_;
     int32_t width_;

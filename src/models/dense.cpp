@@ -8,7 +8,7 @@ Model bind_dense(Binder& binder) {
     Model model = binder.frame();
     // llama.cpp's converter interleaves the halves of Llama's queries and keys.
     const op::Rope rope = binder.rope(binder.weights().file().architecture() == "llama");
-    for (int32_t index = 0; index < binder.layers(); ++index) {
+    for (int32_t index = model.first_layer; index < binder.own_layers().end(); ++index) {
         Layer& layer = model.layers.emplace_back();
         binder.bind_attention(layer, index, rope, false);
         binder.bind_ffn(layer, index, "ffn_norm");

@@ -23,13 +23,18 @@ public:
         const bool old = weights.file().architecture() == "dflash-draft";
         const auto taps = metadata.integers(binder.key(old ? "dflash.target_layer_ids" : "target_layers"));
         if (taps.empty()) fail("{} does not say which of the model's layers it reads", path);
+        Range own = model.share.layers(static_cast<int32_t>(model.layers.size()));
+        if (model.share.is_main()) ++own.count;
         for (size_t i = 0; i < taps.size(); ++i) {
             const int64_t layer = taps[i] + (old && taps[i] < INT32_MAX ? 1 : 0);
             if (layer < 0 || layer > std::ssize(model.layers))
                 fail("{} reads layer {} of a model with {}", path, layer, model.layers.size());
-            mixers_.emplace(layer, weights.columns_of(old ? "dflash_fc.weight" : "fc.weight", width * std::ssize(taps),
-                                                      width, width * static_cast<int64_t>(i), width));
+            if (!own.contains(layer)) continue;
+            mixers_.emplace(layer, weights.matrix(old ? "dflash_fc.weight" : "fc.weight", width * std::ssize(taps),
+                                                  width, {{}, {Range{static_cast<int64_t>(i), 1} * width}}));
         }
+        stack.embedding = model.embedding;
+        if (!model.share.is_main()) return;
         needs_last_layer = mixers_.contains(model.layers.size());
         block_rows = binder.size(old ? "dflash.block_size" : "block_size");
         const int64_t mask = metadata.integer(metadata.contains("tokenizer.ggml.mask_token_id") || !old
@@ -78,7 +83,8 @@ public:
     Pass draft_pass(const ForwardMemory& memory, bool /*first*/) const override {
         Pass pass;
         StackWriter writer(pass, memory, memory.drafter);
-        writer.add_all(stack, true);
+        writer.add_embedding(stack);
+        writer.add_layers(stack, true);
         writer.add_head(stack.final_norm, stack.head, Outputs::logits);
         return pass;
     }

@@ -11,7 +11,9 @@ namespace {
 class SmallModel final : public Drafter {
 public:
     void add_history(Pass& pass, const ForwardMemory& memory, bool verifies) const override {
-        StackWriter(pass, memory, memory.drafter, verifies).add_all(stack, false);
+        StackWriter writer(pass, memory, memory.drafter, verifies);
+        writer.add_embedding(stack);
+        writer.add_layers(stack, false);
     }
 
     void add_replay(Pass& pass, const ForwardMemory& memory) const override {
@@ -24,7 +26,8 @@ public:
         on_copy.slot_stride = state_bytes;
         Pass pass;
         StackWriter writer(pass, memory, on_copy);
-        writer.add_all(stack, true);
+        writer.add_embedding(stack);
+        writer.add_layers(stack, true);
         writer.add_head(stack.final_norm, stack.head, Outputs::logits);
         return pass;
     }

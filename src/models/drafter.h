@@ -44,7 +44,8 @@ public:
 DrafterKind drafter_kind_of(const ModelFile& file);
 
 /// `weights` are those of the drafter's file, which for MTP may be the model's own. `head` is the model's or a cheap
-/// copy of it.
+/// copy of it. `model` has the shapes of all its layers, but only the share of one device. Where that is not the main
+/// one, DFlash has only its taps.
 std::unique_ptr<Drafter> bind_mtp(Weights& weights, const Model& model, const Matrix& head);
 std::unique_ptr<Drafter> bind_dflash(Weights& weights, const Model& model, const Matrix& head);
 std::unique_ptr<Drafter> bind_small_model(Weights& weights, const Model& model);

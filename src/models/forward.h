@@ -23,6 +23,16 @@ struct StackMemory {
     Address log;
 };
 
+/// Under a split by tensor, each half of a layer adds into a zeroed partial sum, and a Reduce takes all devices'.
+struct ReduceMemory {
+    /// The two halves take turns, so that a device may start the next while others still read its last.
+    Address partials[2];
+    /// Copies of the other devices' partial sums.
+    Address inbox[op::max_parts];
+    /// The originals, with peer access.
+    Address peers[2][op::max_parts];
+};
+
 /// Where a forward pass keeps what is not a weight.
 struct ForwardMemory {
     StackMemory own;
@@ -32,6 +42,9 @@ struct ForwardMemory {
     Address choices;
     Address hidden;
     Address logits;
+    /// For a sliced head: the logits of this device's tokens.
+    Address own_logits;
+    ReduceMemory reduce;
 
     // For speculation.
     Address drafts;  ///< int32_t[]
@@ -51,6 +64,12 @@ struct PassKind {
     /// The drafter, if there is one, takes these rows into its history.
     bool feeds_drafter = true;
 
+    /// Whether anything needs the residual after the last layer.
+    bool finishes_layers = true;
+    /// The residual is there already.
+    bool embedded = false;
+    bool reads_peers = false;
+
     auto operator<=>(const PassKind&) const = default;
 };
 
@@ -66,23 +85,32 @@ public:
     /// Only stores the layer's keys and values.
     void add_history(const Layer& layer);
     /// All that follows the mixer. It leaves `normed` ready if there is a next norm.
-    void add_rest(const Layer& layer, const op::NormWeights& next_norm);
-    /// The embedding and every layer. Unless `whole`, it stops at the last mixer, after which nothing is stored.
-    /// `before` is called with each layer's index, and with their number at the end.
-    void add_all(const Model& model, bool whole, const std::function<void(size_t)>& before = {});
+    void add_rest(const Layer& layer, int32_t width, const op::NormWeights& next_norm);
+    void add_embedding(const Model& model);
+    /// Unless `whole`, it stops at the last mixer, after which nothing is stored. `before` is called with each layer's
+    /// index in the whole model.
+    void add_layers(const Model& model, bool whole, const std::function<void(size_t)>& before = {});
     void add_head(const op::NormWeights& norm, const Matrix& head, Outputs outputs);
+    /// From now on, the layers are slices.
+    void reduce_among(const Share& share, bool reads_peers);
     void add_replays(const Model& model);
 
 private:
     op::DeltaNet next_delta_net(const Layer& layer);
+    /// Adds the operation that ends a half of a layer, unless it is `empty`.
+    template <class Kind>
+    void add_sum(Kind op, bool empty, int32_t half);
 
     Pass& pass_;
     const ForwardMemory& memory_;
     StackMemory stack_;  ///< its addresses move on with each layer
     bool logs_;
     size_t next_cache_ = 0;
+    const Share* sliced_ = nullptr;
+    bool reads_peers_ = false;
 };
 
+/// One device's part of it.
 Pass forward_pass(const Model& model, const Drafter* drafter, const ForwardMemory& memory, const PassKind& kind);
 
 /// Gives the recurrent states the rows of the last verification that are kept now.

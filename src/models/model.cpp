@@ -30,7 +30,8 @@ int32_t Model::mixed_width() const {
 }
 
 int32_t Model::choices() const {
-    return !layers.empty() && layers[0].mixture ? layers[0].mixture->route.used + 1 : 0;
+    const auto found = std::ranges::find_if(layers, [](const Layer& layer) { return layer.mixture.has_value(); });
+    return found == layers.end() ? 0 : found->mixture->route.used + 1;
 }
 
 int32_t Model::delta_layers() const {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "device/operations.h"
+#include "models/share.h"
 
 namespace quern {
 
@@ -16,8 +17,10 @@ struct Mixture {
 };
 
 /// x += mixer_output Mixer(projections N(x)), then x += down SwiGLU(gate, up; N(x)). The mixer has its weights and
-/// widths, but no activations, cache or state yet.
+/// widths, but no activations, cache or state yet. In a slice, the mixer or the feed-forward part may be empty.
 struct Layer {
+    /// Which of the whole layer's KV heads or value heads the mixer has.
+    Ranges heads;
     op::NormWeights mixer_norm;
     std::vector<Matrix> projections;
     std::variant<op::Attention, op::DeltaNet> mixer;
@@ -32,11 +35,17 @@ struct Layer {
     double weight_count() const;
 };
 
+/// As much of a model as one device holds.
 struct Model {
+    Share share;
+    int32_t first_layer = 0;
+    /// It has its shape even on a device that does not hold it.
     Matrix embedding;
     std::vector<Layer> layers;
     op::NormWeights final_norm;
     Matrix head;
+    /// The tokens of `head`, if every device has some.
+    std::optional<Range> head_slice;
     int32_t trained_context = 0;
 
     /// The widest that any layer's activations are.
@@ -51,7 +60,7 @@ struct Model {
     std::vector<KvCache> caches() const;
 
     int32_t width() const { return embedding.columns; }
-    int32_t vocabulary() const { return head.rows; }
+    int32_t vocabulary() const { return embedding.rows; }
 };
 
 /// Checks the file against its architecture and places its weights, without loading them.

@@ -64,7 +64,7 @@ public:
         }
         StackWriter writer(pass, memory, memory.drafter);
         writer.add_mixer(stack.layers[0]);
-        writer.add_rest(stack.layers[0], {});
+        writer.add_rest(stack.layers[0], stack.width(), {});
         pass.emplace_back(op::Carry{memory.drafter.residual, stack.width(), memory.draft_states, state_bytes});
         writer.add_head(stack.final_norm, stack.head, Outputs::logits);
         return pass;

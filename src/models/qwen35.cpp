@@ -17,22 +17,36 @@ void bind_delta_net(Binder& binder, Layer& layer, int32_t index) {
     const int64_t values = int64_t{value_heads} * delta_head_size;
     const int64_t channels = values + int64_t{2} * key_heads * delta_head_size;
     const int32_t width = binder.width();
-    const auto floats = [&](std::string_view name, int64_t count) {
-        return binder.weights().floats(Binder::tensor_name(index, name), count);
-    };
-
     layer.mixer_norm = binder.norm(index, "attn_norm", width);
-    layer.projections = {binder.mixer_matrix(index, "attn_qkv", width, channels),
-                         binder.mixer_matrix(index, "attn_gate", width, values),
-                         binder.mixer_matrix(index, "ssm_alpha", width, value_heads),
-                         binder.mixer_matrix(index, "ssm_beta", width, value_heads)};
-    layer.mixer = op::DeltaNet{.key_heads = key_heads,
-                               .value_heads = value_heads,
-                               .conv = floats("ssm_conv1d.weight", channels * delta_conv_taps),
-                               .decay_rate = floats("ssm_a", value_heads),
-                               .decay_bias = floats("ssm_dt.bias", value_heads),
+    layer.mixer = op::DeltaNet{};
+    const Range own = binder.slice(index, key_heads, delta_head_size, {"ssm_out"});
+    if (own.count == 0) return;
+
+    // Value heads go round the key heads, and so do the channels: queries, keys, and then each round of values.
+    const int32_t rounds = value_heads / key_heads;
+    const auto in_rounds = [&](int32_t count, int64_t size) {
+        Ranges ranges;
+        for (int64_t round = 0; round < count; ++round)
+            ranges.push_back(Range{round * key_heads + own.first, own.count} * size);
+        return ranges;
+    };
+    const auto floats = [&](std::string_view name, int64_t count, const Ranges& part) {
+        return binder.weights().floats(Binder::tensor_name(index, name), count, part);
+    };
+    layer.heads = in_rounds(rounds, 1);
+    layer.projections = {
+        binder.mixer_matrix(index, "attn_qkv", width, channels, {in_rounds(2 + rounds, delta_head_size)}),
+        binder.mixer_matrix(index, "attn_gate", width, values, {in_rounds(rounds, delta_head_size)}),
+        binder.mixer_matrix(index, "ssm_alpha", width, value_heads, {layer.heads}),
+        binder.mixer_matrix(index, "ssm_beta", width, value_heads, {layer.heads})};
+    layer.mixer = op::DeltaNet{.key_heads = static_cast<int32_t>(own.count),
+                               .value_heads = static_cast<int32_t>(own.count * rounds),
+                               .conv = floats("ssm_conv1d.weight", channels * delta_conv_taps,
+                                              in_rounds(2 + rounds, delta_head_size * delta_conv_taps)),
+                               .decay_rate = floats("ssm_a", value_heads, layer.heads),
+                               .decay_bias = floats("ssm_dt.bias", value_heads, layer.heads),
                                .norm = binder.norm(index, "ssm_norm", delta_head_size)};
-    layer.mixer_output = binder.mixer_matrix(index, "ssm_out", values, width);
+    layer.mixer_output = binder.mixer_matrix(index, "ssm_out", values, width, {{}, in_rounds(rounds, delta_head_size)});
 }
 
 }  // namespace
@@ -46,7 +60,7 @@ Model bind_qwen35(Binder& binder) {
         fail("{} has {} entries for {} layers", binder.key("attention.recurrent_layers"), listed.size(),
              binder.layers());
     }
-    for (int32_t index = 0; index < binder.layers(); ++index) {
+    for (int32_t index = model.first_layer; index < binder.own_layers().end(); ++index) {
         Layer& layer = model.layers.emplace_back();
         if (listed.empty() ? (index + 1) % interval != 0 : listed[index] != 0) {
             bind_delta_net(binder, layer, index);

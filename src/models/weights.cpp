@@ -12,6 +12,36 @@ namespace {
 /// A tensor is loaded in bands of about this size, so that little of the file is ever resident.
 constexpr uint64_t band_bytes = 24 * mebibyte;
 
+int64_t count_of(const Ranges& ranges) {
+    int64_t count = 0;
+    for (const Range& range : ranges) count += range.count;
+    return count;
+}
+
+Ranges joined(const Ranges& ranges, int64_t all) {
+    if (ranges.empty()) return {{0, all}};
+    Ranges fewer;
+    for (const Range& range : ranges) {
+        if (fewer.empty() || fewer.back().end() != range.first) fewer.push_back({range.first, 0});
+        fewer.back().count += range.count;
+    }
+    return fewer;
+}
+
+/// The tensor's rows behind `wanted` of the matrix's.
+Ranges sources_of(Range wanted, const Ranges& part, int64_t expert_rows) {
+    const int64_t each = count_of(part);
+    Ranges sources;
+    for (int64_t row = wanted.first; row < wanted.end(); row += sources.back().count) {
+        int64_t within = row % each;
+        auto range = part.begin();
+        for (; within >= range->count; ++range) within -= range->count;
+        sources.push_back(
+            {row / each * expert_rows + range->first + within, std::min(range->count - within, wanted.end() - row)});
+    }
+    return joined(sources, 0);
+}
+
 }  // namespace
 
 const TensorInfo& Weights::checked(const std::string& name, int64_t columns, int64_t rows, int64_t experts) const {
@@ -28,36 +58,32 @@ const TensorInfo& Weights::checked(const std::string& name, int64_t columns, int
 Matrix Weights::place(PlacedMatrix placed) {
     const TensorInfo& tensor = *placed.tensor;
     placed.scales = file_.scales_of(tensor);
-    placed.matrix.rows = static_cast<int32_t>(tensor.rows() / placed.parts);
+    placed.matrix.rows = static_cast<int32_t>(tensor.rows() / tensor.shape[1] * count_of(placed.rows));
     placed.matrix.data = (placed.matrix.on_host ? host_arena_ : arena_).take(device_.matrix_bytes(placed.matrix));
     return matrices_.emplace_back(std::move(placed)).matrix;
 }
 
-Matrix Weights::matrix(const std::string& name, int64_t columns, int64_t rows, bool on_host) {
-    return stack(name, columns, rows, 1, on_host);
-}
-
-Matrix Weights::stack(const std::string& name, int64_t columns, int64_t rows, int64_t experts, bool on_host,
-                      int32_t part, int32_t parts) {
-    const TensorInfo& tensor = checked(name, columns, rows * parts, experts);
-    return place({&tensor,
-                  {.type = tensor.type, .columns = static_cast<int32_t>(columns), .on_host = on_host},
-                  {},
-                  part,
-                  parts});
-}
-
-Matrix Weights::columns_of(const std::string& name, int64_t columns, int64_t rows, int64_t first, int64_t count) {
-    const TensorInfo& tensor = checked(name, columns, rows);
-    if (const int32_t block = type_info(tensor.type).block_values; first % block != 0 || count % block != 0) {
-        fail("{} cannot be cut into parts of {} columns, since its blocks hold {}", name, count, block);
+Matrix Weights::matrix(const std::string& name, int64_t columns, int64_t rows, const Part& part, int64_t experts) {
+    const TensorInfo& tensor = checked(name, columns, rows, experts);
+    const Ranges kept = joined(part.columns, columns);
+    for (const Range& range : kept) {
+        if (const int32_t block = type_info(tensor.type).block_values;
+            range.first % block != 0 || range.count % block != 0)
+            fail("{} cannot be cut into parts of {} columns, since its blocks hold {}", name, range.count, block);
     }
-    return place({&tensor,
-                  {.type = tensor.type, .columns = static_cast<int32_t>(count)},
-                  [offset = stored_bytes(tensor.type, first)](std::span<const std::byte> row, float /*scale*/,
-                                                              std::span<std::byte> part) {
-                      std::copy_n(&row[offset], part.size(), part.begin());
-                  }});
+    PlacedMatrix placed{&tensor,
+                        {.type = tensor.type, .columns = static_cast<int32_t>(count_of(kept)), .on_host = part.on_host},
+                        {},
+                        joined(part.rows, rows)};
+    if (placed.matrix.columns < columns) {
+        placed.convert = [kept, type = tensor.type](std::span<const std::byte> row, float /*scale*/,
+                                                    std::span<std::byte> cut) {
+            auto next = cut.begin();
+            for (const Range& range : kept)
+                next = std::copy_n(&row[stored_bytes(type, range.first)], stored_bytes(type, range.count), next);
+        };
+    }
+    return place(std::move(placed));
 }
 
 Matrix Weights::coarse_copy(const std::string& name, int64_t columns, int64_t rows) {
@@ -69,29 +95,45 @@ Matrix Weights::coarse_copy(const std::string& name, int64_t columns, int64_t ro
                       dequantise(tensor.type, row, values);
                       for (float& value : values) value *= scale;
                       round_to_q3_k(values, coarse);
-                  }});
+                  },
+                  {{0, rows}}});
 }
 
-Weights::Floats Weights::later(const std::string& name, int64_t count) const {
+Address Weights::floats(const std::string& name, int64_t count, const Ranges& part) {
+    return constant(count_of(joined(part, count)), later(name, count, part));
+}
+
+Weights::Floats Weights::later(const std::string& name, int64_t count, const Ranges& part) const {
     const TensorInfo& tensor = file_.tensor(name);
     if (tensor.values() != count) {
         fail("{} has {} values in the tensor {}, where its keys ask for {}", file_.path(), tensor.values(), name,
              count);
     }
-    return [this, &tensor] { return file_.read_floats(tensor); };
+    return [this, &tensor, kept = joined(part, count)] {
+        const std::vector<float> all = file_.read_floats(tensor);
+        std::vector<float> values;
+        for (const Range& range : kept)
+            values.insert(values.end(), all.begin() + range.first, all.begin() + range.end());
+        return values;
+    };
 }
 
 Address Weights::constant(int64_t count, Floats values) {
     return floats_.emplace_back(PlacedFloats{arena_.take(count * sizeof(float)), std::move(values)}).address;
 }
 
+Matrix Weights::computed(TensorType type, int32_t columns, int32_t rows, Floats values) {
+    Matrix matrix{.type = type, .rows = rows, .columns = columns};
+    matrix.data = arena_.take(device_.matrix_bytes(matrix));
+    return computed_.emplace_back(matrix, std::move(values)).first;
+}
+
 void Weights::load_matrix(Device& device, const PlacedMatrix& placed) const {
     const TensorInfo& tensor = *placed.tensor;
     const auto read = file_.read_rows(tensor);
     const std::vector<float> scales = placed.scales != nullptr ? file_.read_floats(*placed.scales) : std::vector{1.0F};
-    // The rows that are contiguous in the file and have one scale.
-    const int64_t together =
-        placed.parts > 1 || scales.size() > 1 ? tensor.shape[1] / placed.parts : placed.matrix.rows;
+    // The rows that have one scale.
+    const int64_t together = scales.size() > 1 ? count_of(placed.rows) : placed.matrix.rows;
     const uint64_t from = tensor.row_bytes();
     const uint64_t to = stored_bytes(placed.matrix.type, placed.matrix.columns);
     const auto most = static_cast<int64_t>(32 * ceil_div(band_bytes, 32 * from));
@@ -101,15 +143,25 @@ void Weights::load_matrix(Device& device, const PlacedMatrix& placed) const {
         const int64_t expert = first / together;
         band.rows = static_cast<int32_t>(std::min(most, together - first % together));
         band.scale = scales[expert % scales.size()];
-        const TensorData data = read((expert * placed.parts + placed.part) * together + first % together, band.rows);
-        if (placed.convert) {
+        const Ranges sources = sources_of({first, band.rows}, placed.rows, tensor.shape[1]);
+        if (sources.size() == 1 && !placed.convert) {
+            device.load_matrix(band, read(sources[0].first, band.rows).bytes);
+        } else {
             converted.resize(to * band.rows);
-            parallel_for(band.rows, 0, [&](int64_t row) {
-                placed.convert(data.bytes.subspan(row * from, from), band.scale,
-                               std::span(converted).subspan(row * to, to));
-            });
+            std::span<std::byte> rest = converted;
+            for (const Range& source : sources) {
+                const TensorData data = read(source.first, source.count);
+                if (placed.convert) {
+                    parallel_for(source.count, 0, [&](int64_t row) {
+                        placed.convert(data.bytes.subspan(row * from, from), band.scale, rest.subspan(row * to, to));
+                    });
+                } else {
+                    std::ranges::copy(data.bytes, rest.begin());
+                }
+                rest = rest.subspan(to * source.count);
+            }
+            device.load_matrix(band, converted);
         }
-        device.load_matrix(band, placed.convert ? converted : data.bytes);
         band.data = band.data + device.matrix_bytes(band);
     }
 }
@@ -120,6 +172,17 @@ void Weights::load(Device& device) const {
         device.write(address, std::as_bytes(std::span(values)));
     }
     for (const PlacedMatrix& placed : matrices_) load_matrix(device, placed);
+    for (const auto& entry : computed_) {
+        const Matrix& matrix = entry.first;
+        const std::vector<float> values = entry.second();
+        const uint64_t row_bytes = stored_bytes(matrix.type, matrix.columns);
+        std::vector<std::byte> stored(row_bytes * matrix.rows);
+        parallel_for(matrix.rows, 0, [&](int64_t row) {
+            quantise(matrix.type, std::span(values).subspan(row * matrix.columns, matrix.columns),
+                     std::span(stored).subspan(row * row_bytes, row_bytes));
+        });
+        device.load_matrix(matrix, stored);
+    }
 }
 
 }  // namespace quern

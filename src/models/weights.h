@@ -7,6 +7,7 @@
 #include "device/arena.h"
 #include "device/device.h"
 #include "formats/model_file.h"
+#include "models/share.h"
 
 namespace quern {
 
@@ -20,31 +21,43 @@ struct Placement {
     bool offloads() const { return feed_forward_layers > 0 || mixer_layers > 0; }
 };
 
+/// Which rows and columns of a tensor make a matrix. None means all. Columns are cut between blocks.
+struct Part {
+    Ranges rows;
+    Ranges columns;
+    bool on_host = false;
+};
+
 /// Gives each tensor that a model asks for a place, after checking its shape. Nothing is read before `load`.
 class Weights {
 public:
-    Weights(const ModelFile& file, const Device& device, Arena& arena, Arena& host_arena, Placement placement = {})
-        : file_(file), device_(device), arena_(arena), host_arena_(host_arena), placement_(placement) {}
+    Weights(const ModelFile& file, const Device& device, Arena& arena, Arena& host_arena, Placement placement = {},
+            Share share = {})
+        : file_(file),
+          device_(device),
+          arena_(arena),
+          host_arena_(host_arena),
+          placement_(placement),
+          share_(std::move(share)) {}
 
     const ModelFile& file() const { return file_; }
     const Placement& placement() const { return placement_; }
+    const Share& share() const { return share_; }
     bool has(const std::string& name) const { return file_.find(name) != nullptr; }
 
-    Matrix matrix(const std::string& name, int64_t columns, int64_t rows, bool on_host = false);
-    /// One matrix for each expert, one below the other. If the tensor joins `parts` matrices for each, it is `part`.
-    Matrix stack(const std::string& name, int64_t columns, int64_t rows, int64_t experts, bool on_host,
-                 int32_t part = 0, int32_t parts = 1);
-    /// `count` of its columns, from `first`.
-    Matrix columns_of(const std::string& name, int64_t columns, int64_t rows, int64_t first, int64_t count);
+    /// With experts it is that part of each one's matrix, one below the other.
+    Matrix matrix(const std::string& name, int64_t columns, int64_t rows, const Part& part = {}, int64_t experts = 1);
     /// A copy in about 3.4 bits a weight, quickly made. `columns` is a multiple of 256.
     Matrix coarse_copy(const std::string& name, int64_t columns, int64_t rows);
 
     using Floats = std::function<std::vector<float>()>;
     /// A tensor of any shape with this many values, as f32.
-    Address floats(const std::string& name, int64_t count) { return constant(count, later(name, count)); }
+    Address floats(const std::string& name, int64_t count, const Ranges& part = {});
     /// What reads the same, for values that are changed or joined before they become a `constant`.
-    Floats later(const std::string& name, int64_t count) const;
+    Floats later(const std::string& name, int64_t count, const Ranges& part = {}) const;
     Address constant(int64_t count, Floats values);
+
+    Matrix computed(TensorType type, int32_t columns, int32_t rows, Floats values);
 
     /// `device` is the one that was measured.
     void load(Device& device) const;
@@ -55,8 +68,7 @@ private:
         Matrix matrix;
         /// Makes a row of the matrix from the tensor's and its scale, if they differ.
         std::function<void(std::span<const std::byte>, float, std::span<std::byte>)> convert;
-        int32_t part = 0;
-        int32_t parts = 1;
+        Ranges rows;  ///< of each expert
         /// One value, or one for each expert.
         const TensorInfo* scales = nullptr;
     };
@@ -74,8 +86,10 @@ private:
     Arena& arena_;
     Arena& host_arena_;
     Placement placement_;
+    Share share_;
     std::vector<PlacedMatrix> matrices_;
     std::vector<PlacedFloats> floats_;
+    std::vector<std::pair<Matrix, Floats>> computed_;
 };
 
 }  // namespace quern

@@ -39,10 +39,6 @@ void log_timings(const Timings& timings) {
 
 }  // namespace
 
-std::string dump(const Json& value) {
-    return value.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
 int64_t unix_time() {
     return std::chrono::duration_cast<std::chrono::seconds>(std::chrono::system_clock::now().time_since_epoch())
         .count();
@@ -69,12 +65,14 @@ void Call::follow(Reply& reply, const std::function<bool(const ReplyStep&)>& on_
     for (auto last_sent = Clock::now(); !reply.end();) {
         exchange.require_open();
         const auto step = reply.next(check_interval);
+        if (step) inspector.observe(number, *step);
         if (step && on_step(*step)) last_sent = Clock::now();
         if (Clock::now() - last_sent < heartbeat_interval) continue;
         heartbeat();
         last_sent = Clock::now();
     }
     if (reply.end()->reason == ReplyEnd::Reason::failed) throw HttpError(500, reply.end()->detail);
+    inspector.conclude(number, reply.end()->timings);
     log_timings(reply.end()->timings);
 }
 

@@ -5,24 +5,18 @@
 #include <string>
 
 #include "chat/reply.h"
+#include "server/host.h"
 #include "server/http.h"
 
 namespace quern::server {
-
-/// What all requests share once the model is loaded.
-struct Service {
-    const Settings& settings;
-    ChatModel& model;
-    std::string model_path;
-    Pooling pooling = Pooling::last;
-    std::atomic<int32_t> generating = 0;
-};
 
 /// One request, as an adapter sees it.
 struct Call {
     Exchange& exchange;
     Service& service;
     const Json& body;  ///< an object
+    Inspector& inspector;
+    uint64_t number = 0;  ///< in the inspector
 
     ChatModel& model() const { return service.model; }
     const std::string& model_name() const { return service.settings.model.alias; }
@@ -40,7 +34,6 @@ struct Call {
     void follow(Reply& reply) const;
 };
 
-std::string dump(const Json& value);
 int64_t unix_time();
 
 /// llama-server's `timings`, with `cache_miss`.

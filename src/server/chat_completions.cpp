@@ -10,10 +10,8 @@ namespace {
 using Kind = OutputEvent::Kind;
 
 Message read_message(const Json& given, int32_t index) {
-    Message message{.role = role_of(given),
-                    .content = content_text(member(given, "content")),
-                    .call_id = text(given, "tool_call_id").value_or(""),
-                    .source = index};
+    Message message{.role = role_of(given), .call_id = text(given, "tool_call_id").value_or(""), .source = index};
+    read_content(member(given, "content"), message);
     for (const char* key : {"reasoning", "reasoning_content"}) {
         if (member(given, key).is_string()) message.reasoning = given[key];
     }

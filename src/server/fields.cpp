@@ -70,6 +70,13 @@ SamplingChoices sampling_choices(const Json& body, const Tokenizer& tokenizer) {
     return choices;
 }
 
+std::string image_url(const Json& part) {
+    const Json& source = member(part, part.contains("source") ? "source" : "image_url");
+    if (source.is_string()) return source;
+    if (!source.is_object()) fail("an image needs an 'image_url' or a 'source'; this server stores no files");
+    return source.contains("data") ? "data:;base64," + required_text(source, "data") : required_text(source, "url");
+}
+
 }  // namespace
 
 const Json& member(const Json& object, const char* key) {
@@ -115,21 +122,31 @@ const Json& object(const Json& parent, const char* key) {
     return typed(parent, key, &Json::is_object, "an object");
 }
 
-std::string content_text(const Json& content, std::string_view separator) {
+void read_content(const Json& content, Message& message) {
     if (!content.is_null() && !content.is_string() && !content.is_array())
         fail("content must be a string or an array of parts");
-    std::string joined;
+    std::string& joined = message.content;
     for (const Json& part : content) {
         const std::string type = text(part, "type").value_or("text");
+        if (type == "image_url" || type == "input_image" || type == "image") {
+            message.images.push_back({joined.size(), std::make_shared<const std::string>(image_url(part))});
+            continue;
+        }
         if (!part.is_string() && !part.contains("text") && !part.contains("refusal")) {
             if (type == "tool_reference") continue;
-            fail("content of type '{:.40}' is not supported: this server takes text only", type);
+            fail("content of type '{:.40}' is not supported: this server takes text and images", type);
         }
-        if (!joined.empty()) joined += separator;
+        if (joined.size() > (message.images.empty() ? 0 : message.images.back().offset)) joined += '\n';
         joined += part.is_string() ? part.get<std::string>()
                                    : required_text(part, part.contains("text") ? "text" : "refusal");
     }
-    return joined;
+}
+
+std::string content_text(const Json& content) {
+    Message message;
+    read_content(content, message);
+    if (!message.images.empty()) fail("only a user's message or a tool's result may hold an image");
+    return std::move(message.content);
 }
 
 Role role_of(const Json& message) {

@@ -24,8 +24,10 @@ std::optional<int32_t> integer(const Json& object, const char* key, int32_t lowe
 const Json& array(const Json& object, const char* key);
 const Json& object(const Json& parent, const char* key);
 
-/// A string, or parts whose texts are joined by `separator`. An image is an Error.
-std::string content_text(const Json& content, std::string_view separator = "\n");
+/// A string, or parts of text and images in any protocol's shape. Texts that meet get a line end between them.
+void read_content(const Json& content, Message& message);
+/// The same where an image is an Error.
+std::string content_text(const Json& content);
 Role role_of(const Json& message);
 
 /// The sampling and format fields that llama-server takes on every route.

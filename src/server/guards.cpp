@@ -50,6 +50,15 @@ void check_origin_and_host(Exchange& exchange, const ServerSettings& settings) {
          {"Access-Control-Allow-Headers", exchange.header("Access-Control-Request-Headers")}});
 }
 
+void check_same_origin(const Exchange& exchange) {
+    const std::string origin = exchange.header("Origin");
+    const std::string site = exchange.header("Sec-Fetch-Site");
+    const bool foreign = !origin.empty() && origin != "http://" + exchange.header("Host") &&
+                         origin != "https://" + exchange.header("Host");
+    if (foreign || site == "cross-site" || site == "same-site")
+        throw HttpError(403, "another page may not manage this server");
+}
+
 void check_key(const Exchange& exchange, const ServerSettings& settings) {
     const std::string authorisation = exchange.header("Authorization");
     const std::string bearer = ascii_upper(authorisation).starts_with("BEARER ") ? authorisation.substr(7) : "";

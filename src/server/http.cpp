@@ -1,7 +1,5 @@
 #include "server/http.h"
 
-#include <poll.h>
-
 #include <atomic>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/signal_set.hpp>
@@ -66,10 +64,7 @@ public:
         }
     }
 
-    bool closed_by_peer() {
-        pollfd watched{socket_.native_handle(), POLLRDHUP, 0};
-        return ::poll(&watched, 1, 0) > 0;
-    }
+    bool closed_by_peer() { return is_closed_by_peer(static_cast<intptr_t>(socket_.native_handle())); }
 
     /// Closing with unread input would reset the connection, and the client might lose the response.
     void linger() {

@@ -28,10 +28,9 @@ void add_message(const Json& given, int32_t index, std::vector<Message>& message
     for (const Json& block : member(given, "content")) {
         const std::string type = text(block, "type").value_or("text");
         if (type == "tool_result") {
-            messages.push_back({.role = Role::tool,
-                                .content = content_text(member(block, "content")),
-                                .call_id = text(block, "tool_use_id").value_or(""),
-                                .source = index});
+            messages.push_back(
+                {.role = Role::tool, .call_id = text(block, "tool_use_id").value_or(""), .source = index});
+            read_content(member(block, "content"), messages.back());
             has_results = true;
         } else if (type == "tool_use") {
             message.calls.push_back({text(block, "id").value_or(""), required_text(block, "name"),
@@ -42,8 +41,8 @@ void add_message(const Json& given, int32_t index, std::vector<Message>& message
             texts.push_back(block);
         }
     }
-    message.content = content_text(texts);
-    if (!has_results || !message.content.empty()) messages.push_back(std::move(message));
+    read_content(texts, message);
+    if (!has_results || !message.content.empty() || !message.images.empty()) messages.push_back(std::move(message));
 }
 
 Conversation read_conversation(const Call& call) {
@@ -191,7 +190,7 @@ void messages(const Call& call) {
 }
 
 void count_tokens(const Call& call) {
-    call.respond({{"input_tokens", call.model().prompter().prompt(read_conversation(call)).tokens.size()}});
+    call.respond({{"input_tokens", call.model().count_tokens(read_conversation(call))}});
 }
 
 }  // namespace quern::server

@@ -61,7 +61,7 @@ void add_item(const Json& item, int32_t index, std::vector<Message>& messages) {
         Message& message = role_of(item) == Role::assistant
                                ? assistant_turn(messages, index, true)
                                : messages.emplace_back(Message{.role = role_of(item), .source = index});
-        message.content = content_text(member(item, "content"));
+        read_content(member(item, "content"), message);
     } else if (type == "reasoning") {
         assistant_turn(messages, index, true).reasoning +=
             content_text(member(item, member(item, "content").empty() ? "summary" : "content"));
@@ -73,8 +73,8 @@ void add_item(const Json& item, int32_t index, std::vector<Message>& messages) {
                               Tools::flat_name(text(item, "namespace").value_or(""), required_text(item, "name")),
                               arguments});
     } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-        messages.push_back(
-            {.role = Role::tool, .content = content_text(member(item, "output")), .call_id = call_id, .source = index});
+        read_content(member(item, "output"),
+                     messages.emplace_back(Message{.role = Role::tool, .call_id = call_id, .source = index}));
     } else if (type == "item_reference") {
         fail("this server stores no responses; send whole items, not references");
     }

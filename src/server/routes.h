@@ -30,8 +30,8 @@ void detokenize(const Call& call);
 void embeddings(const Call& call);
 
 // status.cpp
-void health(const Call& call);
-void models(const Call& call);
+/// The loaded model, and then the presets.
+Json model_list(Service* loaded);
 void props(const Call& call);
 void slots(const Call& call);
 void slot_action(const Call& call);

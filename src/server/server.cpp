@@ -2,9 +2,8 @@
 
 #include <array>
 
-#include "app/open_model.h"
 #include "base/log.h"
-#include "base/units.h"
+#include "server/console.h"
 #include "server/fields.h"
 #include "server/guards.h"
 #include "server/routes.h"
@@ -14,8 +13,8 @@ namespace {
 
 struct Route {
     std::string_view method;
-    std::string_view path;  ///< one that ends in a slash takes one more part
-    void (*handle)(const Call&);
+    std::string_view path;                  ///< one that ends in a slash takes one more part
+    void (*handle)(const Call&) = nullptr;  ///< absent for those that need no model
     bool generates = false;
 };
 
@@ -32,9 +31,9 @@ constexpr auto routes = std::to_array<Route>({
     {"POST", "/detokenize", detokenize},
     {"POST", "/apply-template", apply_template},
     {"POST", "/slots/", slot_action},
-    {"GET", "/health", health},
-    {"GET", "/api/hello", health},
-    {"GET", "/models", models},
+    {"GET", "/health"},
+    {"GET", "/api/hello"},
+    {"GET", "/models"},
     {"GET", "/props", props},
     {"GET", "/slots", slots},
     {"GET", "/metrics", metrics},
@@ -104,58 +103,106 @@ private:
     std::atomic<int32_t>* count_;
 };
 
-void handle(Exchange& exchange, const ServerSettings& settings, Service* service) {
-    std::string_view path = exchange.path;
-    path = path.starts_with(settings.api_prefix) ? path.substr(settings.api_prefix.size()) : "";
-    if (path.ends_with('/')) path.remove_suffix(1);
-    if (path == "/completions") path = "/completion";
-    if (path.starts_with("/v1/")) path.remove_prefix(3);
-    try {
-        check_origin_and_host(exchange, settings);
-        if (exchange.method == "OPTIONS") return exchange.respond(200, "text/plain", "");
-        if (path != "/health") check_key(exchange, settings);
-        if (service == nullptr) throw HttpError(503, "Loading model");
-        const Route& route = find_route(exchange.method, path);
-        const Place place(*service, route.generates);
-        const std::string text = exchange.read_body();
-        const Json body = text.empty() ? Json::object() : parse_json(text, "the request body");
-        if (!body.is_object()) throw Error("the request body must be a JSON object");
-        route.handle({exchange, *service, body});
-    } catch (const ContextOverflow& overflow) {
-        report(exchange, path, 400, overflow.what(), &overflow);
-    } catch (const HttpError& error) {
-        report(exchange, path, error.status, error.what());
-    } catch (const Error& error) {
-        report(exchange, path, 400, error.what());
-    } catch (const Json::exception& error) {
-        report(exchange, path, 400, fmt::format("the request has a field of the wrong form: {:.200}", error.what()));
-    } catch (const std::exception& error) {
-        report(exchange, path, 500, error.what());
-    }
+Json body_of(const std::string& text) {
+    Json body = text.empty() ? Json::object() : parse_json(text, "the request body");
+    if (!body.is_object()) throw Error("the request body must be a JSON object");
+    return body;
 }
+
+class Application {
+public:
+    Application(const Settings& settings, const Choices& given)
+        : settings_(settings.server), host_(settings, given, inspector_), console_(settings, host_, inspector_) {}
+
+    Host& host() { return host_; }
+    /// Until then, every route says that the model is loading.
+    void open() { open_ = true; }
+
+    void handle(Exchange& exchange) {
+        std::string_view path = exchange.path;
+        path = path.starts_with(settings_.api_prefix) ? path.substr(settings_.api_prefix.size()) : "/unknown";
+        if (path.ends_with('/')) path.remove_suffix(1);
+        if (path == "/completions") path = "/completion";
+        if (path.starts_with("/v1/")) path.remove_prefix(3);
+        uint64_t number = 0;
+        const auto refuse = [&](int status, const std::string& message, const ContextOverflow* overflow = nullptr) {
+            inspector_.end(number, status, message);
+            report(exchange, path, status, message, overflow);
+        };
+        try {
+            answer(exchange, path, number);
+            inspector_.end(number, 200, "");
+        } catch (const Disconnected&) {
+            constexpr int closed_by_client = 499;
+            inspector_.end(number, closed_by_client, "the client left");
+            throw;
+        } catch (const ContextOverflow& overflow) {
+            refuse(400, overflow.what(), &overflow);
+        } catch (const HttpError& error) {
+            refuse(error.status, error.what());
+        } catch (const Error& error) {
+            refuse(400, error.what());
+        } catch (const Json::exception& error) {
+            refuse(400, fmt::format("the request has a field of the wrong form: {:.200}", error.what()));
+        } catch (const std::exception& error) {
+            refuse(500, error.what());
+        }
+    }
+
+private:
+    void answer(Exchange& exchange, std::string_view path, uint64_t& number) {
+        const bool manages = settings_.console && path.starts_with("/api/") && path != "/api/hello";
+        if (manages) check_same_origin(exchange);
+        check_origin_and_host(exchange, settings_);
+        if (exchange.method == "OPTIONS") return exchange.respond(200, "text/plain", "");
+        if (settings_.console && serve_page(exchange, path)) return;
+        if (path != "/health") check_key(exchange, settings_);
+        if (manages)
+            return console_.handle(exchange, path.substr(path.find('/', 1) + 1), body_of(exchange.read_body()));
+        if (!open_) throw HttpError(503, "Loading model");
+        const Route& route = find_route(exchange.method, path);
+        if (route.handle == nullptr) return answer_without_model(exchange, path);
+        const std::string received = exchange.read_body();
+        if (route.generates) number = inspector_.begin(route.path, settings_.keeps_prompts ? received : "");
+        const Json body = body_of(received);
+        // Watching must not keep a model awake.
+        const bool watches = path == "/metrics" || path == "/slots";
+        const Json& name = member(body, "model");
+        const std::shared_ptr<Service> service =
+            watches ? host_.current() : host_.serving(name.is_string() ? name.get<std::string>() : "");
+        if (!service) throw HttpError(503, "no model is loaded");
+        const Place place(*service, route.generates);
+        route.handle({exchange, *service, body, inspector_, number});
+    }
+
+    void answer_without_model(Exchange& exchange, std::string_view path) {
+        const std::string_view phase = host_.state().phase;
+        if (path == "/health" && phase != "ready" && phase != "asleep")
+            throw HttpError(503, phase == "loading" ? "Loading model" : "no model is loaded");
+        exchange.respond(200, "application/json; charset=utf-8",
+                         dump(path == "/models" ? model_list(host_.current().get()) : Json{{"status", "ok"}}));
+    }
+
+    const ServerSettings& settings_;
+    Inspector inspector_;
+    Host host_;
+    Console console_;
+    std::atomic<bool> open_ = false;
+};
 
 }  // namespace
 
-void serve(const Settings& settings, const ModelFile& file) {
-    std::optional<ChatModel> model;
-    std::unique_ptr<Service> service;
-    std::atomic<Service*> ready = nullptr;
-    const HttpServer http(settings.server, [&](Exchange& exchange) { handle(exchange, settings.server, ready); });
-
-    model.emplace(file, engine_settings(settings, file), settings.chat);
-    const bool pools_mean = file.metadata().find_integer(fmt::format("{}.pooling_type", file.architecture())) == 1;
-    service.reset(new Service{settings, *model, file.path(),
-                              settings.server.pooling.value_or(pools_mean ? Pooling::mean : Pooling::last)});
-    const EngineInfo& info = model->engine().info();
-    for (const std::string& choice : info.choices) log::info("{}", choice);
-    log::info("loaded {} on {} ({}) in {:.1f} s: {} tokens of context, {} slots, {}, speculation {}",
-              settings.model.alias, info.device.name, info.device.description, info.load_seconds, info.context,
-              info.slots, format_bytes(info.device_bytes), info.speculation);
+void serve(const Settings& settings, const Choices& given, const Launch& first) {
+    Application application(settings, given);
+    const HttpServer http(settings.server, [&](Exchange& exchange) { application.handle(exchange); });
+    const bool named = !first.settings.model.path.empty() || !first.settings.model.hub_name.empty();
+    if (named) application.host().load(first);
     if (!http.is_loopback() && settings.server.api_keys.empty())
-        log::warning("anyone who can reach this machine can use the server; set --api-key");
+        log::warning("anyone who can reach this machine can use and manage the server; set --api-key");
     await_stop_signal([&] {
-        ready = service.get();
+        application.open();
         log::info("server is listening on {}", http.url());
+        if (!named && settings.server.console) log::info("open that address in a browser to choose a model");
     });
     log::info("stopping");
 }

@@ -1,11 +1,18 @@
 #pragma once
 
-#include "app/settings.h"
-#include "formats/model_file.h"
+#include "app/choices.h"
 
 namespace quern::server {
 
-/// Listens, loads the model, and serves until SIGINT or SIGTERM.
-void serve(const Settings& settings, const ModelFile& file);
+/// A model with its settings, and where those came from.
+struct Launch {
+    Settings settings;
+    Choices choices;
+    std::string preset;
+};
+
+/// Listens, loads `first` if it names a model, and serves until SIGINT or SIGTERM. Later models start from `settings`,
+/// of which `given` came from flags.
+void serve(const Settings& settings, const Choices& given, const Launch& first);
 
 }  // namespace quern::server

@@ -2,6 +2,8 @@
 
 #include "app/values.h"
 #include "base/fail.h"
+#include "base/log.h"
+#include "lab/presets.h"
 #include "server/fields.h"
 #include "server/routes.h"
 
@@ -21,20 +23,27 @@ std::string slot_file(const Call& call) {
 
 }  // namespace
 
-void health(const Call& call) {
-    call.respond({{"status", "ok"}});
-}
-
-void models(const Call& call) {
-    const EngineInfo& info = call.model().engine().info();
-    const Json meta{{"n_ctx", info.context}, {"n_ctx_train", info.trained_context}, {"n_vocab", info.vocabulary},
-                    {"n_embd", info.width},  {"n_params", info.parameters},         {"size", info.weight_bytes}};
-    const Json model{{"id", call.model_name()},
-                     {"object", "model"},
-                     {"created", unix_time()},
-                     {"owned_by", "quern"},
-                     {"meta", meta}};
-    call.respond({{"object", "list"}, {"data", Json::array({model})}});
+Json model_list(Service* loaded) {
+    Json list = Json::array();
+    const auto add = [&](const std::string& name) -> Json& {
+        return list.emplace_back(
+            Json{{"id", name}, {"object", "model"}, {"created", unix_time()}, {"owned_by", "quern"}});
+    };
+    if (loaded != nullptr) {
+        const EngineInfo& info = loaded->model.engine().info();
+        add(loaded->settings.model.alias)["meta"] = {
+            {"n_ctx", info.context}, {"n_ctx_train", info.trained_context}, {"n_vocab", info.vocabulary},
+            {"n_embd", info.width},  {"n_params", info.parameters},         {"size", info.weight_bytes}};
+    }
+    try {
+        const lab::Presets presets = lab::Presets::read();
+        for (const auto& [name, choices] : presets.all()) {
+            if (loaded == nullptr || name != loaded->settings.model.alias) add(name);
+        }
+    } catch (const Error& error) {
+        log::warning("{}", error.what());
+    }
+    return {{"object", "list"}, {"data", list}};
 }
 
 void props(const Call& call) {
@@ -54,8 +63,8 @@ void props(const Call& call) {
                   {"total_slots", info.slots},
                   {"model_alias", call.model_name()},
                   {"model_path", call.service.model_path},
-                  {"device", info.device.name},
-                  {"modalities", {{"vision", false}, {"audio", false}}},
+                  {"device", info.devices},
+                  {"modalities", {{"vision", info.image_tokens > 0}, {"audio", false}}},
                   {"chat_template", call.model().prompter().chat_template().source()},
                   {"bos_token", tokenizer.bos() >= 0 ? tokenizer.piece(tokenizer.bos()) : ""},
                   {"eos_token", tokenizer.eos() >= 0 ? tokenizer.piece(tokenizer.eos()) : ""}});
@@ -124,9 +133,17 @@ void metrics(const Call& call) {
     add("quern:device_cache_tokens", "Tokens whose pages are on the device.", stats.used_tokens);
     add("quern:host_cache_bytes", "Size of the host tier.", stats.host_cache_bytes);
     add("quern:disk_cache_bytes", "Size of the disk tier.", stats.disk_cache_bytes);
-    add("quern:dedicated_memory_bytes", "The device's own memory that all programs use.", stats.dedicated_bytes);
-    add("quern:shared_memory_bytes", "Host memory that the GPU holds for weights.", stats.shared_bytes);
-    add("quern:spilled_memory_bytes", "Memory that the driver had to move to the host.", stats.spilled_bytes);
+    add("quern:encoded_images_total", "Images that went through the vision encoder.", stats.encoded_images);
+    const auto add_each = [&](std::string_view name, std::string_view help, const auto& value) {
+        page += fmt::format("# HELP {0} {1}\n# TYPE {0} gauge\n", name, help);
+        for (size_t i = 0; i < stats.devices.size(); ++i)
+            page += fmt::format("{}{{device=\"{}\",index=\"{}\"}} {}\n", name, stats.devices[i].name, i,
+                                std::invoke(value, stats.devices[i]));
+    };
+    add_each("quern:dedicated_memory_bytes", "The device's own memory that all programs use.", &DeviceInfo::used_bytes);
+    add_each("quern:shared_memory_bytes", "Host memory that the GPU holds for weights.", &DeviceInfo::shared_bytes);
+    add_each("quern:spilled_memory_bytes", "Memory that the driver had to move to the host.",
+             &DeviceInfo::spilled_bytes);
     call.exchange.respond(200, "text/plain; version=0.0.4", page);
 }
 

@@ -1,5 +1,2 @@
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
-pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 quern_library(text quern_formats)
 target_link_libraries(quern_text PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)

@@ -3,3 +3,7 @@ quern_device_test(engine quern_engine)
 # The Python tests compare this with PyTorch.
 add_executable(block_logits programs/block_logits.cpp)
 target_link_libraries(block_logits PRIVATE quern_engine)
+
+add_executable(pipeline_figure programs/pipeline_figure.cpp)
+target_include_directories(pipeline_figure PRIVATE ..)
+target_link_libraries(pipeline_figure PRIVATE quern_engine)

@@ -42,7 +42,7 @@ def user(text):
 
 class Server(AnyServer):
     def __init__(self, *arguments, model=TINY):
-        super().__init__(QUERN, ["-m", str(model), "-dev", "CPU", *map(str, arguments)])
+        super().__init__(QUERN, [*(["-m", str(model)] if model else []), "-dev", "CPU", *map(str, arguments)])
 
     def chat(self, messages, **fields):
         return self.post("/v1/chat/completions", {"messages": messages, **fields})

@@ -2,7 +2,7 @@ import re
 
 from harness import ROOT, quern
 
-ORDER = "base formats text device backends doctor models engine chat bench app server cli".split()
+ORDER = "base formats text device backends doctor models engine chat bench app lab server cli".split()
 
 
 def includes():

@@ -42,6 +42,9 @@ struct Work {
 
 Work compute(const Context& context, const op::Embed& embed);
 Work compute(const Context& context, const op::Norm& norm);
+Work compute(const Context& context, const op::Reduce& reduce);
+Work compute(const Context& context, const op::LayerNorm& norm);
+Work compute(const Context& context, const op::Gelu& gelu);
 Work compute(const Context& context, const op::Project& project);
 Work compute(const Context& context, const op::GateUp& gate_up);
 Work compute(const Context& context, const op::ProjectAdd& project_add);

@@ -1,6 +1,7 @@
 #include <optional>
 
 #include "backends/cuda/blas.h"
+#include "backends/cuda/nccl.h"
 #include "backends/cuda/queue.h"
 #include "backends/cuda/special_kernels.h"
 #include "backends/gpu/stream_runtime.h"
@@ -65,6 +66,18 @@ public:
     DeviceInfo info() const override { return describe(device_); }
     DeviceTraits traits() const override { return traits_; }
 
+    Invitation invite() override { return Nccl::invite(); }
+
+    void join(const Invitation& invitation, int32_t own, int32_t count) override {
+        select();
+        nccl_.emplace(invitation, own, count);
+    }
+
+    void exchange(std::span<const PeerMessage> messages, std::span<std::byte* const> places) override {
+        select();
+        nccl_.value().exchange(messages, places, queue_.stream);
+    }
+
     WeightKernels weights() const override {
         return is_best(KernelFamily::narrow_products) ? panel_kernels() : host_tile_kernels();
     }
@@ -126,6 +139,7 @@ private:
     bool hopper_;
     bool eight_bit_;
     std::optional<Blas> blas_;
+    std::optional<Nccl> nccl_;
 };
 
 std::vector<DeviceInfo> list_cuda_devices() {

@@ -146,6 +146,42 @@ public:
 
     Fence fence() override { return transfers_.fence(); }
     void wait(Fence fence) override { transfers_.wait(fence); }
+    ExportedBuffer export_buffer(Buffer buffer) override {
+        const Allocation& own = buffers_.at(buffer);
+        const std::optional<int32_t> index = runtime_->linkable_index();
+        return index ? ExportedBuffer{own.memory.get(), own.bytes, *index, own.pinned} : ExportedBuffer{};
+    }
+
+    Buffer import_buffer(const ExportedBuffer& exported) override {
+        if (!exported.on_host && exported.owner != runtime_->linkable_index() && !runtime_->reach(exported.owner))
+            return Buffer::none;
+        const auto buffer = static_cast<Buffer>(++last_handle_);
+        buffers_[buffer] = {{exported.memory, [](std::byte*) {}}, exported.bytes};
+        return buffer;
+    }
+
+    // NOLINTBEGIN(performance-no-int-to-ptr): a signal crosses the plug-in's boundary as a number
+    Signal signal() override {
+        return static_cast<Signal>(reinterpret_cast<uintptr_t>(new std::shared_ptr<void>(runtime_->signal())));
+    }
+
+    void await(Signal signal) override {
+        const std::unique_ptr<std::shared_ptr<void>> owned(reinterpret_cast<std::shared_ptr<void>*>(signal));
+        runtime_->await(owned->get());
+    }
+    // NOLINTEND(performance-no-int-to-ptr)
+
+    Invitation invite() override { return runtime_->invite(); }
+    void join(const Invitation& invitation, int32_t own, int32_t count) override {
+        runtime_->join(invitation, own, count);
+    }
+
+    void exchange(std::span<const PeerMessage> messages) override {
+        std::vector<std::byte*> places;
+        for (const PeerMessage& message : messages) places.push_back(place(message.place, message.bytes));
+        runtime_->exchange(messages, places);
+    }
+
     void start_trace() override { trace_.start(); }
     std::vector<KernelTrace> finish_trace() override { return trace_.finish(); }
 

@@ -166,6 +166,21 @@ Launch gemm(const Gemm& product, const DeviceTraits& traits);
 /// residual += addend, if present; then output = N(residual), if there is a weight.
 Launch add_and_norm(const Batch& batch, float* residual, const OutputRows& addend, const Norm& norm,
                     const InputRows& output);
+
+struct Reduce {
+    Batch batch;
+    const float* parts[op::max_parts] = {};
+    int32_t count = 0;
+    float* spent = nullptr;
+    float* residual = nullptr;
+    Norm norm;
+    InputRows output;
+};
+
+Launch reduce(const Reduce& reduce);
+Launch layer_norm(const Batch& batch, float* residual, const float* shift, const Norm& norm, const float* bias,
+                  const InputRows& output);
+Launch gelu(const Batch& batch, const OutputRows& products, const float* bias, bool exact, const InputRows& output);
 /// The rows hold the gate's products and then the up matrix's.
 Launch swiglu(const Batch& batch, const OutputRows& products, const InputRows& output);
 Launch head_norm(const Batch& batch, const float* residual, const Norm& norm, float* hidden, const InputRows& output);

@@ -39,6 +39,22 @@ public:
         recording.add(add_and_norm(batch_, at<float>(op.residual), addend, norm(op.norm), produced(op.output)));
     }
 
+    void add(const op::Reduce& op) {
+        Reduce own{
+            batch_, {}, op.count, at<float>(op.spent), at<float>(op.residual), norm(op.norm), produced(op.output)};
+        for (int32_t i = 0; i < op.count; ++i) own.parts[i] = at<float>(op.parts[i]);
+        recording.add(reduce(own));
+    }
+
+    void add(const op::LayerNorm& op) {
+        recording.add(layer_norm(batch_, at<float>(op.residual), at<float>(op.shift), norm(op.norm), at<float>(op.bias),
+                                 produced(op.output)));
+    }
+
+    void add(const op::Gelu& op) {
+        recording.add(gelu(batch_, output_rows(op.input), at<float>(op.bias), op.exact, produced(op.output)));
+    }
+
     void add(const op::Project& op) {
         std::vector<PackedMatrix> matrices(op.count);
         std::transform(op.matrices, op.matrices + op.count, matrices.begin(),

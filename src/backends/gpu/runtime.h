@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -40,6 +41,18 @@ public:
     virtual std::function<void()> capture(std::span<const Launch> launches);
     /// Runs them, and returns the seconds that each took. Unless a platform does better, the host's clock tells.
     virtual std::vector<double> time(std::span<const Launch> launches);
+
+    // As in Device.
+
+    /// Its index in the back end, if its pointers and events mean anything to the back end's other devices.
+    virtual std::optional<int32_t> linkable_index() const { return std::nullopt; }
+    /// Turns on access to that device's memory, if it can.
+    virtual bool reach(int32_t /*other*/) { return false; }
+    virtual std::shared_ptr<void> signal() { return nullptr; }
+    virtual void await(void* /*signal*/) {}
+    virtual Invitation invite() { return {}; }
+    virtual void join(const Invitation& /*invitation*/, int32_t /*own*/, int32_t /*count*/) {}
+    virtual void exchange(std::span<const PeerMessage> /*messages*/, std::span<std::byte* const> /*places*/) {}
 
     virtual WeightKernels weights() const { return host_tile_kernels(); }
     virtual void record_product(Recording& recording, const WideProduct& product) {

@@ -84,6 +84,29 @@ public:
         };
     }
 
+    std::optional<int32_t> linkable_index() const override { return device_; }
+
+    bool reach(int32_t other) override {
+        select();
+        int possible = 0;
+        check(QUERN_API(DeviceCanAccessPeer)(&possible, device_, other), "asking for peer access");
+        if (possible == 0) return false;
+        const auto status = QUERN_API(DeviceEnablePeerAccess)(other, 0);
+        static_cast<void>(QUERN_API(GetLastError)());
+        return status == QUERN_API(Success) || status == QUERN_API(ErrorPeerAccessAlreadyEnabled);
+    }
+
+    std::shared_ptr<void> signal() override {
+        select();
+        return record_event(QUERN_API(EventDisableTiming));
+    }
+
+    void await(void* signal) override {
+        select();
+        check(QUERN_API(StreamWaitEvent)(queue_.stream, static_cast<QUERN_API(Event_t)>(signal), 0),
+              "waiting for another device");
+    }
+
     std::function<void()> capture(std::span<const Launch> launches) override {
         select();
         QUERN_API(Graph_t) graph = nullptr;
@@ -124,6 +147,9 @@ public:
     }
 
 protected:
+    /// The current device belongs to a thread, and the engine loads on one and runs on another.
+    void select() const { check(QUERN_API(SetDevice)(device_), "choosing the device"); }
+
     int device_;
     Queue queue_;
 
@@ -132,9 +158,6 @@ private:
     static std::shared_ptr<Object> own(Object* object, Status (*destroy)(Object*)) {
         return {object, [destroy](Object* owned) { static_cast<void>(destroy(owned)); }};
     }
-
-    /// The current device belongs to a thread, and the engine loads on one and runs on another.
-    void select() const { check(QUERN_API(SetDevice)(device_), "choosing the device"); }
 
     using Event = std::shared_ptr<std::remove_pointer_t<QUERN_API(Event_t)>>;
 

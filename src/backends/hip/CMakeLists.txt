@@ -1,4 +1,3 @@
-find_package(fmt REQUIRED)
 find_program(QUERN_HIP_COMPILER NAMES amdclang++ clang++ PATHS ${QUERN_HIP_ROOT}/bin ${QUERN_HIP_ROOT}/llvm/bin
              NO_DEFAULT_PATH REQUIRED)
 find_path(QUERN_HIP_HEADERS hip/hip_runtime.h HINTS ${QUERN_HIP_ROOT}/include REQUIRED)

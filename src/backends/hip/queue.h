@@ -22,7 +22,7 @@ inline void check(hipError_t status, const char* action) {
 }
 
 // clang-format off
-inline hipError_t allocate_pinned(void** block, size_t bytes) { return hipHostMalloc(block, bytes, hipHostMallocDefault); }
+inline hipError_t allocate_pinned(void** block, size_t bytes) { return hipHostMalloc(block, bytes, hipHostMallocPortable); }
 inline hipError_t free_pinned(void* block) { return hipHostFree(block); }
 inline hipError_t instantiate_graph(hipGraphExec_t* executable, hipGraph_t graph) { return hipGraphInstantiate(executable, graph, nullptr, nullptr, 0); }
 // clang-format on

@@ -14,16 +14,17 @@ Launch nothing(Arguments... /*arguments*/) {
 
 class PlanningRuntime final : public Runtime {
 public:
-    explicit PlanningRuntime(uint64_t bytes) : bytes_(bytes) {}
+    explicit PlanningRuntime(uint64_t bytes, int32_t index) : bytes_(bytes), index_(index) {}
 
     DeviceInfo info() const override {
-        return {.name = "Card",
-                .description = "a card of that size",
-                .kind = DeviceKind::gpu,
-                .total_bytes = bytes_,
-                .free_bytes = bytes_,
-                .overhead_bytes = 512 * mebibyte,
-                .preferred_prompt_rows = 2048};
+        DeviceInfo card{.description = "a card of that size",
+                        .kind = DeviceKind::gpu,
+                        .total_bytes = bytes_,
+                        .free_bytes = bytes_,
+                        .overhead_bytes = 512 * mebibyte,
+                        .preferred_prompt_rows = 2048};
+        fmt::format_to_n(card.name, sizeof card.name - 1, "Card{}", index_);
+        return card;
     }
     /// More multiprocessors need more workspace, and few cards have more.
     DeviceTraits traits() const override {
@@ -49,6 +50,7 @@ private:
     [[noreturn]] static void refuse() { fail("a card that is only planned for cannot run a model"); }
 
     uint64_t bytes_;
+    int32_t index_;
 };
 
 }  // namespace
@@ -59,6 +61,9 @@ private:
 WeightKernels host_tile_kernels() { return {nullptr, nothing, nothing, nothing}; }
 Launch gemm(const Gemm&, const DeviceTraits&) { return {}; }
 Launch add_and_norm(const Batch&, float*, const OutputRows&, const Norm&, const InputRows&) { return {}; }
+Launch reduce(const Reduce&) { return {}; }
+Launch layer_norm(const Batch&, float*, const float*, const Norm&, const float*, const InputRows&) { return {}; }
+Launch gelu(const Batch&, const OutputRows&, const float*, bool, const InputRows&) { return {}; }
 Launch swiglu(const Batch&, const OutputRows&, const InputRows&) { return {}; }
 Launch head_norm(const Batch&, const float*, const Norm&, float*, const InputRows&) { return {}; }
 Launch join_hidden(const JoinHidden&) { return {}; }
@@ -84,6 +89,6 @@ Launch draw_tokens(const Sample&) { return {}; }
 
 }  // namespace quern::gpu
 
-std::unique_ptr<quern::Device> quern::make_planning_device(uint64_t memory_bytes) {
-    return gpu::make_device(std::make_unique<gpu::PlanningRuntime>(memory_bytes));
+std::unique_ptr<quern::Device> quern::make_planning_device(uint64_t memory_bytes, int32_t index) {
+    return gpu::make_device(std::make_unique<gpu::PlanningRuntime>(memory_bytes, index));
 }

@@ -34,6 +34,11 @@ template <> constexpr std::string_view kernel_name<op::Carry> = "carry";
 template <> constexpr std::string_view kernel_name<op::Clear> = "clear";
 template <> constexpr std::string_view kernel_name<op::Pack> = "pack";
 template <> constexpr std::string_view kernel_name<op::Unpack> = "unpack";
+template <> constexpr std::string_view kernel_name<op::Route> = "route";
+template <> constexpr std::string_view kernel_name<op::Experts> = "experts";
+template <> constexpr std::string_view kernel_name<op::Reduce> = "reduce_add_norm";
+template <> constexpr std::string_view kernel_name<op::LayerNorm> = "layer_norm";
+template <> constexpr std::string_view kernel_name<op::Gelu> = "gelu";
 // clang-format on
 
 /// Matrices stay as GGUF stores them, and activations of both roles are plain f32 rows.

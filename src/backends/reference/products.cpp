@@ -61,6 +61,13 @@ void compute(const Batch& batch, const op::Norm& norm) {
     }
 }
 
+void compute(const Batch& batch, const op::Reduce& reduce) {
+    for (const Address part : std::span(reduce.parts, reduce.count))
+        compute(batch, op::Norm{reduce.residual, {}, reduce.output, part});
+    compute(batch, op::Clear{reduce.spent, reduce.output.width});
+    compute(batch, op::Norm{reduce.residual, reduce.norm, reduce.output});
+}
+
 void compute(const Batch& batch, const op::Project& project) {
     const std::span matrices(project.matrices, project.count);
     int32_t width = 0;

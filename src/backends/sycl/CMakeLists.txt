@@ -1,4 +1,3 @@
-find_package(fmt REQUIRED)
 find_program(QUERN_SYCL_COMPILER icpx REQUIRED)
 cmake_path(GET QUERN_SYCL_COMPILER PARENT_PATH tools)
 cmake_path(GET tools PARENT_PATH prefix)

@@ -1,6 +1,7 @@
 #include "backends/gpu/runtime.h"
 
 #include <cstdio>
+#include <set>
 
 #include "backends/sycl/platform.h"
 #include "base/error.h"
@@ -105,6 +106,27 @@ public:
         arrivals_[slot] = fetching_.memcpy(own.slot, own.source, own.bytes, queue_.queue.ext_oneapi_submit_barrier());
     }
     void await_fetch(size_t slot) override { queue_.queue.ext_oneapi_submit_barrier({arrivals_[slot]}); }
+    /// Memory and events are shared within a context, of which each driver has its own.
+    std::optional<int32_t> linkable_index() const override {
+        const bool shared = usable_devices().front().get_platform() == queue_.queue.get_device().get_platform();
+        return shared ? std::optional(index_) : std::nullopt;
+    }
+
+    bool reach(int32_t other) override {
+        sycl::device own = queue_.queue.get_device();
+        const sycl::device peer = usable_devices().at(other);
+        if (reached_.contains(other)) return true;
+        if (!own.ext_oneapi_can_access_peer(peer)) return false;
+        own.ext_oneapi_enable_peer_access(peer);
+        reached_.insert(other);
+        return true;
+    }
+
+    std::shared_ptr<void> signal() override {
+        return std::make_shared<sycl::event>(queue_.queue.ext_oneapi_submit_barrier());
+    }
+    void await(void* signal) override { queue_.queue.ext_oneapi_submit_barrier({*static_cast<sycl::event*>(signal)}); }
+
     void start(const Launch& launch) override { launch.start(queue_); }
 
     std::function<void()> mark() override {
@@ -121,6 +143,7 @@ private:
     Queue queue_;
     sycl::queue fetching_;
     sycl::event arrivals_[fetch_slots];
+    std::set<int32_t> reached_;
     DeviceTraits traits_;
 };
 

@@ -5,7 +5,20 @@
 namespace quern::gpu {
 namespace {
 
-enum class RowJob : int32_t { add_and_norm, head_norm, swiglu, join_hidden, carry, clear, pack, unpack, scale };
+enum class RowJob : int32_t {
+    add_and_norm,
+    head_norm,
+    swiglu,
+    join_hidden,
+    carry,
+    clear,
+    pack,
+    unpack,
+    scale,
+    layer_norm,
+    gelu,
+    exact_gelu
+};
 
 struct RowOperands {
     const void* table = nullptr;
@@ -53,6 +66,28 @@ Launch add_and_norm(const Batch& batch, float* residual, const OutputRows& adden
                         .output = addend,
                         .width = adds ? addend.width : output.width},
                        {batch.shape.rows}, adds ? 12 : 6);
+}
+
+Launch reduce(const Reduce& own) {
+    const auto& parts = own.parts;
+    return launch("reduce_add_norm", {Shader::reduce, 256, {own.count}},
+                  Arguments(own.batch.counts, parts[0], parts[1], parts[2], parts[3], parts[4], parts[5], parts[6],
+                            parts[7], own.spent, own.residual, own.norm.weight, own.output.values, own.output.runs,
+                            own.norm.epsilon, own.output.width),
+                  {own.batch.shape.rows});
+}
+
+Launch layer_norm(const Batch& batch, float* residual, const float* shift, const Norm& norm, const float* bias,
+                  const InputRows& output) {
+    return launch_rows(
+        "layer_norm", RowJob::layer_norm, batch,
+        {.plain = residual, .other = shift, .norms = {norm, {bias}}, .input = output, .width = output.width},
+        {batch.shape.rows});
+}
+
+Launch gelu(const Batch& batch, const OutputRows& products, const float* bias, bool exact, const InputRows& output) {
+    return launch_rows("gelu", exact ? RowJob::exact_gelu : RowJob::gelu, batch,
+                       {.other = bias, .input = output, .output = products, .width = output.width}, {batch.shape.rows});
 }
 
 Launch swiglu(const Batch& batch, const OutputRows& products, const InputRows& output) {

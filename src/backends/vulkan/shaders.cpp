@@ -34,6 +34,9 @@ const Code plain[]{
 #include "experts.inc"
     },
     {
+#include "reduce.inc"
+    },
+    {
 #include "gemm.inc"
     },
     {

@@ -14,6 +14,7 @@ enum class Shader : uint8_t {
     delta_ends,
     sample,
     experts,
+    reduce,
     // These multiply tiles.
     gemm,
     attend,

@@ -58,6 +58,11 @@ std::string description_of(const ModelFile& file) {
 
 }  // namespace
 
+Digest file_identity(const ModelFile& file) {
+    const std::string description = description_of(file);
+    return Digest{}.extended(std::as_bytes(std::span(description)));
+}
+
 Digest cache_identity(const ModelFile& file, const EngineSettings& settings, const Runner& runner) {
     std::string description = fmt::format("{} {} {}\n{}", type_info(runner.capacity().key_type).name,
                                           type_info(runner.capacity().value_type).name,

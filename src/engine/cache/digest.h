@@ -28,4 +28,7 @@ struct Digest {
 /// KV types.
 Digest cache_identity(const ModelFile& file, const EngineSettings& settings, const Runner& runner);
 
+/// It changes when the file does.
+Digest file_identity(const ModelFile& file);
+
 }  // namespace quern

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "engine/request.h"
+
 namespace quern {
 namespace {
 
@@ -52,6 +54,9 @@ std::vector<int32_t> ContextMatch::drafts(std::span<const int32_t> tokens, int32
     // A match that runs into the end goes on into its own drafts, as a repeating text does.
     for (size_t i = source_; i < source_ + count; ++i)
         all.push_back(i < tokens.size() ? tokens[i] : all[i - tokens.size()]);
+    // No image is ever generated, so any token is as wrong as its cells.
+    std::ranges::replace_if(
+        all, [](int32_t token) { return token >= first_image_token; }, 0);
     return all;
 }
 

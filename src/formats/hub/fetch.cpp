@@ -27,11 +27,14 @@ Files files_where(const Files& files, const auto& wanted) {
     return found;
 }
 
-bool is_model_gguf(const std::string& path) {
-    const std::string name = ascii_upper(std::filesystem::path(path).filename().string());
-    const auto split = SplitName::parse(path);
-    return name.ends_with(".GGUF") && name.find("MMPROJ") == std::string::npos &&
-           name.find("IMATRIX") == std::string::npos && !name.starts_with("MTP-") && (!split || split->number == 1);
+const std::string& checked_name(const std::string& name) {
+    const auto allowed = [](unsigned char letter) {
+        return std::isalnum(letter) != 0 || std::string_view("-_./").find(letter) != std::string::npos;
+    };
+    if (std::ranges::count(name, '/') != 1 || !std::ranges::all_of(name, allowed) ||
+        name.find("..") != std::string::npos || name.front() == '/' || name.back() == '/')
+        fail("expected a model's name as OWNER/NAME or OWNER/NAME:QUANT, not '{}'", printable(name));
+    return name;
 }
 
 /// Whether the name, less its part numbers, ends in the quantisation as a word: Q4_K is not Q4_K_M, nor F16 BF16.
@@ -61,6 +64,18 @@ std::string choose_gguf(const Files& models, const std::string& quantisation, st
          printable(names, 1500));
 }
 
+std::string choose_projector(const Files& files) {
+    const Files all = files_where(files, [](const std::string& path) {
+        return ascii_upper(path).find("MMPROJ") != std::string::npos && path.ends_with(".gguf") &&
+               path.find('/') == std::string::npos;
+    });
+    for (const char* type : {"F16", "BF16"}) {
+        const Files found = files_where(all, [&](const std::string& path) { return has_quantisation(path, type); });
+        if (!found.empty()) return found.front().path;
+    }
+    return all.empty() ? "" : all.front().path;
+}
+
 bool belongs_to_checkpoint(const std::string& path) {
     if (path.starts_with("model") && path.find('/') == std::string::npos)
         return path.ends_with(".safetensors") || path == "model.safetensors.index.json";
@@ -70,7 +85,9 @@ bool belongs_to_checkpoint(const std::string& path) {
 
 /// Leaves in `listing` only what is needed. The source's path is relative to the snapshot.
 ModelSource choose(hub::Listing& listing, std::string_view repository, const std::string& quantisation,
-                   std::string file) {
+                   const HubOptions& options) {
+    std::string file = options.file;
+    const std::string projector = options.with_projector ? choose_projector(listing.files) : "";
     const Files models = files_where(listing.files, is_model_gguf);
     if (file.empty() && models.empty()) {
         listing.files = files_where(listing.files, belongs_to_checkpoint);
@@ -86,28 +103,49 @@ ModelSource choose(hub::Listing& listing, std::string_view repository, const std
     const auto split = SplitName::parse(file);
     listing.files = files_where(listing.files, [&](const std::string& path) {
         const auto other = SplitName::parse(path);
-        return path == file || (split && other && other->stem == split->stem && other->count == split->count);
+        return path == file || path == projector ||
+               (split && other && other->stem == split->stem && other->count == split->count);
     });
-    if (listing.files.empty()) fail("{} has no file {}", repository, file);
+    if (std::ranges::count(listing.files, file, &RemoteFile::path) == 0) fail("{} has no file {}", repository, file);
     return {file};
 }
 
 }  // namespace
 
+bool is_model_gguf(const std::string& path) {
+    const std::string name = ascii_upper(std::filesystem::path(path).filename().string());
+    const auto split = SplitName::parse(path);
+    return name.ends_with(".GGUF") && name.find("MMPROJ") == std::string::npos &&
+           name.find("IMATRIX") == std::string::npos && !name.starts_with("MTP-") && (!split || split->number == 1);
+}
+
+std::vector<HubEntry> list_hub_models(const std::string& repository, const std::string& token) {
+    const Files files = hub::Repository(checked_name(repository), token).list_remote().files;
+    std::map<std::string, uint64_t> sizes;
+    for (const RemoteFile& file : files) {
+        const auto split = SplitName::parse(file.path);
+        sizes[split ? split->part(1) : file.path] += file.size;
+    }
+    std::vector<HubEntry> models;
+    for (const RemoteFile& file : files_where(files, is_model_gguf)) models.push_back({file.path, sizes[file.path]});
+    return models;
+}
+
+std::string fetch_url(const std::string& url, uint64_t most_bytes) {
+    std::string body;
+    const hub::HttpReply reply = hub::http_get(url, "", 0, [&](long /*status*/, std::string_view part) {
+        if (body.size() + part.size() > most_bytes) fail("{} is longer than {} bytes", printable(url), most_bytes);
+        body += part;
+    });
+    if (reply.status != 200) fail("{} answered {}", printable(url), reply.status);
+    return body;
+}
+
 ModelSource fetch_model(std::string_view name, const HubOptions& options) {
     name = trim_white_space(name);
     const std::string repository_name(name.substr(0, name.find(':')));
     const std::string quantisation(name.substr(std::min(name.size(), repository_name.size() + 1)));
-    const auto allowed = [](unsigned char letter) {
-        return std::isalnum(letter) != 0 || std::string_view("-_./").find(letter) != std::string::npos;
-    };
-    if (std::count(repository_name.begin(), repository_name.end(), '/') != 1 ||
-        !std::all_of(repository_name.begin(), repository_name.end(), allowed) ||
-        repository_name.find("..") != std::string::npos || repository_name.front() == '/' ||
-        repository_name.back() == '/') {
-        fail("expected a model's name as OWNER/NAME or OWNER/NAME:QUANT, not '{}'", printable(name));
-    }
-    const hub::Repository repository(repository_name, options.token);
+    const hub::Repository repository(checked_name(repository_name), options.token);
     const std::string flag = ascii_upper(environment_variable("HF_HUB_OFFLINE").value_or("0"));
     std::string why_offline = options.offline || flag == "1" || flag == "TRUE" || flag == "YES" || flag == "ON"
                                   ? "downloads are turned off"
@@ -123,8 +161,8 @@ ModelSource fetch_model(std::string_view name, const HubOptions& options) {
         if (listing.files.empty()) fail("{} has not been downloaded, and {}", repository_name, why_offline);
         log::info("using the cached copy of {}, since {}", repository_name, why_offline);
     }
-    ModelSource source = choose(listing, (why_offline.empty() ? "" : "the cached copy of ") + repository_name,
-                                quantisation, options.file);
+    ModelSource source =
+        choose(listing, (why_offline.empty() ? "" : "the cached copy of ") + repository_name, quantisation, options);
     if (why_offline.empty()) repository.download(listing.commit, listing.files);
     source.path = repository.snapshot(listing.commit).string() + (source.path.empty() ? "" : "/") + source.path;
     return source;

@@ -15,6 +15,7 @@ namespace {
 struct Transfer {
     CURL* handle;
     const std::function<void(long, std::string_view)>& receive;
+    bool takes_errors;
     std::exception_ptr failure;
 
     long status() const {
@@ -27,7 +28,7 @@ struct Transfer {
 size_t on_data(char* data, size_t /*size*/, size_t count, void* context) {
     auto& transfer = *static_cast<Transfer*>(context);
     try {
-        if (transfer.status() / 100 == 2) transfer.receive(transfer.status(), {data, count});
+        if (transfer.takes_errors || transfer.status() / 100 == 2) transfer.receive(transfer.status(), {data, count});
         return count;
     } catch (...) {
         transfer.failure = std::current_exception();
@@ -44,14 +45,12 @@ std::string next_page(CURL* handle) {
     return end == link.npos || start == link.npos ? "" : std::string(link.substr(start + 1, end - start - 1));
 }
 
-}  // namespace
-
-HttpReply http_get(const std::string& url, const std::string& token, uint64_t offset,
-                   const std::function<void(long, std::string_view)>& receive) {
+HttpReply request(const std::string& url, const std::string& token, uint64_t offset, const std::string* body,
+                  const std::function<void(long, std::string_view)>& receive) {
     const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> owned(curl_easy_init(), curl_easy_cleanup);
     CURL* handle = owned.get();
     if (handle == nullptr) throw Error("libcurl cannot start");
-    Transfer transfer{handle, receive};
+    Transfer transfer{handle, receive, body != nullptr};
     std::array<char, CURL_ERROR_SIZE> reason{};
     curl_easy_setopt(handle, CURLOPT_URL, url.c_str());
     curl_easy_setopt(handle, CURLOPT_USERAGENT, "quern");
@@ -59,7 +58,15 @@ HttpReply http_get(const std::string& url, const std::string& token, uint64_t of
     curl_easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
     curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, 10L);
     curl_easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, 120L);
+    // Some servers are silent for as long as they read a prompt.
+    curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, body != nullptr ? 3600L : 120L);
+    const std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(
+        curl_slist_append(nullptr, "Content-Type: application/json"), curl_slist_free_all);
+    if (body != nullptr) {
+        curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers.get());
+        curl_easy_setopt(handle, CURLOPT_POSTFIELDS, body->c_str());
+    }
+    if (url.starts_with("http://127.0.0.1:")) curl_easy_setopt(handle, CURLOPT_NOPROXY, "127.0.0.1");
     curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, reason.data());
     curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_data);
     curl_easy_setopt(handle, CURLOPT_WRITEDATA, &transfer);
@@ -78,9 +85,21 @@ HttpReply http_get(const std::string& url, const std::string& token, uint64_t of
     const CURLcode result = curl_easy_perform(handle);
     if (transfer.failure) std::rethrow_exception(transfer.failure);
     if (result != CURLE_OK) throw Unreachable(reason[0] != '\0' ? reason.data() : curl_easy_strerror(result));
-    if (transfer.status() == 429 || transfer.status() >= 500)
+    if (body == nullptr && (transfer.status() == 429 || transfer.status() >= 500))
         throw Unreachable(fmt::format("the server answered {}", transfer.status()));
     return {transfer.status(), next_page(handle)};
+}
+
+}  // namespace
+
+HttpReply http_get(const std::string& url, const std::string& token, uint64_t offset,
+                   const std::function<void(long, std::string_view)>& receive) {
+    return request(url, token, offset, nullptr, receive);
+}
+
+HttpReply http_post(const std::string& url, const std::string& token, const std::string& body,
+                    const std::function<void(long, std::string_view)>& receive) {
+    return request(url, token, 0, &body, receive);
 }
 
 std::string escape_path(std::string_view path) {

@@ -25,6 +25,10 @@ struct HttpReply {
 HttpReply http_get(const std::string& url, const std::string& token, uint64_t offset,
                    const std::function<void(long status, std::string_view part)>& receive);
 
+/// Posts JSON. `receive` gets the body whatever the status.
+HttpReply http_post(const std::string& url, const std::string& token, const std::string& body,
+                    const std::function<void(long status, std::string_view part)>& receive);
+
 /// Percent-encodes all but the slashes.
 std::string escape_path(std::string_view path);
 

@@ -16,6 +16,7 @@
 #include "base/progress_bar.h"
 #include "base/system.h"
 #include "base/units.h"
+#include "formats/hub.h"
 #include "formats/hub/http.h"
 #include "formats/printable.h"
 
@@ -37,6 +38,11 @@ std::string find_token(std::string given) {
     const std::string saved = environment_variable("HF_TOKEN_PATH").value_or(hub_home() / "token");
     if (given.empty() && is_file(saved)) given = read_text_file(saved);
     return std::string(trim_white_space(given));
+}
+
+std::string hub_endpoint() {
+    const std::string endpoint = environment_variable("HF_ENDPOINT").value_or("https://huggingface.co");
+    return endpoint.substr(0, endpoint.find_last_not_of('/') + 1);
 }
 
 /// These become names of files, so the server is not trusted with them.
@@ -77,12 +83,8 @@ bool has_hash(const std::string& path, const RemoteFile& file) {
 }  // namespace
 
 Repository::Repository(std::string name, std::string token)
-    : name_(std::move(name)),
-      token_(find_token(std::move(token))),
-      endpoint_(environment_variable("HF_ENDPOINT").value_or("https://huggingface.co")) {
-    endpoint_.erase(endpoint_.find_last_not_of('/') + 1);
-    folder_ = fs::path(environment_variable("HF_HUB_CACHE").value_or(hub_home() / "hub")) /
-              ("models--" + std::string(name_).replace(name_.find('/'), 1, "--"));
+    : name_(std::move(name)), token_(find_token(std::move(token))), endpoint_(hub_endpoint()) {
+    folder_ = fs::path(hub_cache_folder()) / ("models--" + std::string(name_).replace(name_.find('/'), 1, "--"));
 }
 
 void Repository::require_success(long status) const {
@@ -194,8 +196,10 @@ void Repository::download(const std::string& commit, const std::vector<RemoteFil
         if (!is_file(blob)) download_blob(commit, file, blob);
         fs::create_directories(link.parent_path());
         std::error_code exists;
-        fs::create_symlink(blob.lexically_relative(link.parent_path()), link, exists);
-        if (!is_file(link)) fail("cannot link {}: {}", link.string(), exists.message());
+        // Windows allows links only to administrators, so there the cache holds the files themselves.
+        on_windows ? fs::rename(blob, link, exists)
+                   : fs::create_symlink(blob.lexically_relative(link.parent_path()), link, exists);
+        if (!fs::is_regular_file(link)) fail("cannot link {}: {}", link.string(), exists.message());
     }
     if (list_cached().commit == commit) return;
     fs::create_directories(folder_ / "refs");
@@ -205,3 +209,22 @@ void Repository::download(const std::string& commit, const std::vector<RemoteFil
 }
 
 }  // namespace quern::hub
+
+std::string quern::hub_cache_folder() {
+    return environment_variable("HF_HUB_CACHE").value_or((hub::hub_home() / "hub").string());
+}
+
+std::vector<quern::HubEntry> quern::search_hub(const std::string& words, const std::string& token) {
+    std::string text;
+    const std::string url = fmt::format("{}/api/models?filter=gguf&sort=downloads&limit=30&search={}",
+                                        hub::hub_endpoint(), hub::escape_path(words));
+    const hub::HttpReply reply =
+        hub::http_get(url, hub::find_token(token), 0, [&](long /*status*/, std::string_view part) {
+            if (text.append(part).size() > hub::largest_listing) fail("the hub's answer is too long");
+        });
+    if (reply.status != 200) fail("the hub answered {} to the search", reply.status);
+    std::vector<HubEntry> found;
+    for (const Json& entry : parse_json(text, "the hub's answer"))
+        found.push_back({entry.at("id"), entry.value("downloads", uint64_t{0})});
+    return found;
+}

@@ -130,11 +130,7 @@ Shuffle shuffle_for(const TensorInfo& tensor, const Metadata& metadata) {
 }
 
 Conversion plan(std::string name, const StoredTensor& stored, const Metadata& metadata) {
-    const std::map<std::string_view, TensorType> types{
-        {"F32", TensorType::f32}, {"F16", TensorType::f16}, {"BF16", TensorType::bf16}};
-    if (!types.contains(stored.dtype))
-        fail("the tensor {} has the type {}; F32, F16 and BF16 are supported", name, printable(stored.dtype));
-    Conversion conversion{{std::move(name), types.at(stored.dtype)}, types.at(stored.dtype), stored.place};
+    Conversion conversion{{std::move(name), type_of(stored)}, type_of(stored), stored.place};
     TensorInfo& info = conversion.info;
     std::vector<int64_t> shape = stored.shape;
     if (shape.size() == 3 && shape[1] == 1) shape.erase(shape.begin() + 1);
@@ -211,6 +207,14 @@ ModelFile convert(const std::string& folder) {
 }
 
 }  // namespace
+
+TensorType type_of(const StoredTensor& stored) {
+    const std::map<std::string_view, TensorType> types{
+        {"F32", TensorType::f32}, {"F16", TensorType::f16}, {"BF16", TensorType::bf16}};
+    if (!types.contains(stored.dtype))
+        fail("a tensor has the type {}; F32, F16 and BF16 are supported", printable(stored.dtype));
+    return types.at(stored.dtype);
+}
 
 ModelFile open_folder(const std::string& folder) {
     try {

@@ -13,11 +13,18 @@ namespace quern::safetensors {
 
 ModelFile open_folder(const std::string& folder);
 
+bool has_vision(const std::string& folder);
+/// Its patch embedding is one tensor, v.patch_embd.frames, with both frames of each colour in turn.
+ModelFile open_vision(const std::string& folder);
+
 struct StoredTensor {
     std::string dtype;
     std::vector<int64_t> shape;  ///< contiguous dimension last
     MappedTensor place;
 };
+
+/// An Error unless it is F32, F16 or BF16.
+TensorType type_of(const StoredTensor& stored);
 
 /// Of every weight file in the folder, by the checkpoint's names.
 std::map<std::string, StoredTensor> read_tensors(const std::string& folder);

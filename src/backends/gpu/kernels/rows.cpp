@@ -21,6 +21,32 @@ struct AddAndNorm {
     }
 };
 
+struct ReduceKernel {
+    Reduce own;
+
+    QUERN_DEVICE void operator()(std::byte* shared) const {
+        const int row = block_x();
+        if (row >= own.batch.counts->rows) return;
+        const int width = own.output.width;
+        for (int column = 8 * thread_index(); column < width; column += row_step) {
+            const int64_t place = int64_t{row} * width + column;
+            Floats<8> values = view<Floats<8>>(own.residual + place);
+            QUERN_UNROLL
+            for (int part = 0; part < op::max_parts; ++part) {
+                if (part >= own.count) continue;
+                const Floats<8> added = view<Floats<8>>(own.parts[part] + place);
+                QUERN_UNROLL
+                for (int i = 0; i < 8; ++i) values.at[i] += added.at[i];
+            }
+            view<Floats<8>>(own.residual + place) = values;
+            view<Floats<8>>(own.spent + place) = {};
+        }
+        if (own.norm.weight == nullptr) return;
+        store_row(own.output, row, 0, width,
+                  normed(width, own.norm, shared, runs_of(own.residual + int64_t{row} * width)));
+    }
+};
+
 struct HeadNorm {
     Batch batch;
     const float* residual;
@@ -155,6 +181,13 @@ Launch add_and_norm(const Batch& batch, float* residual, const OutputRows& adden
         launch(adds ? "add_norm" : "norm", kernels::AddAndNorm{batch, residual, addend, norm, output, width},
                {batch.shape.rows}, row_threads, 4 * warp_lanes);
     result.bytes = (adds ? 12.0 : 6.0) * batch.shape.rows * width;
+    return result;
+}
+
+Launch reduce(const Reduce& reduce) {
+    Launch result = launch("reduce_add_norm", kernels::ReduceKernel{reduce}, {reduce.batch.shape.rows}, row_threads,
+                           4 * warp_lanes);
+    result.bytes = (14.0 + 4 * reduce.count) * reduce.batch.shape.rows * reduce.output.width;
     return result;
 }
 

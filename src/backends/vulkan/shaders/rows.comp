@@ -4,6 +4,7 @@
 #include "batch.glsl"
 
 const int ADD_AND_NORM = 0, HEAD_NORM = 1, SWIGLU = 2, JOIN_HIDDEN = 3, CARRY = 4, CLEAR = 5, PACK = 6, UNPACK = 7, SCALE = 8;
+const int LAYER_NORM = 9, GELU = 10, EXACT_GELU = 11;
 
 layout(constant_id = 8) const int JOB = 0;
 
@@ -89,6 +90,30 @@ void scale(int row) {
     if (thread() == 0) Floats(plain).at[row] = ldexp(1.0, exponent);
 }
 
+void layer_norm(int row, InputRows inputs) {
+    const Address own = plain_row(plain, row);
+    float total = 0;
+    EACH_RUN {
+        Run values = load_run(own, column);
+        if (other != 0) store_run(own, column, values += load_run(other, column));
+        total += dot(values[0] + values[1], vec4(1));
+    }
+    if (norms[0] == 0) return;
+    const float mean = sum_block(total) / width;
+    float squares = 0;
+    EACH_RUN squares += sum_of_squares(load_run(own, column) - mean);
+    const float factor = block_factor(squares, 0);
+    EACH_RUN store_values(inputs, row, column, weighted((load_run(own, column) - mean) * factor, 0, column) + load_run(norms[1], column));
+}
+
+/// The exact one is Abramowitz and Stegun's formula 26.2.17, which errs by less than 1e-7.
+vec4 gelu(vec4 x) {
+    if (JOB == GELU) return x * sigmoid(1.59576912 * (x + 0.044715 * x * x * x));
+    const vec4 t = 1 / (1 + 0.2316419 * abs(x));
+    const vec4 tail = 0.39894228 * exp(-0.5 * x * x) * t * (0.31938153 + t * (-0.35656378 + t * (1.78147794 + t * (-1.82125598 + t * 1.33027443))));
+    return x * mix(1 - tail, tail, lessThan(x, vec4(0)));
+}
+
 void main() {
     const int row = block_z() * int(gl_NumWorkGroups.x) + block_x();
     if (row >= (JOB == HEAD_NORM ? counts.outputs : JOB == CARRY ? counts.spans : counts.rows)) return;
@@ -124,6 +149,13 @@ void main() {
         EACH_RUN store_run(carried + span.slot * slot_bytes, column, load_run(last, column));
     } else if (JOB == CLEAR) {
         EACH_RUN store_run(plain_row(plain, row), column, Run(0));
+    } else if (JOB == LAYER_NORM) {
+        layer_norm(row, inputs);
+    } else if (JOB == GELU || JOB == EXACT_GELU) {
+        EACH_RUN {
+            const Run values = load_values(outputs, row, column) + load_run(other, column);
+            store_values(inputs, row, column, Run(gelu(values[0]), gelu(values[1])));
+        }
     } else if (JOB == SCALE) {
         scale(row);
     } else {

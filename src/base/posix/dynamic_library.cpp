@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <climits>
 #include <cstring>
-#include <string_view>
+#include <filesystem>
 
 #include "base/fail.h"
 
@@ -20,9 +20,11 @@ std::string executable_path() {
     return {buffer.data(), static_cast<size_t>(length)};
 }
 
-std::string executable_folder() {
-    const std::string path = executable_path();
-    return path.substr(0, path.rfind('/'));
+std::string plugin_path(std::string_view name) {
+    const std::filesystem::path folder = std::filesystem::path(executable_path()).parent_path();
+    const std::string file = fmt::format("libquern-{}.so", name);
+    const std::filesystem::path installed = folder.parent_path() / "lib" / "quern" / file;
+    return (std::filesystem::exists(installed) ? installed : folder / file).string();
 }
 
 void* load_symbol(const std::string& path, const char* symbol) {

@@ -41,6 +41,10 @@ HostMemorySize host_memory_size() {
     return size;
 }
 
+void FreeHostBlock::operator()(std::byte* block) const {
+    std::free(block);
+}
+
 HostBlock allocate_host_block(uint64_t bytes, uint64_t alignment) {
     const bool large = bytes >= huge_page_bytes;
     void* block = nullptr;

@@ -1,0 +1,42 @@
+/** @typedef {Record<string, string>} Choices */
+/** @typedef {{name: string, description: string, budget_bytes: number, planned_bytes: number, breakdown: Record<string, number>}} DevicePlan */
+/** @typedef {{n_ctx: number, host_feed_forward_layers: number, vision: boolean, devices: DevicePlan[], reasons: string[], command: string}} Plan */
+/** @typedef {{name: string, path: string, preset: string, devices: string, choices: Choices, plan: Plan}} LoadedModel */
+/** @typedef {{id: number, kind: string, title: string, state: string, last_line: string, lines?: string[]}} Job */
+/** @typedef {{build: string, phase: string, error: string, needs_key: boolean, model: LoadedModel | null, jobs: Job[]}} State */
+/** @typedef {{path: string, name: string, bytes: number, preset: string}} LocalModel */
+/** A page, and what it does each second while it is shown. @typedef {{node: HTMLElement, update?: () => unknown}} Page */
+
+export class NeedsKey extends Error {}
+
+/** What the pages share. */
+export const shared = {
+  /** @type {State} */
+  state: { build: "", phase: "empty", error: "", needs_key: false, model: null, jobs: [] },
+  /** The launch form. @type {Choices} */
+  draft: {},
+  /** The preset from which the form came. */
+  preset: "",
+};
+
+/** @param {string} path @param {object} body @param {AbortSignal} [signal] */
+export async function post(path, body, signal) {
+  const key = sessionStorage.getItem("key");
+  const headers = { "Content-Type": "application/json", ...(key ? { Authorization: `Bearer ${key}` } : {}) };
+  const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+  if (response.status === 401) throw new NeedsKey("This server needs its API key.");
+  if (!response.ok) throw new Error((await response.json()).error.message);
+  return response;
+}
+
+/** @param {string} route @param {object} body */
+export async function api(route, body = {}) {
+  return (await post(`api/${route}`, body)).json();
+}
+
+/** Opens the launch form with these. @param {Choices} choices @param {string} preset */
+export function launchWith(choices, preset = "") {
+  shared.draft = { ...choices };
+  shared.preset = preset;
+  location.hash = "launch";
+}

@@ -1,0 +1,190 @@
+import { api, shared } from "./api.js";
+import { attempt, button, bytes, card, copy, element, field, fill, messageOf, notify, number, select } from "./dom.js";
+
+/** @typedef {{key: string, value: string, default: string, help: string}} Setting */
+
+/** The settings that most people change, and what they call them. @type {Record<string, string>} */
+const common = {
+  "ctx-size": "Context",
+  device: "Devices",
+  "cache-type-k": "Key cache type",
+  "cache-type-v": "Value cache type",
+  "spec-type": "Speculation",
+  reasoning: "Reasoning",
+};
+
+/** @param {import("./api.js").DevicePlan} device */
+function memoryBar(device) {
+  const parts = Object.entries(device.breakdown);
+  const segments = parts.map(([, size], i) => {
+    const segment = element("span", `part${i}`);
+    segment.style.width = `${(100 * size) / device.budget_bytes}%`;
+    return segment;
+  });
+  return element(
+    "div",
+    "stack",
+    element(
+      "div",
+      "row",
+      element("strong", { className: "grow", title: device.description }, device.name),
+      `${bytes(device.planned_bytes)} of ${bytes(device.budget_bytes)}`,
+    ),
+    element("div", "bar", ...segments),
+    element(
+      "div",
+      "row",
+      ...parts.map(
+        ([name, size], i) =>
+          size > 0 &&
+          element(
+            "small",
+            "legend",
+            element("span", `dot part${i}`),
+            `${name.replace("kv", "KV").replace("_", " ")} ${bytes(size)}`,
+          ),
+      ),
+    ),
+  );
+}
+
+/** @param {Setting} setting @param {string} flag its value from the server's own command line @param {() => void} changed */
+function control(setting, flag, changed) {
+  const options = setting.value === "" ? ["on", "off"] : setting.value.replace(/[[\]]/g, "").split("|");
+  const value = shared.draft[setting.key] ?? "";
+  const fallback = flag || setting.default;
+  const own =
+    options.length > 1
+      ? select([["", fallback ? `Default (${fallback})` : "Default"], ...options.map(pair)], value)
+      : element("input", { value, placeholder: fallback, spellcheck: false });
+  own.oninput = () => {
+    if (own.value === "") delete shared.draft[setting.key];
+    else shared.draft[setting.key] = own.value;
+    changed();
+  };
+  return field(common[setting.key] ?? `--${setting.key}`, own, setting.help);
+}
+
+/** @param {string} text @returns {[string, string]} */
+function pair(text) {
+  return [text, text];
+}
+
+export async function launchPage() {
+  /** @type {[{groups: {title: string, settings: Setting[]}[], flags: import("./api.js").Choices}, {models: import("./api.js").LocalModel[]}]} */
+  const [{ groups, flags }, { models }] = await Promise.all([api("settings"), api("models")]);
+  const loaded = shared.state.model;
+  if (Object.keys(shared.draft).length === 0 && loaded)
+    Object.assign(shared, { draft: { ...loaded.choices }, preset: loaded.preset });
+  const form = element("div", "stack");
+  const plan = element("div", "stack");
+  const outcome = element("p", "bad", shared.state.error);
+  const order = () => ({ choices: shared.draft, preset: shared.preset });
+  let latest = 0;
+
+  async function showPlan() {
+    const own = ++latest;
+    await new Promise((done) => setTimeout(done, 200));
+    if (own !== latest) return;
+    if (!shared.draft.model && !shared.draft["hf-repo"])
+      return fill(plan, element("p", "empty", "Choose a model to see how it fits."));
+    try {
+      /** @type {import("./api.js").Plan} */
+      const fit = await api("fit", order());
+      if (own !== latest) return;
+      fill(
+        plan,
+        element("p", "", element("span", "figure", number(fit.n_ctx)), " tokens of context"),
+        ...fit.devices.map(memoryBar),
+        element("ul", "reasons", ...fit.reasons.map((reason) => element("li", "", reason))),
+        element("pre", "", fit.command),
+        button("Copy as command line", () => copy(fit.command)),
+      );
+    } catch (error) {
+      if (own === latest) fill(plan, element("p", "bad", messageOf(error)));
+    }
+  }
+
+  /** @param {Record<string, import("./api.js").Choices>} presets */
+  function presetCard(presets) {
+    const chosen = select([["", "None"], ...Object.keys(presets).map(pair)], shared.preset);
+    chosen.onchange = () => {
+      Object.assign(shared, { preset: chosen.value, draft: { ...(presets[chosen.value] ?? shared.draft) } });
+      attempt(showForm);
+    };
+    const name = element("input", { value: shared.preset, placeholder: "coding" });
+    const save = async () => {
+      await api("presets/save", { ...order(), name: name.value });
+      shared.preset = name.value;
+      await showForm();
+      notify(`Saved. A request that names the model "${name.value}" loads it.`);
+    };
+    const remove = async () => {
+      if (!confirm(`Delete the preset ${shared.preset}?`)) return;
+      await api("presets/delete", { name: shared.preset });
+      shared.preset = "";
+      await showForm();
+    };
+    return card(
+      "",
+      element(
+        "div",
+        "row fields",
+        field("Preset", chosen),
+        element("div", "grow", field("Save as", name)),
+        button("Save", save),
+        shared.preset !== "" && button("Delete", remove, "quiet"),
+      ),
+    );
+  }
+
+  async function showForm() {
+    const { presets, error } = await api("presets").catch((failure) => ({ presets: {}, error: messageOf(failure) }));
+    const path = shared.draft.model ?? "";
+    const known = models.map((own) => /** @type {[string, string]} */ ([own.path, own.name]));
+    const model = select(
+      [["", "Choose a model"], ...known, ...(path && !models.some((own) => own.path === path) ? [pair(path)] : [])],
+      path,
+    );
+    model.onchange = () => {
+      for (const key of ["model", "hf-repo", "hf-file"]) delete shared.draft[key];
+      if (model.value) shared.draft.model = model.value;
+      showPlan();
+    };
+    /** @param {Setting[]} settings */
+    const grid = (settings) =>
+      element("div", "grid", ...settings.map((own) => control(own, flags[own.key] ?? "", showPlan)));
+    const all = groups.flatMap((group) => group.settings);
+    fill(
+      form,
+      error ? card("The file of presets has a mistake", element("p", "bad", error)) : presetCard(presets),
+      card("", field("Model", model), grid(Object.keys(common).flatMap((key) => all.filter((own) => own.key === key)))),
+      ...groups.map(({ title, settings }) => {
+        const rest = settings.filter((own) => own.key !== "model" && !(own.key in common));
+        return card(
+          "",
+          element(
+            "details",
+            { open: rest.some((own) => own.key in shared.draft) },
+            element("summary", "", title),
+            grid(rest),
+          ),
+        );
+      }),
+    );
+    showPlan();
+  }
+
+  async function load() {
+    outcome.textContent = "";
+    try {
+      shared.state = await api("load", order());
+      location.hash = "chat";
+    } catch (error) {
+      outcome.textContent = `It did not load: ${messageOf(error)}`;
+    }
+  }
+
+  await showForm();
+  return { node: element("div", "halves", form, card("Fit", button("Load", load, "primary"), outcome, plan)) };
+}

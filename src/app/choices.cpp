@@ -1,0 +1,85 @@
+#include "app/choices.h"
+
+#include <algorithm>
+
+#include "app/values.h"
+#include "base/ascii.h"
+#include "base/fail.h"
+#include "formats/printable.h"
+
+namespace quern {
+namespace {
+
+std::string normalised(std::string_view name) {
+    std::string key = ascii_upper(name.substr(std::min(name.size(), name.find_first_not_of('-'))));
+    std::ranges::replace(key, '_', '-');
+    return key;
+}
+
+std::string quoted_for_shell(const std::string& word) {
+    const auto plain = [](unsigned char letter) {
+        return std::isalnum(letter) != 0 || std::string_view("-_./,:=+").find(letter) != std::string::npos;
+    };
+    if (!word.empty() && std::ranges::all_of(word, plain)) return word;
+    std::string quoted = "'";
+    for (const char letter : word) quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
+    return quoted + "'";
+}
+
+}  // namespace
+
+std::string key_of(const Setting& setting) {
+    const std::string_view rest = setting.spellings.substr(setting.spellings.find("--") + 2);
+    return std::string(rest.substr(0, rest.find(',')));
+}
+
+bool belongs_to_model(SettingGroup group, const Setting& setting) {
+    const std::string key = key_of(setting);
+    if (group == SettingGroup::server) return key == "alias" || key == "parallel" || key == "pooling";
+    return group != SettingGroup::logging && key != "hf-token";
+}
+
+const Setting& find_model_setting(std::string_view name) {
+    for (const SettingGroup group : setting_groups) {
+        for (const Setting& setting : settings_in(group)) {
+            if (belongs_to_model(group, setting) &&
+                std::ranges::count(split_list(setting.spellings), normalised(name), normalised) > 0)
+                return setting;
+        }
+    }
+    fail("'{}' is not a setting of a model", printable(name));
+}
+
+void apply_choices(const Choices& choices, Settings& settings) {
+    for (const auto& [key, value] : choices) {
+        const Setting& setting = find_model_setting(key);
+        try {
+            setting.set(settings, value);
+        } catch (const Error& error) {
+            fail("{}: {}", key, error.what());
+        }
+    }
+}
+
+std::vector<std::string> arguments_of(const Choices& choices) {
+    std::vector<std::string> arguments;
+    for (const auto& [key, value] : choices) {
+        const Setting& setting = find_model_setting(key);
+        if (!setting.value.empty()) {
+            arguments.insert(arguments.end(), {"--" + key_of(setting), value});
+        } else if (parse_switch(value)) {
+            arguments.push_back("--" + key_of(setting));
+        } else if (!setting.negations.empty()) {
+            arguments.emplace_back(split_list(setting.negations).front());
+        }
+    }
+    return arguments;
+}
+
+std::string command_line(const Choices& choices) {
+    std::string line = "quern serve";
+    for (const std::string& argument : arguments_of(choices)) line += " " + quoted_for_shell(argument);
+    return line;
+}
+
+}  // namespace quern

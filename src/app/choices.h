@@ -1,0 +1,30 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "app/settings_table.h"
+
+namespace quern {
+
+/// Settings as text, each under its first long flag without the dashes: {"ctx-size", "4096"}. A switch is on or off.
+using Choices = std::map<std::string, std::string>;
+
+inline constexpr SettingGroup setting_groups[]{SettingGroup::model,    SettingGroup::compute, SettingGroup::speculation,
+                                               SettingGroup::sampling, SettingGroup::chat,    SettingGroup::cache,
+                                               SettingGroup::server,   SettingGroup::logging};
+
+std::string key_of(const Setting& setting);
+/// Whether it can differ from one loaded model to the next. The address and the keys cannot.
+bool belongs_to_model(SettingGroup group, const Setting& setting);
+/// Of those that do, by any spelling, in any letter case, with or without dashes. An Error if there is none.
+const Setting& find_model_setting(std::string_view name);
+
+/// An Error names the key.
+void apply_choices(const Choices& choices, Settings& settings);
+std::vector<std::string> arguments_of(const Choices& choices);
+/// For a POSIX shell.
+std::string command_line(const Choices& choices);
+
+}  // namespace quern

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <span>
+
+#include "app/settings.h"
+#include "base/json.h"
+#include "engine/plan.h"
+
+namespace quern {
+
+/// What loading would do: on this machine, or else on cards of these sizes.
+Plan plan_for(const Settings& settings, std::span<const uint64_t> card_bytes = {});
+
+Json describe(const Plan& plan);
+
+}  // namespace quern

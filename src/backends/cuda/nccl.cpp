@@ -1,0 +1,59 @@
+#include "backends/cuda/nccl.h"
+
+#include <cstring>
+
+#include "base/dynamic_library.h"
+#include "base/fail.h"
+
+namespace quern::gpu {
+namespace {
+
+// The little of NCCL 2's interface that is used, so that building needs no header of it.
+struct UniqueId {
+    char bytes[128];
+};
+constexpr int nccl_bytes = 0;
+
+template <class Function>
+Function* find(const char* name) {
+    return reinterpret_cast<Function*>(load_symbol("libnccl.so.2", name));
+}
+
+void check(int status) {
+    if (status != 0) fail("NCCL failed: {}", find<const char*(int)>("ncclGetErrorString")(status));
+}
+
+}  // namespace
+
+Invitation Nccl::invite() {
+    Invitation invitation;
+    try {
+        invitation.valid = find<int(char*)>("ncclGetUniqueId")(invitation.bytes) == 0;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is not installed
+    }
+    return invitation;
+}
+
+Nccl::Nccl(const Invitation& invitation, int32_t own, int32_t count) {
+    UniqueId id{};
+    std::memcpy(id.bytes, invitation.bytes, sizeof id.bytes);
+    void* made = nullptr;
+    check(find<int(void**, int, UniqueId, int)>("ncclCommInitRank")(&made, count, id, own));
+    communicator_ = {made, find<int(void*)>("ncclCommAbort")};
+}
+
+void Nccl::exchange(std::span<const PeerMessage> messages, std::span<std::byte* const> places, cudaStream_t stream) {
+    using Move = int(void*, size_t, int, int, void*, cudaStream_t);
+    static auto* const start = find<int()>("ncclGroupStart");
+    static auto* const send = find<Move>("ncclSend");
+    static auto* const receive = find<Move>("ncclRecv");
+    static auto* const end = find<int()>("ncclGroupEnd");
+    check(start());
+    for (size_t i = 0; i < messages.size(); ++i) {
+        const PeerMessage& own = messages[i];
+        check((own.outgoing ? send : receive)(places[i], own.bytes, nccl_bytes, own.peer, communicator_.get(), stream));
+    }
+    check(end());
+}
+
+}  // namespace quern::gpu

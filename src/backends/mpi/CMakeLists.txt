@@ -1,0 +1,5 @@
+find_package(MPI REQUIRED COMPONENTS CXX)
+add_library(quern-mpi MODULE table.cpp)
+target_include_directories(quern-mpi PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(quern-mpi PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+target_link_libraries(quern-mpi PRIVATE MPI::MPI_CXX)

@@ -1,0 +1,233 @@
+#include "device/group/group.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/system.h"
+#include "base/units.h"
+#include "device/group/cluster.h"
+#include "device/group/member.h"
+#include "device/group/worker.h"
+#include "device/loader.h"
+
+namespace quern {
+namespace {
+
+/// Longer transfers go in parts of this size, which bounds the memory on the way.
+constexpr uint64_t part_bytes = 16 * mebibyte;
+
+std::string family_of(const DeviceInfo& device) {
+    const std::string_view name = device.name;
+    return std::string(name.substr(0, name.find_first_of("0123456789@")));
+}
+
+}  // namespace
+
+Group::Group(const std::vector<NamedDevice>& choices, const DeviceWrapper& wrap) {
+    const group::Opener open = [wrap](std::string_view name, const DeviceOptions& options) {
+        return wrap ? wrap(open_device(name, options)) : open_device(name, options);
+    };
+    if (std::ssize(choices) > max_devices)
+        fail("a model runs on at most {} devices, not {}", max_devices, choices.size());
+    if (choices.size() == 1) {
+        devices_.push_back(open(choices[0].name, choices[0].options));
+        return;
+    }
+    post_ = cluster::size() > 1 ? cluster::post() : std::make_shared<group::Post>();
+    try {
+        for (const NamedDevice& choice : choices) {
+            const int32_t index = size();
+            const bool remote = cluster::size() > 1 && index > 0;
+            if (!remote) {
+                workers_.emplace_back([this, index, open] {
+                    try {
+                        group::work(*post_, index, open);
+                    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the leader gets it by post
+                    }
+                });
+            }
+            devices_.push_back(std::make_unique<group::Member>(*post_, index, remote, choice.name, choice.options));
+        }
+    } catch (...) {
+        close();
+        throw;
+    }
+}
+
+Group::~Group() {
+    if (post_) close();
+}
+
+void Group::close() {
+    try {
+        // One may still be reading another's memory.
+        for (const auto& device : devices_) device->release(device->allocate(1));
+        devices_.clear();
+        for (size_t i = 0; i < workers_.size(); ++i)
+            post_->send(group::leader, static_cast<int32_t>(i), group::Message::of(group::Command::quit));
+    } catch (const Error& error) {
+        post_->break_off(error.what());
+    }
+    for (std::thread& worker : workers_) worker.join();
+}
+
+group::Member& Group::member(int32_t index) const {
+    return static_cast<group::Member&>(*devices_[index]);
+}
+
+std::vector<Device*> Group::devices() const {
+    std::vector<Device*> all;
+    for (const auto& device : devices_) all.push_back(device.get());
+    return all;
+}
+
+void Group::finish() {
+    Fence fences[max_devices];
+    for (int32_t i = 0; i < size(); ++i) fences[i] = devices_[i]->fence();
+    for (int32_t i = 0; i < size(); ++i) devices_[i]->wait(fences[i]);
+}
+
+Address Group::view(int32_t reader, int32_t owner, Address place) {
+    Buffer& imported = views_[{reader, owner, place.buffer}];
+    if (imported == Buffer::none) {
+        const ExportedBuffer exported = devices_[owner]->export_buffer(place.buffer);
+        if (exported.memory != nullptr) imported = devices_[reader]->import_buffer(exported);
+        if (imported == Buffer::none)
+            fail("{} cannot reach the memory of {}", devices_[reader]->info().name, devices_[owner]->info().name);
+    }
+    return {imported, place.offset};
+}
+
+void Group::exchange(std::span<const Transfer> transfers) {
+    for (uint64_t done = 0;; done += part_bytes) {
+        std::vector<group::Leg> legs;
+        bool involved[max_devices] = {};
+        for (const Transfer& whole : transfers) {
+            if (done >= whole.bytes) continue;
+            group::Leg& leg =
+                legs.emplace_back(group::Leg{{whole.from, whole.to, whole.source + done, whole.destination + done,
+                                              std::min(part_bytes, whole.bytes - done)}});
+            if (transport_ == Transport::staged) leg.staging = stagings_[leg.from];
+            if (transport_ == Transport::staged || transport_ == Transport::peer)
+                leg.seen = view(leg.to, leg.from, leg.staging ? leg.staging : leg.source);
+            involved[leg.from] = involved[leg.to] = true;
+        }
+        if (legs.empty()) return;
+        for (int32_t i = 0; i < size(); ++i) {
+            if (involved[i]) member(i).tell(group::Command::exchange, transport_, std::span(legs));
+        }
+    }
+}
+
+std::string Group::prepare(Transport transport) {
+    if (transport == Transport::relayed) return {};
+    std::vector<DeviceInfo> infos;
+    for (const auto& device : devices_) infos.push_back(device->info());
+    if (!std::ranges::all_of(infos, [&](const DeviceInfo& own) { return family_of(own) == family_of(infos[0]); }))
+        return "the devices have different back ends";
+    if (transport != Transport::nccl) {
+        if (cluster::size() > 1) return "the devices are in different processes";
+        for (int32_t i = 0; transport == Transport::staged && i < size(); ++i)
+            stagings_.push_back({devices_[i]->allocate_shared(part_bytes).buffer});
+        return {};
+    }
+    for (int32_t i = 0; i < size(); ++i) {
+        if (std::ranges::count(infos, std::string_view(infos[i].name), &DeviceInfo::name) > 1)
+            return "a card is named twice";
+        if (!devices_[i]->invite().valid) return fmt::format("{} has no NCCL", infos[i].name);
+    }
+    const Invitation invitation = devices_[0]->invite();
+    for (int32_t i = 0; i < size(); ++i) member(i).tell(group::Command::join, invitation, size());
+    std::string failure;
+    for (int32_t i = 0; i < size(); ++i) {
+        try {
+            member(i).reply();
+        } catch (const Error& error) {
+            failure = error.what();
+        }
+    }
+    return failure;
+}
+
+double Group::time_pattern() {
+    constexpr uint64_t words = 256 * kibibyte;
+    constexpr uint64_t bytes = words * sizeof(uint32_t);
+    const auto pattern = [](uint32_t sender, uint32_t round) {
+        std::vector<uint32_t> values(words);
+        for (uint32_t i = 0; i < words; ++i)
+            values[i] = (i + 1) * 2654435761U ^ (sender + 1) * 0x01010101U * (round + 1);
+        return values;
+    };
+    // Each device's buffer has a place for every sender. It stays, since others have imported it.
+    std::vector<Address> places;
+    for (const auto& device : devices_) places.push_back({device->allocate(bytes * size())});
+    std::vector<Transfer> transfers;
+    for (int32_t from = 0; from < size(); ++from) {
+        for (int32_t to = 0; to < size(); ++to) {
+            if (from != to)
+                transfers.push_back({from, to, places[from] + from * bytes, places[to] + from * bytes, bytes});
+        }
+    }
+    std::chrono::duration<double> seconds{};
+    // The second round would show a stale cache.
+    for (uint32_t round = 0; round < 2; ++round) {
+        for (int32_t i = 0; i < size(); ++i) {
+            const std::vector<uint32_t> own = pattern(i, round);
+            devices_[i]->write(places[i] + i * bytes, std::as_bytes(std::span(own)));
+        }
+        finish();
+        const auto start = std::chrono::steady_clock::now();
+        exchange(transfers);
+        finish();
+        seconds = std::chrono::steady_clock::now() - start;
+        for (const Transfer& transfer : transfers) {
+            std::vector<uint32_t> arrived(words);
+            devices_[transfer.to]->read(transfer.destination, std::as_writable_bytes(std::span(arrived)));
+            finish();
+            if (arrived != pattern(transfer.from, round)) return -1;
+        }
+    }
+    return seconds.count();
+}
+
+std::pair<double, std::string> Group::try_out(Transport transport) {
+    transport_ = transport;
+    try {
+        if (std::string reason = prepare(transport); !reason.empty()) return {0, reason};
+        const double seconds = time_pattern();
+        if (seconds >= 0) return {seconds, ""};
+    } catch (const Error& error) {
+        return {0, error.what()};
+    }
+    log::warning("the {} transport damages data between these devices, so it is not used", name_of(transport));
+    return {0, "it damages data"};
+}
+
+void Group::connect(Transport wanted) {
+    if (size() == 1) return;
+    if (wanted != Transport::automatic) {
+        const std::string reason = try_out(wanted).second;
+        if (reason.empty()) return;
+        log::warning("--transport {} cannot be used: {}", name_of(wanted), reason);
+    }
+    // AMD's Windows driver has damaged peer copies in ways that a short check misses.
+    const bool trusts_peers = !(on_windows && family_of(devices_[0]->info()) == "HIP");
+    std::optional<std::pair<double, Transport>> best;
+    std::string reason;
+    for (const Transport transport : {Transport::peer, Transport::nccl, Transport::staged, Transport::relayed}) {
+        // Only NCCL can beat what comes before it, and staging can beat only NCCL.
+        const bool worth_trying = !best || transport == Transport::nccl ||
+                                  (transport == Transport::staged && best->second == Transport::nccl);
+        if (transport == wanted || !worth_trying || (transport == Transport::peer && !trusts_peers)) continue;
+        double seconds = 0;
+        std::tie(seconds, reason) = try_out(transport);
+        log::debug("{} transport: {}", name_of(transport),
+                   reason.empty() ? fmt::format("{:.0f} us", seconds * 1e6) : reason);
+        // A rival must win clearly, since peer access also saves a copy in every reduction.
+        if (reason.empty() && (!best || seconds < 0.8 * best->first)) best = {seconds, transport};
+    }
+    if (!best) fail("the devices cannot exchange data: {}", reason);
+    transport_ = best->second;
+}
+
+}  // namespace quern

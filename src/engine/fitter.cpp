@@ -1,0 +1,229 @@
+#include "engine/fitter.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "base/fail.h"
+#include "base/system.h"
+#include "base/units.h"
+#include "device/loader.h"
+#include "engine/image_encoder.h"
+
+namespace quern {
+namespace {
+
+constexpr int32_t least_context = 256;
+constexpr int32_t levelling_rounds = 3;
+
+uint64_t left_of(uint64_t whole, uint64_t taken) {
+    return whole - std::min(whole, taken);
+}
+
+bool is_remote(const DeviceInfo& device) {
+    return std::string_view(device.name).find('@') != std::string_view::npos;
+}
+
+/// The shares that would leave as much room on each device.
+std::vector<double> levelled_shares(const Attempt& attempt) {
+    const size_t count = attempt.cuts.size() - 1;
+    std::vector<double> shares;
+    double movable = 0;
+    for (const DevicePlan& own : attempt.devices) {
+        shares.push_back(static_cast<double>(own.budget_bytes) - static_cast<double>(own.bytes()));
+        for (const MemoryUse& use : own.uses)
+            movable += use.name == "weights" || use.name == "kv_cache" || use.name == "states"
+                           ? static_cast<double>(use.bytes)
+                           : 0;
+    }
+    const double mean = std::accumulate(shares.begin(), shares.end(), 0.0) / static_cast<double>(count);
+    for (size_t i = 0; i < count; ++i)
+        shares[i] = std::max(0.0, attempt.cuts[i + 1] - attempt.cuts[i] + (shares[i] - mean) / movable);
+    return shares;
+}
+
+}  // namespace
+
+uint64_t Fitter::default_margin(const DeviceInfo& device) {
+    return device.kind != DeviceKind::gpu ? 0 : (drives_display(device.bus_address) ? 1024 : 256) * mebibyte;
+}
+
+Fitter::Fitter(const ModelFile& file, const EngineSettings& settings, const Lineup& lineup,
+               std::span<Device* const> devices, const std::vector<double>& speeds)
+    : outline(outline_of(file, *devices.back())),
+      file_(file),
+      settings_(settings),
+      lineup_(lineup),
+      devices_(devices),
+      shares_(lineup.shares.empty() ? speeds : lineup.shares),
+      host_(find_device("CPU")) {
+    wanted_context = settings.context > 0 ? settings.context : outline.trained_context;
+    comfortable = settings.context > 0 ? wanted_context : std::min(wanted_context, comfortable_context);
+    for (const Device* device : devices) budgets.push_back({device->info()});
+    const FitSettings& fit = settings.fit;
+    const auto takes_host = [](const DeviceInfo& device) { return !has_own_memory(device) && !is_remote(device); };
+    for (size_t i = 0; i < budgets.size(); ++i) {
+        DeviceInfo& info = budgets[i].device;
+        if (takes_host(info)) {
+            host_index_ = i;
+            info.free_bytes = std::min(info.free_bytes, host_.free_bytes);
+        }
+        if (const auto freed = fit.freed_bytes.find(info.name); freed != fit.freed_bytes.end())
+            info.free_bytes = std::min(info.total_bytes, info.free_bytes + freed->second);
+        info.free_bytes /= std::ranges::count_if(budgets, [&](const DevicePlan& other) {
+            return takes_host(info) ? takes_host(other.device) : std::string_view(other.device.name) == info.name;
+        });
+        budgets[i].budget_bytes =
+            fit.margins.empty()
+                ? std::min(left_of(info.free_bytes, default_margin(info)), fit.limit_bytes)
+                : left_of(std::min(info.free_bytes, fit.limit_bytes), fit.margins[std::min(i, fit.margins.size() - 1)]);
+    }
+}
+
+std::vector<double> Fitter::cuts_of(std::vector<double> shares) const {
+    std::vector<double> cuts{0};
+    std::partial_sum(shares.begin(), shares.end(), std::back_inserter(cuts));
+    for (double& cut : cuts) cut /= cuts.back();
+    return cuts;
+}
+
+Attempt Fitter::attempt(Arrangement arrangement, TensorType kv_type) const {
+    arrangement.by_tensor = lineup_.by_tensor;
+    arrangement.cuts = cuts_of(shares_);
+    Attempt best = attempt_as_cut(arrangement, kv_type);
+    if (devices_.size() == 1 || !lineup_.shares.empty()) return best;
+    Attempt last = best;
+    for (int32_t round = 0; round < levelling_rounds && (best.reach < wanted_context || best.shrunk); ++round) {
+        arrangement.cuts = cuts_of(levelled_shares(last));
+        last = attempt_as_cut(arrangement, kv_type);
+        last.levelled = true;
+        if (std::pair(last.reach, !last.shrunk) > std::pair(best.reach, !best.shrunk) || best.reach == 0) best = last;
+    }
+    return best;
+}
+
+Capacity Fitter::first_capacity(const Attempt& attempt, TensorType kv_type) const {
+    const DeviceInfo& main = budgets.back().device;
+    const bool gpu = main.kind == DeviceKind::gpu;
+    int32_t rows = main.preferred_prompt_rows;
+    // A pipeline is only full while it holds a batch for each device.
+    if (devices_.size() > 1 && !attempt.by_tensor) rows = std::min(rows, std::max(512, rows / 4));
+    return {.context = comfortable,
+            .slots = settings_.slots > 0 ? settings_.slots
+                     : gpu               ? 8
+                                         : 4,
+            .snapshots = std::ranges::max(attempt.state_bytes) == 0 ? 0
+                         : gpu                                      ? 4
+                                                                    : 2,
+            .prompt_rows = settings_.prompt_rows > 0 ? settings_.prompt_rows : rows,
+            .key_type = settings_.key_type.value_or(kv_type),
+            .value_type = settings_.value_type.value_or(kv_type),
+            .image_tokens = attempt.projector ? std::min(settings_.vision.most_tokens, wanted_context) : 0};
+}
+
+Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_type) const {
+    const size_t count = devices_.size();
+    Attempt result{{arrangement}};
+    // The tokenizer, the file's keys and the libraries.
+    result.program_bytes = 32 * mebibyte + uint64_t{320} * outline.vocabulary();
+    std::vector<Networks> networks;
+    std::vector<Arena> weights(count);
+    for (size_t i = 0; i < count; ++i) {
+        Arena host_weights;
+        const Networks& own =
+            networks.emplace_back(file_, arrangement, settings_.speculation, i, *devices_[i], weights[i], host_weights);
+        result.host_weight_bytes += host_weights.used();
+        if (own.offloads) result.program_bytes += 64 * mebibyte + 2 * Offload::exchange_bytes(own.model);
+        result.state_bytes.push_back(settings_.cache.checkpoints > 0 ? state_bytes(own) : 0);
+    }
+    Capacity& capacity = result.capacity = first_capacity(result, kv_type);
+    std::vector<uint64_t> workspaces(count);
+    const auto fits = [&](const std::vector<DevicePlan>& limits) {
+        const auto rows = [&](int32_t each) {
+            return std::min<int32_t>(static_cast<int32_t>(std::bit_ceil(1U * capacity.slots * each)),
+                                     max_generated_rows);
+        };
+        capacity.verified_rows = networks.back().speculates ? rows(1 + most_draft_tokens) : 0;
+        capacity.logit_rows = std::max({settings_.logit_rows, capacity.verified_rows, rows(1)});
+        result.devices = budgets;
+        bool all = true;
+        for (size_t i = 0; i < count; ++i) {
+            Arena arena;
+            const StepMemory memory = lay_out(networks[i], *devices_[i], capacity, arena, workspaces[i]);
+            workspaces[i] = memory.workspace_bytes;
+            const uint64_t pages = memory.page_bytes * capacity.pages();
+            const uint64_t states = memory.state_bytes * memory.states.size();
+            DevicePlan& own = result.devices[i];
+            own.uses = {{"weights", weights[i].used()},
+                        {"kv_cache", pages},
+                        {"states", states},
+                        {"scratch", arena.used() - pages - states},
+                        {"driver", own.device.overhead_bytes}};
+            if (i == host_index_) add_host_uses(result, own);
+            all = all && own.bytes() <= limits[i].budget_bytes;
+        }
+        return all;
+    };
+    while (!fits(budgets) && shrink(capacity, arrangement.placement)) {
+        result.shrunk = true;
+        std::ranges::fill(workspaces, 0);
+    }
+    // The host's memory is shared with everything else that runs, so a default takes only half of what is left.
+    std::vector<DevicePlan> rooms = result.devices;
+    for (DevicePlan& room : rooms)
+        room.budget_bytes -= has_own_memory(room.device) ? 0 : left_of(room.budget_bytes, room.bytes()) / 2;
+    const int32_t least = std::min(least_context, wanted_context);
+    const int32_t most = largest_that(least, wanted_context, [&](int32_t context) {
+        capacity.context = context;
+        return fits(rooms);
+    });
+    result.reach = most < least ? 0 : most;
+    capacity.context = settings_.context > 0 ? wanted_context : std::max(most, least);
+    fits(budgets);
+    return result;
+}
+
+/// Each prompt batch carries all the host's weights over the bus, so there it stays large.
+bool Fitter::shrink(Capacity& capacity, const Placement& placement) const {
+    int32_t* lessened = capacity.snapshots > 1                       ? &capacity.snapshots
+                        : settings_.slots == 0 && capacity.slots > 1 ? &capacity.slots
+                        : settings_.prompt_rows == 0 && capacity.prompt_rows > (placement.offloads() ? 2048 : 512)
+                            ? &capacity.prompt_rows
+                            : nullptr;
+    if (lessened != nullptr) *lessened /= 2;
+    return lessened != nullptr;
+}
+
+void Fitter::add_host_uses(const Attempt& own, DevicePlan& host) const {
+    if (own.placement.offloads()) host.uses.push_back({"host_weights", own.host_weight_bytes});
+    if (own.projector) host.uses.push_back({"images", ImageEncoder::host_bytes(outline, own.capacity.image_tokens)});
+    host.uses.push_back({"program", own.program_bytes});
+}
+
+void Fitter::add_caches(Attempt& own) const {
+    if (std::ranges::all_of(budgets, has_own_memory, &DevicePlan::device) && own.capacity.snapshots > 0) {
+        uint64_t more = 32 - own.capacity.snapshots;
+        for (size_t i = 0; i < budgets.size(); ++i)
+            more = std::min(more, left_of(budgets[i].budget_bytes, own.devices[i].bytes()) / 2 /
+                                      std::max<uint64_t>(own.state_bytes[i], 1));
+        own.capacity.snapshots += static_cast<int32_t>(more);
+        for (size_t i = 0; i < budgets.size(); ++i)
+            std::ranges::find(own.devices[i].uses, "states", &MemoryUse::name)->bytes += more * own.state_bytes[i];
+    }
+    if (!host_index_) add_host_uses(own, own.devices.emplace_back(DevicePlan{host_, host_.free_bytes}));
+    DevicePlan& host = own.devices[host_index_.value_or(budgets.size())];
+    if (host.bytes() > host.budget_bytes) {
+        fail("the weights that {} has no room for need {} on the host, which has {} free; a smaller file would fit",
+             budgets[0].device.name, format_bytes(host.bytes()), format_bytes(host.budget_bytes));
+    }
+    const CacheSettings& cache = settings_.cache;
+    const uint64_t spare = left_of(std::min(host.budget_bytes, settings_.fit.limit_bytes), host.bytes());
+    const uint64_t asked = cache.checkpoints > 0 ? cache.host_bytes : 0;
+    own.host_cache_bytes = cache.insists_on_host_bytes ? asked : std::min(asked, spare / 2);
+    host.uses.push_back({"prompt_cache", std::min(own.host_cache_bytes, spare)});
+    if (own.host_cache_bytes > spare)
+        own.reasons.push_back(
+            fmt::format("--cache-ram allows more than the {} that the host can spare", format_bytes(spare)));
+}
+
+}  // namespace quern

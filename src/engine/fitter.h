@@ -1,0 +1,73 @@
+#pragma once
+
+#include "engine/plan.h"
+
+namespace quern {
+
+/// The largest value up to `most` that passes, or `least - 1`.
+int32_t largest_that(int32_t least, int32_t most, const auto& passes) {
+    int32_t good = least - 1;
+    while (good < most) {
+        const int32_t middle = good + (most - good + 1) / 2;
+        if (passes(middle)) {
+            good = middle;
+        } else {
+            most = middle - 1;
+        }
+    }
+    return good;
+}
+
+struct Attempt : Plan {
+    /// What fits, up to the context that is wanted. It is 0 if nothing does.
+    int32_t reach = 0;
+    uint64_t host_weight_bytes = 0;
+    /// The host's, beside weights and caches.
+    uint64_t program_bytes = 0;
+    /// Of a snapshot, on each device.
+    std::vector<uint64_t> state_bytes;
+    bool shrunk = false;
+    bool levelled = false;
+};
+
+/// Finds the capacity that an arrangement leaves room for, and balances the devices.
+class Fitter {
+public:
+    Fitter(const ModelFile& file, const EngineSettings& settings, const Lineup& lineup,
+           std::span<Device* const> devices, const std::vector<double>& speeds);
+
+    /// Its cuts are chosen here.
+    Attempt attempt(Arrangement arrangement, TensorType kv_type) const;
+    /// They take half of what is left over.
+    void add_caches(Attempt& attempt) const;
+
+    static bool has_own_memory(const DeviceInfo& device) {
+        return device.kind == DeviceKind::gpu && !device.integrated;
+    }
+    /// A desktop and its programs take more as they go.
+    static uint64_t default_margin(const DeviceInfo& device);
+
+    const Model outline;
+    /// Without uses.
+    std::vector<DevicePlan> budgets;
+    int32_t wanted_context = 0;
+    int32_t comfortable = 0;
+
+private:
+    Attempt attempt_as_cut(const Arrangement& arrangement, TensorType kv_type) const;
+    Capacity first_capacity(const Attempt& attempt, TensorType kv_type) const;
+    bool shrink(Capacity& capacity, const Placement& placement) const;
+    std::vector<double> cuts_of(std::vector<double> shares) const;
+    void add_host_uses(const Attempt& attempt, DevicePlan& host) const;
+
+    const ModelFile& file_;
+    const EngineSettings& settings_;
+    const Lineup& lineup_;
+    std::span<Device* const> devices_;
+    std::vector<double> shares_;
+    DeviceInfo host_;
+    /// The device that takes the host's memory, if any.
+    std::optional<size_t> host_index_;
+};
+
+}  // namespace quern

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+
+#include "base/recent.h"
+#include "engine/request.h"
+#include "engine/shard.h"
+
+namespace quern {
+
+/// Turns images into embeddings between steps, in the steps' own scratch memory, and keeps the latest.
+class ImageEncoder {
+public:
+    /// What it and the decoded images may take on the host.
+    static uint64_t host_bytes(const Model& model, int32_t most_tokens) {
+        return 6 * sizeof(float) * most_tokens * model.width();
+    }
+
+    /// Before the shard loads its weights.
+    ImageEncoder(Shard& shard, int32_t most_tokens);
+
+    /// One row for each cell.
+    std::shared_ptr<const std::vector<float>> embeddings(const PromptImage& image);
+    uint64_t encoded_images() const { return encoded_; }
+
+private:
+    void write_patches(const Image& image);
+    void run(bool cells, std::span<const BatchRow> rows);
+
+    Shard& shard_;
+    const VisionEncoder& encoder_;
+    const VisionMemory& memory_;
+    std::vector<float> position_table_;
+    std::map<std::pair<bool, int32_t>, Segment> segments_;
+    Recent<Digest, std::vector<float>> recent_;
+    uint64_t encoded_ = 0;
+};
+
+}  // namespace quern

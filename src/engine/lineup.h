@@ -1,0 +1,25 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "device/group/group.h"
+#include "engine/settings.h"
+
+namespace quern {
+
+/// The devices that the settings name, in the order in which a batch passes them. The main one is last.
+struct Lineup {
+    Lineup() = default;
+    explicit Lineup(const EngineSettings& settings);
+
+    std::vector<NamedDevice> devices;
+    /// Empty where the plan is to balance them.
+    std::vector<double> shares;
+    bool by_tensor = false;
+};
+
+/// How fast each device copies its own memory, as a share of the fastest. Like devices are not measured.
+std::vector<double> relative_speeds(std::span<Device* const> devices);
+
+}  // namespace quern

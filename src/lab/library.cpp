@@ -1,0 +1,97 @@
+#include "lab/library.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/fail.h"
+#include "base/system.h"
+#include "formats/gguf_reader.h"
+#include "formats/hub.h"
+#include "formats/printable.h"
+
+namespace quern::lab {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int most_depth = 5;
+constexpr size_t most_entries = 100'000;
+
+std::vector<fs::path> parts_of(const fs::path& path) {
+    const auto split = SplitName::parse(path.string());
+    std::vector<fs::path> parts{path};
+    for (int32_t part = 2; split && part <= split->count && fs::exists(split->part(part)); ++part)
+        parts.emplace_back(split->part(part));
+    return parts;
+}
+
+/// In Hugging Face's cache, the folder is named after a commit.
+std::string name_of_checkpoint(const fs::path& folder) {
+    std::string name = (folder.parent_path().filename() == "snapshots" ? folder.parent_path().parent_path() : folder)
+                           .filename()
+                           .string();
+    return name.starts_with("models--") ? name.substr(name.rfind("--") + 2) : name;
+}
+
+}  // namespace
+
+Library::Library(const std::vector<std::string>& chosen_folders) {
+    for (const std::string& folder : chosen_folders)
+        folders_.push_back((fs::absolute(folder) / "").lexically_normal().parent_path());
+    const fs::path home = home_folder();
+    for (const fs::path& cache :
+         {fs::path(hub_cache_folder()),
+          fs::path(environment_variable("LLAMA_CACHE").value_or(user_cache_folder() + "/llama.cpp")),
+          home / ".lmstudio" / "models", home / ".cache" / "lm-studio" / "models"})
+        folders_.push_back((fs::absolute(cache) / "").lexically_normal().parent_path());
+}
+
+std::vector<LibraryModel> Library::models() const {
+    std::map<fs::path, LibraryModel> found;
+    for (const fs::path& folder : folders_) {
+        std::error_code error;
+        std::map<fs::path, LibraryModel> own;
+        fs::recursive_directory_iterator entry(
+            folder, fs::directory_options::skip_permission_denied | fs::directory_options::follow_directory_symlink,
+            error);
+        for (size_t seen = 0; entry != fs::recursive_directory_iterator() && seen < most_entries;
+             entry.increment(error), ++seen) {
+            if (entry.depth() >= most_depth) entry.disable_recursion_pending();
+            const fs::path& path = entry->path();
+            if (!entry->is_regular_file(error)) continue;
+            if (is_model_gguf(path.string())) {
+                LibraryModel& model = own[path] = {path.string(), path.filename().string()};
+                for (const fs::path& part : parts_of(path)) model.bytes += fs::file_size(part);
+            } else if (path.extension() == ".safetensors" && fs::exists(path.parent_path() / "tokenizer.json")) {
+                const LibraryModel checkpoint{path.parent_path().string(), name_of_checkpoint(path.parent_path())};
+                own.emplace(path.parent_path(), checkpoint).first->second.bytes += entry->file_size();
+            }
+        }
+        found.merge(own);
+    }
+    std::vector<LibraryModel> models;
+    for (const auto& [path, model] : found) models.push_back(model);
+    std::ranges::stable_sort(models, {}, &LibraryModel::name);
+    return models;
+}
+
+void Library::require_inside(const std::string& path) const {
+    const fs::path given(path);
+    // Links are the owner's own doing, but a step up through one could lead anywhere.
+    const auto holds = [&](const fs::path& folder) { return std::ranges::mismatch(folder, given).in1 == folder.end(); };
+    if (std::ranges::count(given, "..") > 0 || path.find('\0') != std::string::npos ||
+        std::ranges::none_of(folders_, holds))
+        fail("{} is outside the model folders; --models-dir adds one", printable(path, 300));
+}
+
+void Library::remove(const std::string& path) const {
+    if (std::ranges::count(models(), path, &LibraryModel::path) == 0 || fs::is_directory(path))
+        fail("{} is not a GGUF model in the model folders", printable(path, 300));
+    for (const fs::path& part : parts_of(path)) {
+        if (const fs::path content = fs::canonical(part); content.parent_path().filename() == "blobs")
+            fs::remove(content);
+        fs::remove(part);
+    }
+}
+
+}  // namespace quern::lab

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace quern::lab {
+
+struct LibraryModel {
+    std::string path;
+    std::string name;
+    uint64_t bytes = 0;  ///< of all its parts
+};
+
+/// The models that lie in the chosen folders, and in the caches of Hugging Face, llama.cpp and LM Studio.
+class Library {
+public:
+    explicit Library(const std::vector<std::string>& chosen_folders);
+
+    const std::vector<std::filesystem::path>& folders() const { return folders_; }
+    std::vector<LibraryModel> models() const;
+    /// An Error unless the path lies in one of the folders.
+    void require_inside(const std::string& path) const;
+    /// A GGUF file of `models`, with its parts and, in Hugging Face's cache, their content.
+    void remove(const std::string& path) const;
+
+private:
+    std::vector<std::filesystem::path> folders_;
+};
+
+}  // namespace quern::lab

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "lab/client.h"
+
+/// A run is a lane's repetitions on one server, as History stores it.
+namespace quern::lab {
+
+/// On a server of its own, whose context is the lane's unless the choices have one.
+Json run_lane(const Lane& lane, Choices choices, int32_t repetitions);
+Json run_lane(const Lane& lane, const Endpoint& endpoint, int32_t repetitions);
+/// `model` is OwnServer::describe.
+Json make_run(const Lane& lane, const Choices& choices, const Json& model, const Json& samples);
+
+/// The second as a multiple of the first, with 95% intervals by Welch's method. Unlike lanes are an Error.
+Json compare_runs(const Json& first, const Json& second);
+
+/// csv, jsonl or localmaxxing.
+std::string export_runs(const Json& runs, std::string_view format);
+Json localmaxxing_payload(const Json& run);
+std::string run_line(const Json& run);
+
+}  // namespace quern::lab

@@ -1,0 +1,235 @@
+#include "lab/tune.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "base/fail.h"
+#include "lab/build.h"
+#include "lab/history.h"
+#include "lab/presets.h"
+#include "lab/runs.h"
+
+namespace quern::lab {
+namespace {
+
+/// A trial is dropped once it has taken this much longer than the best.
+constexpr double patience = 1.3;
+/// Less than this is noise, and not worth leaving the defaults for.
+constexpr double least_gain = 0.02;
+constexpr size_t finalists = 2;
+constexpr int32_t final_repetitions = 3;
+constexpr double most_probability_change = 0.05;
+
+/// Settings that are tried in turn, each on top of the best so far.
+using Axis = std::vector<Choices>;
+
+Choices merged(Choices over, const Choices& under) {
+    over.insert(under.begin(), under.end());
+    return over;
+}
+
+std::string label_of(const Choices& changes) {
+    return changes.empty() ? "the defaults" : command_line(changes).substr(command_line({}).size() + 1);
+}
+
+std::string joined(const std::vector<std::string>& names) {
+    return fmt::format("{}", fmt::join(names, ","));
+}
+
+/// Each back end's cards: alone, and together in either order and split.
+Axis device_axis() {
+    const Json listed = ask_child({"devices"});
+    std::map<std::string, std::vector<std::string>> families;
+    for (const Json& device : listed.at("devices")) {
+        const std::string name = device.at("name");
+        if (device.at("kind") == "gpu") families[name.substr(0, name.find_first_of("0123456789"))].push_back(name);
+    }
+    Axis axis;
+    for (auto& [family, names] : families) {
+        for (const std::string& name : names) axis.push_back({{"device", name}});
+        if (names.size() == 1) continue;
+        axis.push_back({{"device", joined(names)}, {"split-mode", "tensor"}});
+        axis.push_back({{"device", joined(names)}, {"split-mode", "layer"}});
+        std::ranges::reverse(names);
+        axis.push_back({{"device", joined(names)}, {"split-mode", "layer"}});
+    }
+    return axis;
+}
+
+Axis axis_of(const std::vector<const char*>& keys, const std::vector<const char*>& values) {
+    Axis axis;
+    for (const char* value : values) {
+        Choices& own = axis.emplace_back();
+        for (const char* key : keys) own[key] = value;
+    }
+    return axis;
+}
+
+class Tuner {
+public:
+    Tuner(const Lane& lane, const Choices& fixed)
+        : lane_(lane),
+          fixed_(fixed),
+          kind_(fmt::format("tune {} {} {}", build_name(), lane.key(), command_line(fixed))),
+          first_plan_(plan_of({})) {}
+
+    void search(const std::vector<Axis>& axes) {
+        size_t total = 1;
+        for (const Axis& axis : axes) total += axis.size();
+        size_t done = 0;
+        if (const Json defaults = screen({}, ++done, total); defaults.contains("error"))
+            fail("the defaults fail: {}", defaults["error"].get<std::string>());
+        for (const Axis& axis : axes) {
+            const Choices base = leader_;
+            for (const Choices& change : axis) {
+                ++done;
+                if (std::ranges::none_of(change, [&](const auto& entry) { return fixed_.contains(entry.first); }))
+                    screen(merged(change, base), done, total);
+            }
+        }
+    }
+
+    /// The winner's run.
+    Json decide() {
+        Json best = final_run({});
+        const Json defaults = best;
+        size_t tried = 0;
+        for (const auto& [seconds, changes] : screened_) {
+            if (changes.empty() || ++tried > finalists) break;
+            const Json run = final_run(changes, &defaults);
+            if (run.contains("error")) continue;
+            if (run["seconds"] < best["seconds"] &&
+                run["seconds"] < (1 - least_gain) * defaults["seconds"].get<double>()) {
+                best = run;
+            }
+        }
+        say(fmt::format("a turn takes {:.2f} s, and {:.2f} s with the defaults", best["seconds"].get<double>(),
+                        defaults["seconds"].get<double>()));
+        best.erase("probabilities");
+        history_.add(best);
+        history_.remove_notes(kind_);
+        return best;
+    }
+
+    static void say(const std::string& line) {
+        fmt::print("{}\n", line);
+        std::fflush(stdout);
+    }
+
+private:
+    Json plan_of(const Choices& changes) const {
+        std::vector<std::string> arguments = arguments_of(merged(changes, fixed_));
+        arguments.insert(arguments.begin(), {"fit", "--preset", "none"});
+        return ask_child(arguments);
+    }
+
+    /// What `measure` gives, or its error. Either is kept.
+    Json trial(const std::string& key, const std::function<Json()>& measure) {
+        Json result = history_.note(kind_, key);
+        if (!result.is_null()) return result;
+        try {
+            result = measure();
+        } catch (const std::exception& error) {
+            result = {{"error", error.what()}};
+        }
+        history_.set_note(kind_, key, result);
+        return result;
+    }
+
+    void prune(const Choices& changes) {
+        const Json plan = plan_of(changes);
+        if (plan["n_ctx"].get<double>() < 0.95 * first_plan_["n_ctx"].get<double>())
+            fail("it leaves a context of only {} tokens", plan["n_ctx"].dump());
+        if (plan["host_feed_forward_layers"] > first_plan_["host_feed_forward_layers"])
+            fail("it leaves more weights on the host");
+        Json essence{plan["n_ubatch"], plan["type_k"], plan["type_v"], plan["drafter"]};
+        for (const Json& device : plan["devices"]) essence.push_back(device["name"]);
+        for (const char* key : {"split-mode", "spec-type", "spec-draft-n-max"})
+            essence.push_back(changes.contains(key) ? changes.at(key) : "");
+        if (std::ranges::count(planned_, essence) > 0) fail("its plan was tried already");
+        planned_.push_back(essence);
+    }
+
+    Json screen(const Choices& changes, size_t number, size_t total) {
+        const std::string label = label_of(changes);
+        const bool known = !history_.note(kind_, label).is_null();
+        const Json result = trial(label, [&] {
+            prune(changes);
+            return OwnServer(merged(changes, fixed_))
+                .endpoint()
+                .time_turn(lane_, "", screened_.empty() ? 1e9 : patience * screened_.begin()->first);
+        });
+        const bool failed = result.contains("error");
+        say(fmt::format(
+            "[{}/{}] {}: {}{}", number, total, label,
+            failed ? result["error"].get<std::string>() : fmt::format("{:.2f} s", result["seconds"].get<double>()),
+            known ? " (from before)" : ""));
+        if (failed && changes.empty()) history_.remove_notes(kind_);
+        if (failed) return result;
+        const double seconds = result["seconds"];
+        screened_.emplace(seconds, changes);
+        if (seconds < (1 - least_gain) * leader_seconds_)
+            std::tie(leader_, leader_seconds_) = std::tie(changes, seconds);
+        return result;
+    }
+
+    Json final_run(const Choices& changes, const Json* defaults = nullptr) {
+        const Json run = trial("final " + label_of(changes), [&] {
+            const Choices choices = merged(changes, fixed_);
+            const OwnServer server(choices);
+            const Json probabilities = server.endpoint().probabilities();
+            const Json& expected = defaults != nullptr ? (*defaults)["probabilities"] : probabilities;
+            for (const auto& token : expected.items()) {
+                if (std::abs(token.value().get<double>() - probabilities.value(token.key(), 0.0)) >
+                    most_probability_change)
+                    fail("its output differs from the defaults'");
+            }
+            Json samples = Json::array();
+            for (int32_t i = 0; i < final_repetitions; ++i) samples.push_back(server.endpoint().time_turn(lane_, ""));
+            Json own = make_run(lane_, choices, server.describe(), samples);
+            own["probabilities"] = probabilities;
+            return own;
+        });
+        const std::string outcome = run.contains("error") ? run["error"].get<std::string>()
+                                                          : fmt::format("{:.2f} s", run["seconds"].get<double>());
+        if (run.contains("error") && defaults == nullptr) {
+            history_.remove_notes(kind_);
+            fail("the defaults fail: {}", outcome);
+        }
+        say(fmt::format("final: {}: {}", label_of(changes), outcome));
+        return run;
+    }
+
+    const Lane& lane_;
+    const Choices& fixed_;
+    History history_;
+    std::string kind_;
+    Json first_plan_;
+    std::vector<Json> planned_;
+    std::multimap<double, Choices> screened_;
+    Choices leader_;
+    double leader_seconds_ = 1e9;
+};
+
+}  // namespace
+
+void tune(const Lane& lane, const Choices& fixed, const std::string& preset, bool tries_q4_cache) {
+    // A mistake there should not show only at the end.
+    Presets::read();
+    std::vector<const char*> cache_types{"f16", "q8_0"};
+    if (tries_q4_cache) cache_types.push_back("q4_0");
+    const bool several = fixed.contains("device") && fixed.at("device").find(',') != std::string::npos;
+    Tuner tuner(lane, fixed);
+    tuner.search({fixed.contains("device") ? several ? axis_of({"split-mode"}, {"tensor"}) : Axis{} : device_axis(),
+                  axis_of({"ubatch-size"}, {"256", "512", "1024", "2048", "4096", "8192"}),
+                  axis_of({"cache-type-k", "cache-type-v"}, cache_types),
+                  axis_of({"spec-type"}, {"none", "ngram-simple", "draft-mtp"}),
+                  axis_of({"spec-draft-n-max"}, {"3", "7"})});
+    const auto choices = tuner.decide()["choices"].get<Choices>();
+    Presets::save(preset, choices);
+    Tuner::say(fmt::format("saved the preset '{}': {}", preset, command_line(choices)));
+}
+
+}  // namespace quern::lab

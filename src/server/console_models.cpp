@@ -1,0 +1,137 @@
+// The console's routes about models, their settings and presets.
+
+#include "app/plan_report.h"
+#include "base/fail.h"
+#include "formats/hub.h"
+#include "lab/history.h"
+#include "lab/presets.h"
+#include "server/console.h"
+#include "server/fields.h"
+
+namespace quern::server {
+namespace {
+
+bool names_weights(const std::string& key) {
+    return key == "model" || key == "model-draft" || key == "mmproj";
+}
+
+/// Not those that would let a caller reach other files or addresses.
+bool is_offered(const Setting& setting) {
+    const std::string key = key_of(setting);
+    return names_weights(key) || (setting.value != "PATH" && setting.value != "FOLDER" && key != "fetch-images");
+}
+
+}  // namespace
+
+Choices Console::choices_of(const Json& body) const {
+    Choices trusted;
+    if (const auto preset = text(body, "preset"); preset && !preset->empty())
+        trusted = lab::Presets::read().get(*preset);
+    if (const auto run = integer(body, "run", 0)) trusted = lab::History().run(*run).value("choices", Choices{});
+    if (member(body, "choices").is_null()) return trusted;
+    // What the operator has set may come back unchanged.
+    const Choices flags = host_.launch_of({}).choices;
+    const auto was_set = [](const Choices& own, const std::string& key, const std::string& value) {
+        return own.contains(key) && own.at(key) == value;
+    };
+    Choices choices;
+    for (const auto& entry : object(body, "choices").items()) {
+        const Setting& setting = find_model_setting(entry.key());
+        const std::string key = key_of(setting);
+        const std::string& value = choices[key] =
+            entry.value().is_string() ? entry.value().get<std::string>() : dump(entry.value());
+        if (was_set(trusted, key, value) || was_set(flags, key, value)) continue;
+        if (!is_offered(setting))
+            throw HttpError(403, "'" + key + "' can be set only by a flag, or in the file of presets");
+        if (names_weights(key)) library_.require_inside(value);
+    }
+    return choices;
+}
+
+Json Console::list_settings(const Json& /*body*/) {
+    Json groups = Json::array();
+    for (const SettingGroup group : setting_groups) {
+        Json own = Json::array();
+        for (const Setting& setting : settings_in(group)) {
+            if (belongs_to_model(group, setting) && is_offered(setting))
+                own.push_back({{"key", key_of(setting)},
+                               {"value", setting.value},
+                               {"default", setting.default_text},
+                               {"help", setting.help}});
+        }
+        if (!own.empty()) groups.push_back({{"title", title_of(group)}, {"settings", own}});
+    }
+    return {{"groups", groups}, {"flags", host_.launch_of({}).choices}};
+}
+
+Json Console::list_models(const Json& /*body*/) {
+    Json result{{"models", Json::array()}, {"folders", Json::array()}};
+    for (const lab::LibraryModel& model : library_.models())
+        result["models"].push_back({{"path", model.path},
+                                    {"name", model.name},
+                                    {"bytes", model.bytes},
+                                    {"preset", lab::Presets::name_for({{"model", model.path}})}});
+    for (const auto& folder : library_.folders()) result["folders"].push_back(folder.string());
+    return result;
+}
+
+Json Console::delete_model(const Json& body) {
+    library_.remove(required_text(body, "path"));
+    return Json::object();
+}
+
+Json Console::search(const Json& body) {
+    const auto repository = text(body, "repository");
+    const std::string& token = settings_.model.hub.token;
+    Json found = Json::array();
+    for (const HubEntry& entry :
+         repository ? list_hub_models(*repository, token) : search_hub(required_text(body, "words"), token))
+        found.push_back({{"name", entry.name}, {repository ? "bytes" : "downloads", entry.amount}});
+    return {{"found", found}};
+}
+
+Json Console::fit(const Json& body) {
+    Launch launch = host_.launch_of(choices_of(body));
+    launch.settings.model.hub.offline = true;
+    if (const auto service = host_.current()) {
+        for (const DevicePlan& own : service->model.engine().info().plan->devices) {
+            // The host's pages are only taken as they are used, so there only the weights are certain.
+            for (const MemoryUse& use : own.uses) {
+                if (own.device.kind == DeviceKind::gpu ? use.name != "driver" : use.name.ends_with("weights"))
+                    launch.settings.engine.fit.freed_bytes[own.device.name] += use.bytes;
+            }
+        }
+    }
+    const std::lock_guard lock(probing_);
+    Json plan = describe(plan_for(launch.settings));
+    plan["command"] = command_line(launch.choices);
+    return plan;
+}
+
+Json Console::load(const Json& body) {
+    host_.load(
+        host_.launch_of(choices_of(body), member(body, "choices").is_null() ? text(body, "preset").value_or("") : ""));
+    return state(body);
+}
+
+Json Console::unload(const Json& body) {
+    host_.unload();
+    return state(body);
+}
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): it stands in the table of routes
+Json Console::list_presets(const Json& /*body*/) {
+    return {{"presets", lab::Presets::read().all()}, {"path", lab::Presets::path()}};
+}
+
+Json Console::save_preset(const Json& body) {
+    lab::Presets::save(required_text(body, "name"), choices_of(body));
+    return list_presets(body);
+}
+
+Json Console::delete_preset(const Json& body) {
+    lab::Presets::remove(required_text(body, "name"));
+    return list_presets(body);
+}
+
+}  // namespace quern::server

@@ -1,0 +1,101 @@
+#include "server/inspector.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "server/call.h"
+
+namespace quern::server {
+namespace {
+
+constexpr size_t kept_requests = 100;
+constexpr size_t longest_kept_text = size_t{1} << 20;
+
+}  // namespace
+
+uint64_t Inspector::begin(std::string_view route, std::string text) {
+    text.resize(std::min(text.size(), longest_kept_text));
+    text.shrink_to_fit();
+    const std::lock_guard lock(mutex_);
+    entries_.push_front(
+        {entries_.empty() ? 1 : entries_.front().number + 1, unix_time(), std::string(route), std::move(text)});
+    if (entries_.size() > kept_requests) entries_.pop_back();
+    return entries_.front().number;
+}
+
+void Inspector::change(uint64_t number, const std::function<void(Entry&)>& action) {
+    const std::lock_guard lock(mutex_);
+    if (!entries_.empty() && entries_.front().number - number < entries_.size())
+        action(entries_[entries_.front().number - number]);
+}
+
+void Inspector::observe(uint64_t number, const ReplyStep& step) {
+    change(number, [&](Entry& entry) {
+        if (step.progress) {
+            read_tokens_ += step.progress->processed - std::max(entry.progress.processed, step.progress->cached);
+            read_seconds_ += step.progress->seconds - entry.progress.seconds;
+            entry.progress = *step.progress;
+        }
+        entry.generated += step.token ? 1 : 0;
+        written_tokens_ += step.token ? 1 : 0;
+    });
+}
+
+void Inspector::conclude(uint64_t number, const Timings& timings) {
+    change(number, [&](Entry& entry) { entry.timings = timings; });
+}
+
+void Inspector::end(uint64_t number, int status, const std::string& error) {
+    change(number, [&](Entry& entry) {
+        if (entry.status == 0) std::tie(entry.status, entry.error) = std::tie(status, error);
+    });
+}
+
+Json Inspector::requests() const {
+    const std::lock_guard lock(mutex_);
+    Json all = Json::array();
+    for (const Entry& entry : entries_) {
+        all.push_back({{"id", entry.number},
+                       {"time", entry.unix_time},
+                       {"route", entry.route},
+                       {"status", entry.status},
+                       {"error", entry.error},
+                       {"progress", progress_json(entry.progress)},
+                       {"generated", entry.generated},
+                       {"has_text", !entry.text.empty()},
+                       {"timings", entry.timings ? timings_json(*entry.timings) : Json()}});
+    }
+    return all;
+}
+
+std::string Inspector::text_of(uint64_t number) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::ranges::find(entries_, number, &Entry::number);
+    if (found == entries_.end() || found->text.empty())
+        fail("the text of request {} is not kept; --keep-prompts keeps that of the last {}", number, kept_requests);
+    return found->text;
+}
+
+Json Inspector::totals() const {
+    const std::lock_guard lock(mutex_);
+    return {{"read_tokens", read_tokens_}, {"read_seconds", read_seconds_}, {"written_tokens", written_tokens_}};
+}
+
+std::string Inspector::take_median_shape() {
+    const std::lock_guard lock(mutex_);
+    std::vector<int32_t> read;
+    std::vector<int32_t> written;
+    for (const Entry& entry : entries_) {
+        if (entry.number <= last_shaped_ || !entry.timings) continue;
+        read.push_back(std::max(64, entry.timings->prompt_tokens));
+        written.push_back(std::clamp(entry.timings->generated_tokens, 2, 1 << 16));
+    }
+    if (read.empty()) return {};
+    last_shaped_ = entries_.front().number;
+    std::ranges::sort(read);
+    std::ranges::sort(written);
+    return fmt::format("{}+{}", read[read.size() / 2], written[written.size() / 2]);
+}
+
+}  // namespace quern::server

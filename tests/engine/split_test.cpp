@@ -1,0 +1,171 @@
+// The tested device, opened several times.
+
+#include <atomic>
+#include <thread>
+
+#include "engine/drafter_files.h"
+#include "engine/generation.h"
+#include "engine/runner.h"
+#include "engine/wrapped_device.h"
+
+namespace quern::test {
+namespace {
+
+using enum SplitSettings::Mode;
+
+EngineSettings split_settings(SplitSettings::Mode mode, std::vector<double> shares) {
+    EngineSettings settings = small_settings(1024);
+    for (size_t i = 1; i < shares.size(); ++i) settings.device += "," + chosen_device().name;
+    settings.prompt_rows = 128;
+    settings.split = {.mode = mode, .shares = std::move(shares)};
+    return settings;
+}
+
+Request request_of(const Json& test) {
+    return greedy(test["tokens"], static_cast<int32_t>(test["steps"].size()));
+}
+
+const Json& case_of(size_t least_tokens) {
+    const Json& all = expected()["dense"];
+    return *std::find_if(all.begin(), all.end(),
+                         [&](const Json& test) { return test["tokens"].size() >= least_tokens; });
+}
+
+void expect_case(const EngineSettings& settings, size_t least_tokens) {
+    Engine engine = tiny_engine(settings);
+    std::printf("largest error %.4f\n",
+                expect_close(generate(engine, request_of(case_of(least_tokens))), case_of(least_tokens)["steps"]));
+}
+
+void expect_mixture(const EngineSettings& settings, size_t index) {
+    Engine engine(ModelFile::open(std::string("tests/fixtures/tiny-qwen35moe-q4_k_m.gguf")), settings);
+    expect_close(generate(engine, request_of(expected()["moe"][index])), expected()["moe"][index]["steps"], 0.1);
+}
+
+TEST(Split, ShortPromptsAgreeWithTransformers) {
+    for (const auto mode : {layer, tensor}) {
+        for (const std::vector<double>& shares : {std::vector{1.0, 1.0}, {1.0, 1.0, 1.0}, {5.0, 1.0, 3.0, 2.0}})
+            expect_case(split_settings(mode, shares), 2);
+        expect_mixture(split_settings(mode, {1, 1, 1}), 0);
+    }
+}
+
+TEST(Split, LargePromptsAgreeWithTransformers) {
+    for (const auto mode : {layer, tensor}) {
+        for (const std::vector<double>& shares :
+             {std::vector{1.0, 1.0}, {3.0, 1.0}, {1.0, 1.0, 1.0}, {1.0, 1.0, 1.0, 1.0}, std::vector(8, 1.0)}) {
+            expect_case(split_settings(mode, shares), 200);
+            expect_mixture(split_settings(mode, shares), 1);
+        }
+    }
+}
+
+TEST(Split, LargeUnlikeBackEndsWorkTogether) {
+    for (const auto mode : {layer, tensor}) {
+        EngineSettings settings = split_settings(mode, {1, 1});
+        settings.device = "Reference," + chosen_device().name;
+        expect_case(settings, 2);
+    }
+}
+
+TEST(Split, LargeRunsHaveTheSameBitsOnEveryTransportAndUnderDelays) {
+    const auto pause = [] {
+        static std::atomic<uint32_t> calls = 0;
+        std::this_thread::sleep_for(std::chrono::microseconds(++calls * 2654435761U >> 23));
+        return true;
+    };
+    for (const auto mode : {layer, tensor}) {
+        EngineSettings settings = split_settings(mode, {1, 1, 1});
+        const auto bits = [&] {
+            Engine engine = tiny_engine(settings);
+            return generate(engine, greedy(text_tokens(0, 300), 12)).bits();
+        };
+        const auto calm = bits();
+        settings.split.wrap = meddle({[&](double) { return pause(); }, pause});
+        for (const Transport transport : {Transport::peer, Transport::staged, Transport::relayed}) {
+            settings.split.transport = transport;
+            EXPECT_EQ(bits(), calm) << name_of(transport);
+        }
+    }
+}
+
+TEST(Split, LargeDamagedPeerCopiesAreNoticed) {
+    EngineSettings settings = split_settings(tensor, {1, 1});
+    const bool has_peers = !settings.device.starts_with("Vulkan");
+    EXPECT_EQ(Runner(ModelFile::open(tiny_model), settings).group().transport(),
+              has_peers ? Transport::peer : Transport::relayed);
+    settings.split.wrap = meddle({.damages_peer_copies = true});
+    EXPECT_EQ(Runner(ModelFile::open(tiny_model), settings).group().transport(),
+              has_peers ? Transport::staged : Transport::relayed);
+    expect_case(settings, 2);
+}
+
+TEST(Split, EachLayerHasTwoFusedReductions) {
+    Runner runner(ModelFile::open(tiny_model), split_settings(tensor, {1, 1}));
+    runner.map_pages(0, 0, std::vector{0});
+    Step step;
+    step.add_span(0, 0, std::vector{5}, 1);
+    runner.start_trace();
+    runner.submit(step);
+    runner.finish();
+    std::map<std::string, uint64_t> launches;
+    for (const KernelTrace& kernel : runner.finish_trace()) launches[kernel.name] = kernel.launches;
+    EXPECT_EQ(launches["reduce_add_norm"], 2 * 2 * runner.model().layers.size());
+    // Only the first layer's.
+    EXPECT_EQ(launches["norm"], 2U);
+}
+
+TEST(Split, LargePromptsKeepBothDevicesBusyAtOnce) {
+    std::atomic<int32_t> running = 0;
+    std::atomic<bool> overlapped = false;
+    EngineSettings settings = split_settings(layer, {1, 1});
+    settings.split.wrap = meddle({[&](double) {
+        if (++running == 2) overlapped = true;
+        for (int i = 0; i < 100 && !overlapped; ++i) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+        --running;
+        return true;
+    }});
+    Engine engine = tiny_engine(settings);
+    generate(engine, greedy(text_tokens(0, 500), 1));
+    EXPECT_TRUE(overlapped);
+}
+
+TEST(Split, LargeDraftsChangeNoBit) {
+    for (const auto mode : {layer, tensor}) {
+        EngineSettings settings = split_settings(mode, {1, 1, 1});
+        const auto replies = [&](const SpeculationSettings& speculation) {
+            settings.speculation = speculation;
+            Engine engine = tiny_engine(settings);
+            EventStream first(engine, greedy({7}, 30));
+            EventStream second(engine, greedy({4085}, 30));
+            const auto both = std::pair(Generation(first).bits(), Generation(second).bits());
+            EXPECT_EQ(engine.stats().drafted_tokens > 0, speculation.least_drafts > 0);
+            return both;
+        };
+        const auto plain = replies(SpeculationSettings::none());
+        EXPECT_EQ(replies({DrafterKind::mtp, false, "", 3, 3}), plain);
+        EXPECT_EQ(replies({DrafterKind::dflash, false, random_dflash_file(), 3, 3}), plain);
+        EXPECT_EQ(replies({DrafterKind::small_model, false, coarse_model_file(), 3, 3}), plain);
+    }
+}
+
+TEST(Split, LargeStoredSequencesDoNotDependOnTheSplit) {
+    const Scratch folder;
+    const Json& test = case_of(200);
+    const std::vector<int32_t> tokens = test["tokens"];
+    const std::vector<EngineSettings> splits{split_settings(tensor, {1, 1, 1}), split_settings(layer, {1}),
+                                             split_settings(layer, {1, 1}), split_settings(tensor, {1, 1})};
+    for (size_t i = 0; i < splits.size(); ++i) {
+        Engine writer = tiny_engine(splits[i]);
+        generate(writer, greedy({tokens.begin(), tokens.end() - 3}, 0));
+        writer.save_slot(0, folder.path("saved"));
+        Engine reader = tiny_engine(splits[(i + 1) % splits.size()]);
+        reader.restore_slot(0, folder.path("saved"));
+        const Generation reply = generate(reader, request_of(test));
+        EXPECT_EQ(reply.finish.timings.prompt_tokens, 3);
+        expect_close(reply, test["steps"]);
+    }
+}
+
+}  // namespace
+}  // namespace quern::test

@@ -1,0 +1,1 @@
+quern_fuzzer(presets fuzz/seeds quern_lab)

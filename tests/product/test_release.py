@@ -1,0 +1,82 @@
+"""The packages, away from the checkout."""
+
+import os
+import shutil
+import signal
+import subprocess
+import zipfile
+
+import pytest
+from harness import BUILD, GREETING, ROOT, TINY, TOOLS, user
+from serving import Server
+
+ZIPS = list(ROOT.glob("build-windows/quern-*.zip"))
+
+
+def expect_service(server):
+    request = {"messages": [user("Hello!")], "temperature": 0}
+    assert server.post("/v1/chat/completions", request)["choices"][0]["message"]["content"] == GREETING
+    assert b"<title>Quern</title>" in server.open("/").read()
+
+
+@pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="there is no dpkg-dev")
+def test_the_debian_package_serves_a_model(tmp_path):
+    subprocess.run(
+        ["cpack", "-G", "DEB", "-B", tmp_path, "-D", "CPACK_DEBIAN_COMPRESSION_TYPE=zstd"], cwd=BUILD, check=True
+    )
+    package = next(tmp_path.glob("quern_*.deb"))
+    assert "libcurl" in subprocess.check_output(["dpkg", "-f", package, "Depends"], text=True)
+    subprocess.run(["dpkg", "-x", package, tmp_path], check=True)
+    program = tmp_path / "usr/bin/quern"
+    with Server(program, ["-m", str(TINY), "-dev", "CPU", "-c", "512"]) as server:
+        expect_service(server)
+    assert subprocess.check_output([program, "devices"]).count(b"not built") == subprocess.check_output(
+        [BUILD / "quern", "devices"]
+    ).count(b"not built")
+    script = f". {tmp_path}/usr/share/bash-completion/completions/quern; COMP_WORDS=(quern serve --ctx-s); COMP_CWORD=2; _quern; echo $COMPREPLY"
+    assert (
+        subprocess.check_output(["bash", "-c", script], env={"PATH": f"{program.parent}:{os.environ['PATH']}"})
+        == b"--ctx-size\n"
+    )
+
+
+@pytest.mark.skipif(not ZIPS or not shutil.which("wine"), reason="there is no zip for Windows, or no Wine")
+def test_the_zip_runs_under_wine(tmp_path, monkeypatch):
+    folder = tmp_path / "Größe 模型"
+    zipfile.ZipFile(ZIPS[0]).extractall(folder)
+    program = next(folder.glob("*/quern.exe"))
+    model = "Z:" + str(shutil.copy(TINY, folder / "modèle 小.gguf"))
+    variables = {
+        "WINEPREFIX": str(tmp_path / "wine"),
+        "WINEDEBUG": "-all",
+        "WINEDLLOVERRIDES": "mscoree,mshtml=",
+        "LC_ALL": "C.UTF-8",
+    }
+    for name, value in {**variables, "XDG_CONFIG_HOME": f"Z:{folder}", "XDG_CACHE_HOME": f"Z:{folder}"}.items():
+        monkeypatch.setenv(name, value)
+
+    def run(*arguments):
+        return subprocess.check_output(["wine", program, *arguments], text=True, timeout=300)
+
+    flags = ["-m", model, "-dev", "CPU", "-c", "1024", "--temp", "0"]
+    for kernels in ("best", "portable"):
+        assert run("run", *flags, "--kernels", kernels, "-p", "Hello!") == GREETING + "\n"
+    assert "not built" not in next(line for line in run("devices").splitlines() if "Vulkan" in line)
+    assert "8 out" in run("bench", "--lane", "100+8", "-r", "1", *flags)
+    request = {
+        "messages": [{"role": "system", "content": "Be brief. " * 40}, user("Read 5 lines of src/main.py")],
+        "tools": TOOLS,
+    }
+    for restarted in (False, True):
+        with Server(program, flags, ["wine"]) as server:
+            expect_service(server)
+            reply = server.post("/v1/chat/completions", request)
+            assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "read_file"
+            assert (reply["timings"]["cache_n"] > 100) == restarted
+            assert (
+                list(server.events("/v1/messages", {"messages": [user("Hello!")], "max_tokens": 99}))[-1]["type"]
+                == "message_stop"
+            )
+            assert "modèle 小.gguf" in [own["name"] for own in server.post("/api/models", {})["models"]]
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(timeout=60) == 0

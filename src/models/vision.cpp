@@ -123,7 +123,8 @@ VisionEncoder::VisionEncoder(Weights& weights, int32_t model_width) {
         })) {
         fail("{} does not have the shape of Qwen3.5's vision encoder", file.path());
     }
-    const int32_t padded_head = std::max(64, round_up(head, 32));
+    // A back end's own attention, which is far faster than the shared one, takes no heads of 96.
+    const int32_t padded_head = std::max(64, round_up(head, weights.device().info().has_own_kernels ? 64 : 32));
 
     // The first half of a head's pairs turn by the row, and the rest by the column. Rope interleaves its components, so
     // the pairs are reordered to match, alike in queries and keys.

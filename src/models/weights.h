@@ -42,6 +42,7 @@ public:
 
     const ModelFile& file() const { return file_; }
     const Placement& placement() const { return placement_; }
+    const Device& device() const { return device_; }
     const Share& share() const { return share_; }
     bool has(const std::string& name) const { return file_.find(name) != nullptr; }
 

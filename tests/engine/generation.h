@@ -90,4 +90,22 @@ inline double expect_close(const Generation& actual, const Json& steps, double t
     return largest;
 }
 
+/// Its router is random. In step 2 of case 0, the last layer's third and fourth experts are 0.09 apart, among logits
+/// that spread by 3. The shared GPU kernels may take the fourth, and must then agree with transformers made to take it
+/// too.
+inline void expect_mixture_case(size_t index, const EngineSettings& settings) {
+    Engine engine(ModelFile::open(std::string("tests/fixtures/tiny-qwen35moe-q4_k_m.gguf")), settings);
+    const Json& test = expected()["moe"][index];
+    Json steps = test["steps"];
+    const Generation reply = generate(engine, greedy(test["tokens"], static_cast<int32_t>(steps.size())));
+    const DeviceInfo& device = engine.info().device;
+    const bool shared = device.kind != DeviceKind::cpu &&
+                        !(device.has_own_kernels && settings.device_options.lowest_level() == KernelLevel::best);
+    if (index == 0 && shared && reply.steps.at(2).log_probability > std::log(0.3)) {
+        std::printf("the near tie went the other way\n");
+        steps[2] = {{3176, -0.9386}, {2894, -2.5416}, {1379, -3.2365}, {3055, -3.6666}};
+    }
+    std::printf("largest error %.4f\n", expect_close(reply, steps, 0.1));
+}
+
 }  // namespace quern::test

@@ -37,16 +37,15 @@ void expect_case(const EngineSettings& settings, size_t least_tokens) {
                 expect_close(generate(engine, request_of(case_of(least_tokens))), case_of(least_tokens)["steps"]));
 }
 
-void expect_mixture(const EngineSettings& settings, size_t index) {
-    Engine engine(ModelFile::open(std::string("tests/fixtures/tiny-qwen35moe-q4_k_m.gguf")), settings);
-    expect_close(generate(engine, request_of(expected()["moe"][index])), expected()["moe"][index]["steps"], 0.1);
+TEST(Split, ThreeWaysAgreeWithTransformers) {
+    expect_case(split_settings(tensor, {1, 1, 1}), 1);
 }
 
-TEST(Split, ShortPromptsAgreeWithTransformers) {
+TEST(Split, LargeVarietyOfShortPromptsAgreesWithTransformers) {
     for (const auto mode : {layer, tensor}) {
         for (const std::vector<double>& shares : {std::vector{1.0, 1.0}, {1.0, 1.0, 1.0}, {5.0, 1.0, 3.0, 2.0}})
             expect_case(split_settings(mode, shares), 2);
-        expect_mixture(split_settings(mode, {1, 1, 1}), 0);
+        expect_mixture_case(0, split_settings(mode, {1, 1, 1}));
     }
 }
 
@@ -55,7 +54,7 @@ TEST(Split, LargePromptsAgreeWithTransformers) {
         for (const std::vector<double>& shares :
              {std::vector{1.0, 1.0}, {3.0, 1.0}, {1.0, 1.0, 1.0}, {1.0, 1.0, 1.0, 1.0}, std::vector(8, 1.0)}) {
             expect_case(split_settings(mode, shares), 200);
-            expect_mixture(split_settings(mode, shares), 1);
+            expect_mixture_case(1, split_settings(mode, shares));
         }
     }
 }

@@ -36,25 +36,21 @@ TEST(WholeModel, DeepPromptAgreesWithTransformers) {
     expect_dense_cases(34000, 34000);
 }
 
-/// Its router is random, so near ties choose other experts.
-void expect_mixture_case(size_t index, const FitSettings& fit = {}) {
+void expect_placed_mixture(size_t index, const FitSettings& fit = {}) {
     EngineSettings settings = small_settings(512);
     settings.fit = fit;
-    Engine engine(ModelFile::open(std::string("tests/fixtures/tiny-qwen35moe-q4_k_m.gguf")), settings);
-    const Json& test = expected()["moe"][index];
-    const Request request = greedy(test["tokens"], static_cast<int32_t>(test["steps"].size()));
-    std::printf("largest error %.4f\n", expect_close(generate(engine, request), test["steps"], 0.1));
+    expect_mixture_case(index, settings);
 }
 
 TEST(WholeModel, ShortMixtureOfExpertsAgreesWithTransformers) {
-    expect_mixture_case(0);
-    expect_mixture_case(0, {.gpu_layers = 1, .host_expert_layers = 2});
+    expect_placed_mixture(0);
+    expect_placed_mixture(0, {.gpu_layers = 1, .host_expert_layers = 2});
 }
 
 TEST(WholeModel, LargeMixtureOfExpertsAgreesWhereverItsWeightsAre) {
     for (const FitSettings& fit :
          {FitSettings{}, {.host_expert_layers = 1}, {.host_expert_layers = 2}, {.gpu_layers = 1}})
-        expect_mixture_case(1, fit);
+        expect_placed_mixture(1, fit);
 }
 
 TEST(WholeModel, LargeOffloadedPromptsAgreeWithTransformers) {

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from harness import Server, error_line, quern
+from test_images import data_url, encoded, noise, showing
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -35,10 +36,15 @@ CASES = {
 }
 
 
-def write_checkpoint(folder, name):
-    config, sizes, pattern = CASES[name]
+def write_checkpoint(folder, name, vision=None):
+    kind, sizes, pattern = CASES[name]
     torch.manual_seed(1)
-    model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, config)(**SIZES, **sizes)).eval()
+    config = getattr(transformers, kind)(**SIZES, **sizes)
+    if vision:
+        whole = transformers.Qwen3_5Config(text_config=config.to_dict(), vision_config=vision, image_token_id=1)
+        model = transformers.Qwen3_5ForConditionalGeneration(whole).eval()
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for weights in model.parameters():
         weights.data += torch.randn_like(weights) * (0.2 if weights.dim() != 2 else weights.shape[1] ** -0.5)
     model.save_pretrained(folder, max_shard_size="1MB")
@@ -50,7 +56,9 @@ def write_checkpoint(folder, name):
     if name != "llama":
         tokenizer.normalizer = tokenizers.normalizers.NFC()
     alphabet = steps.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=290, initial_alphabet=alphabet, special_tokens=["<|im_end|>"])
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=290, initial_alphabet=alphabet, special_tokens=["<|im_end|>", "<|image_pad|>"]
+    )
     tokenizer.train_from_iterator([TEXT], trainer)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
@@ -80,6 +88,23 @@ def test_a_folder_and_its_gguf_agree_with_transformers(tmp_path, name):
                 assert entry["logprob"] == pytest.approx(float(expected[position, entry["id"]]), abs=2e-3)
         assert again["timings"]["cache_n"] == (0 if name == "qwen35" else 69)
         np.testing.assert_allclose(embedding, pooled / pooled.norm(), atol=1e-3)
+
+
+def test_a_folders_vision_encoder_agrees_with_transformers(tmp_path):
+    vision = dict(depth=2, hidden_size=288, intermediate_size=256, num_heads=4, out_hidden_size=128)
+    model, _ = write_checkpoint(tmp_path, "qwen35", vision)
+    image = noise(320, 256)
+    processor = transformers.Qwen2VLImageProcessorPil(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    with Server(
+        "-ctk", "f32", "-ctv", "f32", "-c", "512", "--chat-template", "tea<|image_pad|>tea", model=tmp_path
+    ) as server:
+        text = server.post("/tokenize", {"content": "tea"})["tokens"]
+        reply = server.chat([showing(data_url(encoded(image)))], max_tokens=1, logprobs=True, top_logprobs=8)
+    tokens = torch.tensor([text + [1] * 80 + text])
+    with torch.no_grad():
+        output = model(tokens, mm_token_type_ids=(tokens == 1).int(), **processor(image, return_tensors="pt"))
+    for entry in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]:
+        assert entry["logprob"] == pytest.approx(float(output.logits[0, -1].log_softmax(-1)[entry["id"]]), abs=2e-3)
 
 
 def test_quantising_on_load_equals_the_quantised_file(tmp_path):

@@ -6,7 +6,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from harness import GREETING, TINY, error_line, quern
+from harness import GREETING, TINY, Server, error_line, quern
+from test_management import wait_for
 
 COMMIT = "c" * 40
 MODEL = TINY.read_bytes()
@@ -20,7 +21,9 @@ class Hub(BaseHTTPRequestHandler):
         hub = self.server
         hub.seen.append((self.path, self.headers.get("Range"), self.headers.get("Authorization")))
         status, sent = 200, None
-        if "/o/tiny/" not in self.path:
+        if "search=" in self.path:
+            body = json.dumps([{"id": "o/tiny", "downloads": 7}]).encode()
+        elif "/o/tiny/" not in self.path:
             status, body = 404, b"{}"
         elif "/revision/" in self.path:
             body = json.dumps({"sha": COMMIT}).encode()
@@ -70,6 +73,20 @@ def test_a_download_resumes_happens_once_and_starts_offline(hub, tmp_path, monke
     hub.shutdown()
     hub.server_close()
     assert quern(*RUN, "o/tiny").stdout.strip() == GREETING
+
+
+def test_the_console_finds_downloads_and_deletes_a_model(hub, tmp_path):
+    with Server(model=None) as server:
+        assert server.post("/api/search", {"words": "a&b"})["found"] == [{"name": "o/tiny", "downloads": 7}]
+        assert hub.seen[0][0].endswith("&search=a%26b")
+        assert {"name": NAMES[2], "bytes": len(MODEL)} in server.post("/api/search", {"repository": "o/tiny"})["found"]
+        job = server.post("/api/jobs/start", {"kind": "download", "repository": "o/tiny", "file": NAMES[2]})
+        wait_for(lambda: server.post("/api/jobs", job)["jobs"][0]["state"] != "running")
+        assert list((tmp_path / "hf").rglob(NAMES[0]))
+        [model] = server.post("/api/models", {})["models"]
+        assert model["bytes"] == len(MODEL)
+        server.post("/api/models/delete", model)
+        assert server.post("/api/models", {})["models"] == []
 
 
 def test_a_proxy_is_used(hub, monkeypatch):

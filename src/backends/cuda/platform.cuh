@@ -43,7 +43,6 @@ template <class T> QUERN_DEVICE T shuffle_xor(T value, int mask) { return __shfl
 
 QUERN_DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
 QUERN_DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
-QUERN_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t order) { return __byte_perm(a, b, order); }
 QUERN_DEVICE int dot_bytes(uint32_t a, uint32_t b, int sum) { return __dp4a(static_cast<int>(a), static_cast<int>(b), sum); }
 QUERN_DEVICE void end_scheduling_group() {}
 QUERN_DEVICE int unhoisted(int value) { return value; }
@@ -54,8 +53,15 @@ QUERN_DEVICE void sine_cosine(float angle, float& sine, float& cosine) { sincosf
 
 inline constexpr bool shuffles_bytes = true;
 
+/// No nibble of `order` is above 7. __byte_perm would spend an instruction on making sure.
+QUERN_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t order) {
+    uint32_t result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(order));
+    return result;
+}
+
 QUERN_DEVICE uint32_t shuffle_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
-    return __byte_perm(a, b, __byte_perm(selectors + (selectors >> 4), 0, 0x20));
+    return permute_bytes(a, b, __byte_perm(selectors + (selectors >> 4), 0, 0x20));
 }
 
 QUERN_DEVICE float exp2_fast(float x) {

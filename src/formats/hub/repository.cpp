@@ -35,7 +35,7 @@ fs::path hub_home() {
 
 std::string find_token(std::string given) {
     if (given.empty()) given = environment_variable("HF_TOKEN").value_or("");
-    const std::string saved = environment_variable("HF_TOKEN_PATH").value_or(hub_home() / "token");
+    const std::string saved = environment_variable("HF_TOKEN_PATH").value_or((hub_home() / "token").string());
     if (given.empty() && is_file(saved)) given = read_text_file(saved);
     return std::string(trim_white_space(given));
 }
@@ -131,12 +131,12 @@ Listing Repository::list_remote() const {
 
 Listing Repository::list_cached() const {
     Listing listing;
-    if (!is_file(folder_ / "refs/main")) return listing;
-    listing.commit = trim_white_space(read_text_file(folder_ / "refs/main"));
-    if (!is_folder(snapshot(listing.commit))) return listing;
+    if (!is_file((folder_ / "refs/main").string())) return listing;
+    listing.commit = trim_white_space(read_text_file((folder_ / "refs/main").string()));
+    if (!fs::is_directory(snapshot(listing.commit))) return listing;
     for (const auto& entry : fs::recursive_directory_iterator(snapshot(listing.commit))) {
         if (entry.is_regular_file())
-            listing.files.push_back({entry.path().lexically_relative(snapshot(listing.commit))});
+            listing.files.push_back({entry.path().lexically_relative(snapshot(listing.commit)).generic_string()});
     }
     return listing;
 }
@@ -145,10 +145,10 @@ void Repository::download_blob(const std::string& commit, const RemoteFile& file
     const fs::path locks = folder_.parent_path() / ".locks" / folder_.filename();
     fs::create_directories(locks);
     fs::create_directories(blob.parent_path());
-    OutputFile lock(locks / (file.hash + ".lock"));
+    OutputFile lock((locks / (file.hash + ".lock")).string());
     if (!lock.try_lock()) log::info("waiting for another download of {}", printable(file.path));
     while (!lock.try_lock()) std::this_thread::sleep_for(std::chrono::milliseconds(200));
-    if (is_file(blob)) return;
+    if (fs::is_regular_file(blob)) return;
 
     OutputFile partial(blob.string() + ".incomplete");
     if (partial.size() > file.size) partial.clear();
@@ -191,9 +191,9 @@ void Repository::download_blob(const std::string& commit, const RemoteFile& file
 void Repository::download(const std::string& commit, const std::vector<RemoteFile>& files) const {
     for (const RemoteFile& file : files) {
         const fs::path link = snapshot(commit) / file.path;
-        if (is_file(link)) continue;
+        if (fs::is_regular_file(link)) continue;
         const fs::path blob = folder_ / "blobs" / file.hash;
-        if (!is_file(blob)) download_blob(commit, file, blob);
+        if (!fs::is_regular_file(blob)) download_blob(commit, file, blob);
         fs::create_directories(link.parent_path());
         std::error_code exists;
         // Windows allows links only to administrators, so there the cache holds the files themselves.
@@ -203,7 +203,7 @@ void Repository::download(const std::string& commit, const std::vector<RemoteFil
     }
     if (list_cached().commit == commit) return;
     fs::create_directories(folder_ / "refs");
-    AtomicFile reference(folder_ / "refs/main");
+    AtomicFile reference((folder_ / "refs/main").string());
     reference.write(commit);
     reference.commit();
 }

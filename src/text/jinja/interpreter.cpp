@@ -1,5 +1,7 @@
 #include "text/jinja/interpreter.h"
 
+#include <fmt/chrono.h>
+
 #include <algorithm>
 #include <array>
 #include <ctime>
@@ -253,11 +255,9 @@ private:
             return &space;
         }
         if (name != "strftime_now") fail("there is no function '{:.40}'", name);
-        const std::time_t now = std::time(nullptr);
-        std::tm local{};
+        const std::tm local = fmt::localtime(std::time(nullptr));
         std::array<char, 256> text{};
-        std::strftime(text.data(), text.size(), arguments.get(0).require_text().bytes.c_str(),
-                      localtime_r(&now, &local));
+        std::strftime(text.data(), text.size(), arguments.get(0).require_text().bytes.c_str(), &local);
         return Value::of_text(text.data());
     }
 

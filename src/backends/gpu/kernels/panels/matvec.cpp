@@ -74,12 +74,12 @@ struct MatvecKernel {
         const int step = splits * bytes;
         const std::byte* weights =
             product.matrices[share.matrix].data + (int64_t{share.stacked + share.tile} * panels + share.split) * bytes;
-        if constexpr (is_float_type(type)) {
-            // Such a panel is read piece by piece, and each piece would wait for memory.
+        if constexpr (is_float_type(type) || is_table_type(type)) {
+            // A float panel is read piece by piece, and a table's takes long to decode. Each would wait for memory.
             QUERN_ROLLED
             for (int i = 0; i < 4 && share.split + i * splits < panels; ++i) {
                 QUERN_ROLLED
-                for (int offset = 128 * lane_index(); offset < Decoder::bytes; offset += 128 * warp_lanes)
+                for (int offset = 128 * lane_index(); offset < bytes; offset += 128 * warp_lanes)
                     prefetch(weights + i * step + offset);
             }
         }

@@ -14,6 +14,7 @@ namespace quern {
 namespace {
 
 constexpr int32_t least_context = 256;
+constexpr int32_t roomy_context = 49152;
 constexpr int32_t levelling_rounds = 3;
 
 uint64_t left_of(uint64_t whole, uint64_t taken) {
@@ -164,9 +165,13 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
         }
         return all;
     };
-    while (!fits(budgets) && shrink(capacity, arrangement.placement)) {
-        result.shrunk = true;
-        std::ranges::fill(workspaces, 0);
+    for (const bool for_roomy : {false, true}) {
+        // More context is worth more than snapshots and slots, but not than the speed of large batches.
+        if (for_roomy) capacity.context = std::max(comfortable, std::min(wanted_context, roomy_context));
+        while (!fits(budgets) && shrink(capacity, arrangement.placement, for_roomy)) {
+            result.shrunk = true;
+            std::ranges::fill(workspaces, 0);
+        }
     }
     // The host's memory is shared with everything else that runs, so a default takes only half of what is left.
     std::vector<DevicePlan> rooms = result.devices;
@@ -184,12 +189,13 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
 }
 
 /// Each prompt batch carries all the host's weights over the bus, so there it stays large.
-bool Fitter::shrink(Capacity& capacity, const Placement& placement) const {
-    int32_t* lessened = capacity.snapshots > 1                       ? &capacity.snapshots
-                        : settings_.slots == 0 && capacity.slots > 1 ? &capacity.slots
-                        : settings_.prompt_rows == 0 && capacity.prompt_rows > (placement.offloads() ? 2048 : 512)
-                            ? &capacity.prompt_rows
-                            : nullptr;
+bool Fitter::shrink(Capacity& capacity, const Placement& placement, bool keeps_batch) const {
+    int32_t* lessened =
+        capacity.snapshots > 1                       ? &capacity.snapshots
+        : settings_.slots == 0 && capacity.slots > 1 ? &capacity.slots
+        : !keeps_batch && settings_.prompt_rows == 0 && capacity.prompt_rows > (placement.offloads() ? 2048 : 512)
+            ? &capacity.prompt_rows
+            : nullptr;
     if (lessened != nullptr) *lessened /= 2;
     return lessened != nullptr;
 }

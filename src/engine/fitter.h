@@ -56,7 +56,7 @@ public:
 private:
     Attempt attempt_as_cut(const Arrangement& arrangement, TensorType kv_type) const;
     Capacity first_capacity(const Attempt& attempt, TensorType kv_type) const;
-    bool shrink(Capacity& capacity, const Placement& placement) const;
+    bool shrink(Capacity& capacity, const Placement& placement, bool keeps_batch) const;
     std::vector<double> cuts_of(std::vector<double> shares) const;
     void add_host_uses(const Attempt& attempt, DevicePlan& host) const;
 

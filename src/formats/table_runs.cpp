@@ -11,8 +11,9 @@ namespace {
 using Bytes = const uint8_t*;
 using Bits = Run<uint32_t>;
 
-constexpr Tables with_pairs(Tables tables) {
+constexpr Tables with_values(Tables tables) {
     for (int set = 0; set < Tables::value_sets; ++set) {
+        for (int code = 0; code < 16; ++code) tables.values[set][code] = value_table[set][code];
         for (int byte = 0; byte < 256; ++byte) {
             tables.pairs[set][byte] = static_cast<uint8_t>(tables.values[set][byte % 16]) |
                                       static_cast<uint8_t>(tables.values[set][byte / 16]) << 16;
@@ -174,18 +175,9 @@ Bits run_of(const TensorTypeInfo& info, const std::byte* row, int64_t index) {
 }  // namespace
 
 // FP4's values are doubled to be whole. IQ1's are eight times a codebook's -1, 0 or 1, plus or minus one.
-constinit const Tables shared_tables =
-    with_pairs({.values = {{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
-                           {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12},
-                           {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15},
-                           {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62},
-                           {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43},
-                           {-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7},
-                           {-1, 1},
-                           {-1, 0, 1, 2}},
-                .codebooks = {
+constinit const Tables shared_tables = with_values({.codebooks = {
 #include "formats/codebooks.inc"
-                }});
+                                                    }});
 
 Run<uint32_t> read_run(TensorType type, const std::byte* row, int64_t index) {
     return run_of(type_info(type), row, index);

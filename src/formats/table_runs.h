@@ -38,6 +38,16 @@ enum class Factor : uint8_t {
 
 enum class Values : uint8_t { iq4, fp4, iq3_s, iq3_xxs, iq2, iq1, binary, ternary, count };
 
+inline constexpr int8_t value_table[static_cast<int>(Values::count)][16]{
+    {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
+    {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12},
+    {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15},
+    {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62},
+    {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43},
+    {-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7},
+    {-1, 1},
+    {-1, 0, 1, 2}};
+
 /// From its lowest bit, the extra holds the factors, the indices' high bits, and the signs.
 struct Format {
     Codes codes = Codes::nibbles;

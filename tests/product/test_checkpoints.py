@@ -96,7 +96,7 @@ def test_a_folders_vision_encoder_agrees_with_transformers(tmp_path):
     image = noise(320, 256)
     processor = transformers.Qwen2VLImageProcessorPil(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     with Server(
-        "-ctk", "f32", "-ctv", "f32", "-c", "512", "--chat-template", "tea<|image_pad|>tea", model=tmp_path
+        "-ctk", "f32", "-ctv", "f32", "-c", "512", "--chat-template", "{{ 'tea<|image_pad|>tea' }}", model=tmp_path
     ) as server:
         text = server.post("/tokenize", {"content": "tea"})["tokens"]
         reply = server.chat([showing(data_url(encoded(image)))], max_tokens=1, logprobs=True, top_logprobs=8)

@@ -24,7 +24,7 @@ def simulated(tmp_path):
 
 def test_a_budget_that_shrinks_is_warned_of(simulated):
     def log_on(device):
-        flags = "-p Hello -n 2 -c 2048 --device-check 0 --spec-type none".split()
+        flags = "-p Hello -n 2 -c 2048 --device-check 0 --spec-type none --no-warmup".split()
         return simulated("run", "-m", TINY, "-dev", device, *flags).stderr
 
     assert log_on("HIP-squeezed").count("has spilled to the host") == 1

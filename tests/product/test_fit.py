@@ -41,7 +41,8 @@ def test_a_large_card_gets_everything(hollow):
 
 
 def test_a_small_file_stays_on_a_card_of_16_gb(hollow):
-    found = plan(hollow("27b", "q3_k_s"), "--card", 16384, "-c", 49152)
+    found = plan(hollow("27b", "q3_k_s"), "--card", 16384)
+    assert found["n_ctx"] >= 49152
     assert (found["type_k"], found["type_v"], found["host_feed_forward_layers"]) == ("q8_0", "q8_0", 0)
 
 

@@ -202,7 +202,7 @@ def test_overflow_in_each_protocols_words(server):
         ({"messages": [{"role": "robot"}]}, "robot"),
         ({"messages": [user("a")], "temperature": "hot"}, "'temperature'"),
         ({"messages": [user("a")], "logit_bias": {"99999": 1}}, "4095"),
-        ({"messages": [user([{"type": "image_url", "image_url": {"url": "a.png"}}])]}, "image_url"),
+        ({"messages": [user([{"type": "image_url", "image_url": {"url": "a.png"}}])]}, "data URL"),
         ({"messages": [user("a")], "tool_choice": "required"}, "no tools"),
     ],
     ids=range(8),

@@ -53,7 +53,7 @@ QUERN_DEVICE void sine_cosine(float angle, float& sine, float& cosine) { sincosf
 
 inline constexpr bool shuffles_bytes = true;
 
-/// No nibble of `order` is above 7. __byte_perm would spend an instruction on making sure.
+/// A nibble of `order` above 7 gives its byte's sign, which __byte_perm would spend an instruction on preventing.
 QUERN_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t order) {
     uint32_t result;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(order));

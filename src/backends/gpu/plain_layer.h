@@ -31,7 +31,8 @@ QUERN_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t order) {
     QUERN_UNROLL
     for (int i = 0; i < 4; ++i) {
         const uint32_t byte = order >> 4 * i & 7;
-        result |= ((byte < 4 ? a : b) >> byte % 4 * 8 & 0xff) << 8 * i;
+        const uint32_t value = (byte < 4 ? a : b) >> byte % 4 * 8 & 0xff;
+        result |= ((order >> 4 * i & 8) == 0 ? value : (value >> 7) * 0xff) << 8 * i;
     }
     return result;
 }

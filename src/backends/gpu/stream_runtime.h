@@ -22,7 +22,7 @@ DeviceInfo describe_stream_device(int device, const Properties& properties) {
                     .integrated = properties.integrated != 0,
                     .total_bytes = total,
                     .free_bytes = free,
-                    .overhead_bytes = 768 * mebibyte,
+                    .overhead_bytes = 672 * mebibyte,
                     .preferred_prompt_rows = properties.multiProcessorCount >= 100 ? 8192 : 2048};
     fmt::format_to_n(info.name, sizeof info.name - 1, "{}{}", platform_name, device);
     fmt::format_to_n(info.description, sizeof info.description - 1, "{}", properties.name);

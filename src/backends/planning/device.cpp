@@ -21,7 +21,7 @@ public:
                         .kind = DeviceKind::gpu,
                         .total_bytes = bytes_,
                         .free_bytes = bytes_,
-                        .overhead_bytes = 768 * mebibyte,
+                        .overhead_bytes = 672 * mebibyte,
                         .preferred_prompt_rows = 2048};
         fmt::format_to_n(card.name, sizeof card.name - 1, "Card{}", index_);
         return card;

@@ -66,7 +66,8 @@ HttpReply request(const std::string& url, const std::string& token, uint64_t off
         curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers.get());
         curl_easy_setopt(handle, CURLOPT_POSTFIELDS, body->c_str());
     }
-    if (url.starts_with("http://127.0.0.1:")) curl_easy_setopt(handle, CURLOPT_NOPROXY, "127.0.0.1");
+    // A lane talks to a server of its own, which no proxy can reach.
+    if (body != nullptr && url.starts_with("http://127.0.0.1:")) curl_easy_setopt(handle, CURLOPT_NOPROXY, "127.0.0.1");
     curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, reason.data());
     curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_data);
     curl_easy_setopt(handle, CURLOPT_WRITEDATA, &transfer);

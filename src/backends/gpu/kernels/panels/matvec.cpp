@@ -70,12 +70,12 @@ struct MatvecKernel {
     QUERN_DEVICE void accumulate(const Share& share, Shared& shared, Floats<4>* sums) const {
         using Decoder = Panel<type>;
         const int panels = product.matrices[share.matrix].panels();
-        const int bytes = Decoder::bytes_of(product.matrices[share.matrix]);
+        constexpr int bytes = Decoder::bytes;
         const int step = splits * bytes;
         const std::byte* weights =
             product.matrices[share.matrix].data + (int64_t{share.stacked + share.tile} * panels + share.split) * bytes;
-        if constexpr (is_float_type(type) || is_table_type(type)) {
-            // A float panel is read piece by piece, and a table's takes long to decode. Each would wait for memory.
+        if constexpr (is_float_type(type)) {
+            // Such a panel is read piece by piece, and each piece would wait for memory.
             QUERN_ROLLED
             for (int i = 0; i < 4 && share.split + i * splits < panels; ++i) {
                 QUERN_ROLLED
@@ -187,8 +187,8 @@ struct MatvecKernel {
         auto& shared = view<Shared>(memory);
         if (lane_index() == 0) shared.shares[warp_index()] = share;
         Floats<4> sums[row_tiles] = {};
-        with_type(product.matrices[share.matrix].type,
-                  [&](auto tag) { accumulate<decltype(tag)::type>(share, shared, sums); });
+        with_exact_type(product.matrices[share.matrix].type,
+                        [&](auto tag) { accumulate<decltype(tag)::type>(share, shared, sums); });
         sync_warp();
         share = shared.shares[warp_index()];
         find_factors(share, shared);

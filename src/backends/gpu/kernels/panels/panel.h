@@ -64,8 +64,6 @@ public:
     /// Leaves room for the largest scale that a file can hold, times 2^133 / unit.
     static constexpr float unit = 0x1p33F;
 
-    QUERN_DEVICE static int bytes_of(const PackedMatrix& /*matrix*/) { return bytes; }
-
     QUERN_DEVICE QuantisedPanel(const PackedMatrix& /*matrix*/, const std::byte* panel) {
         const int lane = lane_index();
         QUERN_UNROLL
@@ -167,8 +165,6 @@ public:
     static constexpr int bytes = panel_bytes(type);
     static constexpr float unit = 1;
 
-    QUERN_DEVICE static int bytes_of(const PackedMatrix& /*matrix*/) { return bytes; }
-
     QUERN_DEVICE FloatPanel(const PackedMatrix& /*matrix*/, const std::byte* panel)
         : own_(&view<Words<4>>(panel) + lane_index()) {}
 
@@ -193,53 +189,65 @@ private:
     const Words<4>* own_;
 };
 
+/// 16 values as sign * (base + steps[code]) for the codes below 8, and sign * (base - steps[code]) for the rest. A step
+/// has 7 bits, so permute_bytes gives 0 for the codes of the other half, and two lookups need no choice between them.
+struct ValueSteps {
+    int sign = 1;
+    int base = 0;
+    uint32_t steps[4] = {};
+
+    /// The values of IQ1 fall into no such halves, so its codes 8 to 10 become 4 to 6.
+    constexpr explicit ValueSteps(tables::Values set)
+        : sign(set == tables::Values::iq4 ? -1 : 1),
+          base(set == tables::Values::iq1      ? -9
+               : set == tables::Values::binary ? -1
+                                               : 0) {
+        for (int code = 0; code < (base == 0 ? 16 : 8); ++code) {
+            const int own = set == tables::Values::iq1 && code >= 4 ? code + 4 : code;
+            const int step = sign * tables::value_table[static_cast<int>(set)][own] - base;
+            steps[code / 4] |= static_cast<uint32_t>(code < 8 ? step : -step) << code % 4 * 8;
+        }
+    }
+};
+
 /// It makes weights of its codes as QuantisedPanel does.
-template <TensorType family>
+template <TensorType type>
 class TablePanel {
 public:
+    static constexpr int bytes = panel_bytes(type);
     static constexpr float unit = 0x1p33F;
 
-    QUERN_DEVICE static int bytes_of(const PackedMatrix& matrix) {
-        int bytes = 0;
-        with_table_type<family>(matrix.type, [&](auto tag) {
-            constexpr int own = panel_bytes(decltype(tag)::type);
-            bytes = own;
-        });
-        return bytes;
-    }
-
     QUERN_DEVICE TablePanel(const PackedMatrix& matrix, const std::byte* panel) {
+        constexpr tables::Format format = tables::format_of(type);
+        constexpr float multiplier = ValueSteps(format.values).sign * 0x1p100F;
         const int lane = lane_index();
-        with_table_type<family>(matrix.type, [&](auto tag) {
-            constexpr tables::Format format = tables::format_of(decltype(tag)::type);
-            Words<4> lines[4] = {};
+        Words<4> lines[4] = {};
+        QUERN_UNROLL
+        for (int i = 0; i < format.lines(); ++i) lines[i] = load_once(&view<Words<4>>(panel) + i * warp_lanes + lane);
+        QUERN_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            const RunUnits<type, 2, tile_rows> units(panel, lane / 4 * 2, lane % 4 * 2 + i / 2);
+            float scales[2];
+            units.expand(i % 2, {{lines[0].at[i], lines[1].at[i], lines[2].at[i], lines[3].at[i]}}, matrix.tables,
+                         words_[i], scales);
             QUERN_UNROLL
-            for (int i = 0; i < format.lines(); ++i)
-                lines[i] = load_once(&view<Words<4>>(panel) + i * warp_lanes + lane);
-            if constexpr (family == any_nibbles)
-                values_ = view<Words<4>>(matrix.tables->values[static_cast<int>(format.values)]);
-            QUERN_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                const RunUnits<decltype(tag)::type, 2, tile_rows> units(panel, lane / 4 * 2, lane % 4 * 2 + i / 2);
-                float scales[2];
-                units.expand(i % 2, {{lines[0].at[i], lines[1].at[i], lines[2].at[i], lines[3].at[i]}}, matrix.tables,
-                             words_[i], scales);
-                scales_[i] = pack_bf16(scales[0] * 0x1p100F, scales[1] * 0x1p100F);
-                if constexpr (family == any_crumbs) {
-                    words_[i][0] = lines[0].at[i];
-                    words_[i][2] = lines[1].at[i];
-                }
+            for (int half = 0; half < 2; ++half)
+                scales_[i][half] = pack_bf16(scales[half] * multiplier, scales[half] * multiplier);
+            if constexpr (format.codes == tables::Codes::crumbs) {
+                words_[i][0] = lines[0].at[i];
+                words_[i][2] = lines[1].at[i];
             }
-        });
+        }
     }
 
     QUERN_DEVICE Words<4> run(int side, int index) const {
+        constexpr tables::Format format = tables::format_of(type);
+        constexpr bool crumbs = format.codes == tables::Codes::crumbs;
         const int own = index / 4 * 2 + side;
-        const uint32_t scales =
-            family == any_crumbs ? scales_[own] : permute_bytes(scales_[own], 0, index % 4 < 2 ? 0x1010 : 0x3232);
-        const uint32_t offsets = mul_bf16x2(scales, (family == any_crumbs ? 0x8001U : 0x8080U) * both);
+        const uint32_t scales = scales_[own][format.factors == 2 ? index % 4 / 2 : 0];
+        const uint32_t offsets = mul_bf16x2(scales, (crumbs ? 0x8001U : 0x8080U) * both);
         Words<4> weights;
-        if constexpr (family == any_crumbs) {
+        if constexpr (crumbs) {
             // Swapping a line's middle bytes puts neighbours in its two halves.
             const uint32_t line = permute_bytes(words_[own][index % 4 / 2 * 2], 0, 0x3120);
             QUERN_UNROLL
@@ -249,17 +257,20 @@ public:
                 weights.at[i] = fma_bf16x2(line >> (i % 2 * 8) & (3U << raised) * both, lowered, offsets);
             }
         } else {
-            const uint32_t word = words_[own][index % 4];
-            const uint32_t places = word & 0x77777777U;
-            const uint32_t halves = and_or(word >> 1, 0x44444444U, 0x32103210U);
-            const auto raised = [&](int i) { return values_.at[i] ^ 0x80808080U; };
+            constexpr ValueSteps values(format.values);
+            uint32_t word = words_[own][index % 4];
+            if constexpr (format.values == tables::Values::iq1)
+                word = and_or(word >> 1, 0x44444444U, word & 0x33333333U);
             QUERN_UNROLL
             for (int i = 0; i < 2; ++i) {
-                const uint32_t bytes =
-                    permute_bytes(permute_bytes(raised(0), raised(1), places >> (16 * i)),
-                                  permute_bytes(raised(2), raised(3), places >> (16 * i)), halves >> (16 * i));
-                weights.at[i] = fma_bf16x2(bytes & 0xffU * both, scales, offsets);
-                weights.at[2 + i] = fma_bf16x2(permute_bytes(bytes, 0, 0x4341), scales, offsets);
+                uint32_t four = static_cast<uint32_t>(128 + values.base) * 0x01010101U +
+                                permute_bytes(values.steps[0], values.steps[1], word >> (16 * i));
+                if constexpr (values.base == 0)
+                    four -= permute_bytes(values.steps[2], values.steps[3], (word ^ 0x88888888U) >> (16 * i));
+                const uint32_t odd = permute_bytes(four, 0, 0x4341);
+                // A product, since the unit for logic is the busier one.
+                weights.at[i] = fma_bf16x2(odd * 0xffffff00U + four, scales, offsets);
+                weights.at[2 + i] = fma_bf16x2(odd, scales, offsets);
             }
         }
         return weights;
@@ -269,9 +280,20 @@ private:
     static constexpr uint32_t both = 0x10001;
 
     uint32_t words_[4][4];
-    uint32_t scales_[4];  ///< of both halves of a run
-    Words<4> values_;
+    uint32_t scales_[4][2];  ///< of each half of a run
 };
+
+/// As with_type, but each table type stands for itself: a loop that several share spills its registers.
+template <class Action>
+QUERN_DEVICE void with_exact_type(TensorType type, Action action) {
+    with_type(type, [&](auto tag) {
+        if constexpr (is_table_type(decltype(tag)::type)) {
+            with_table_type<decltype(tag)::type>(type, action);
+        } else {
+            action(tag);
+        }
+    });
+}
 
 template <TensorType type>
 using Panel = std::conditional_t<is_float_type(type), FloatPanel<type>,
@@ -283,9 +305,9 @@ Launch panel_matvec(const Matvec& product, const DeviceTraits& traits);
 /// Calls `use(side, run, weights)` for all that this lane holds of panel `index` of the matrix.
 template <class Use>
 QUERN_DEVICE void decode_panel(const PackedMatrix& matrix, int64_t index, Use use) {
-    with_type(matrix.type, [&](auto tag) {
+    with_exact_type(matrix.type, [&](auto tag) {
         using Decoder = Panel<decltype(tag)::type>;
-        const Decoder panel(matrix, matrix.data + index * Decoder::bytes_of(matrix));
+        const Decoder panel(matrix, matrix.data + index * Decoder::bytes);
         QUERN_UNROLL
         for (int i = 0; i < 16; ++i) {
             Words<4> weights = panel.run(i % 2, i / 2);

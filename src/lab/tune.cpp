@@ -146,8 +146,10 @@ private:
             fail("it leaves more weights on the host");
         Json essence{plan["n_ubatch"], plan["type_k"], plan["type_v"], plan["drafter"]};
         for (const Json& device : plan["devices"]) essence.push_back(device["name"]);
-        for (const char* key : {"split-mode", "spec-type", "spec-draft-n-max"})
-            essence.push_back(changes.contains(key) ? changes.at(key) : "");
+        const Choices all = merged(changes, fixed_);
+        const auto value = [&](const char* key) { return all.contains(key) ? all.at(key) : ""; };
+        essence.push_back(
+            {value("split-mode"), value("spec-type"), value("spec-type") == "none" ? "" : value("spec-draft-n-max")});
         if (std::ranges::count(planned_, essence) > 0) fail("its plan was tried already");
         planned_.push_back(essence);
     }

@@ -1,10 +1,12 @@
 #include "app/choices.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "app/values.h"
 #include "base/ascii.h"
 #include "base/fail.h"
+#include "base/json.h"
 #include "formats/printable.h"
 
 namespace quern {
@@ -50,11 +52,29 @@ const Setting& find_model_setting(std::string_view name) {
     fail("'{}' is not a setting of a model", printable(name));
 }
 
+bool may_repeat(std::string_view key) {
+    return key == "reverse-prompt" || key == "logit-bias";
+}
+
+std::vector<std::string> values_of(const std::string& key, const std::string& value) {
+    if (!may_repeat(key) || !value.starts_with("[\"")) return {value};
+    const Json list = Json::parse(value, nullptr, false);
+    if (!list.is_array() || !std::ranges::all_of(list, &Json::is_string)) return {value};
+    return list.get<std::vector<std::string>>();
+}
+
+void add_choice(Choices& choices, const std::string& key, const std::string& value) {
+    std::vector<std::string> values;
+    if (may_repeat(key) && choices.contains(key)) values = values_of(key, choices[key]);
+    values.push_back(value);
+    choices[key] = values == values_of(key, value) ? value : dump(Json(values));
+}
+
 void apply_choices(const Choices& choices, Settings& settings) {
     for (const auto& [key, value] : choices) {
         const Setting& setting = find_model_setting(key);
         try {
-            setting.set(settings, value);
+            for (const std::string& one : values_of(key_of(setting), value)) setting.set(settings, one);
         } catch (const Error& error) {
             fail("{}: {}", key, error.what());
         }
@@ -66,7 +86,8 @@ std::vector<std::string> arguments_of(const Choices& choices) {
     for (const auto& [key, value] : choices) {
         const Setting& setting = find_model_setting(key);
         if (!setting.value.empty()) {
-            arguments.insert(arguments.end(), {"--" + key_of(setting), value});
+            for (const std::string& one : values_of(key_of(setting), value))
+                arguments.insert(arguments.end(), {"--" + key_of(setting), one});
         } else if (parse_switch(value)) {
             arguments.push_back("--" + key_of(setting));
         } else if (!setting.negations.empty()) {

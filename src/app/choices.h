@@ -21,6 +21,11 @@ bool belongs_to_model(SettingGroup group, const Setting& setting);
 /// Of those that do, by any spelling, in any letter case, with or without dashes. An Error if there is none.
 const Setting& find_model_setting(std::string_view name);
 
+/// Sets a value, or adds it if its setting may be repeated. Several are kept as a JSON array.
+void add_choice(Choices& choices, const std::string& key, const std::string& value);
+bool may_repeat(std::string_view key);
+std::vector<std::string> values_of(const std::string& key, const std::string& value);
+
 /// An Error names the key.
 void apply_choices(const Choices& choices, Settings& settings);
 std::vector<std::string> arguments_of(const Choices& choices);

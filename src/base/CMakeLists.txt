@@ -7,3 +7,7 @@ else()
     list(FILTER sources EXCLUDE REGEX src/base/windows/)
 endif()
 set_target_properties(quern_base PROPERTIES SOURCES "${sources}")
+if(MINGW)
+    # See windows/utf8_paths.cpp.
+    target_link_options(quern_base INTERFACE LINKER:--wrap=mbrtowc,-u,__wrap_mbrtowc)
+endif()

@@ -12,9 +12,9 @@ constexpr std::string_view job_flag = "--job";
 
 }  // namespace
 
-ChildProcess ChildProcess::of_this_program(std::vector<std::string> arguments) {
+ChildProcess ChildProcess::of_this_program(std::vector<std::string> arguments, const std::string& secret) {
     arguments.insert(arguments.begin(), {executable_path(), std::string(job_flag)});
-    return ChildProcess(arguments, true);
+    return ChildProcess(arguments, true, secret);
 }
 
 void ChildProcess::follow_parent(std::vector<std::string>& arguments) {

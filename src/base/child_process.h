@@ -11,9 +11,10 @@ namespace quern {
 class ChildProcess {
 public:
     /// The first argument is the program's path. A `job` has its errors read too, and is ended with its own children.
-    explicit ChildProcess(const std::vector<std::string>& arguments, bool job = false);
+    /// A `secret` is a variable, as NAME=VALUE: other users can read arguments.
+    explicit ChildProcess(const std::vector<std::string>& arguments, bool job = false, const std::string& secret = {});
     /// A job that runs one of this program's commands, and ends even if this process is killed.
-    static ChildProcess of_this_program(std::vector<std::string> arguments);
+    static ChildProcess of_this_program(std::vector<std::string> arguments, const std::string& secret = {});
     /// If `arguments` are those of such a job, it takes out what says so, and sees to that ending.
     static void follow_parent(std::vector<std::string>& arguments);
     ChildProcess(const ChildProcess&) = delete;

@@ -40,6 +40,7 @@ std::string ImageReader::fetch(const std::string& url) const {
     namespace fs = std::filesystem;
     std::error_code absent;
     const fs::path folder = fs::canonical(settings_.media_folder, absent);
+    if (absent) fail("the folder of --media-path cannot be read: {}", absent.message());
     const fs::path file = fs::canonical(folder / url.substr(local.size()), absent);
     if (absent || std::ranges::mismatch(folder, file).in1 != folder.end() || !fs::is_regular_file(file))
         fail("there is no image '{}' under --media-path", printable(url));

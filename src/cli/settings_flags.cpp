@@ -65,8 +65,9 @@ void note_choice(Choices& given, const Setting& setting, std::string_view value)
     const std::string key = key_of(setting);
     // Of these two, the later counts.
     if (key == "model" || key == "hf-repo") given.erase(key == "model" ? "hf-repo" : "model");
-    given[key] =
-        setting.value == "PATH" && !value.empty() ? std::filesystem::absolute(value).string() : std::string(value);
+    add_choice(
+        given, key,
+        setting.value == "PATH" && !value.empty() ? std::filesystem::absolute(value).string() : std::string(value));
 }
 
 /// The one that `quern tune` saved for this very model.

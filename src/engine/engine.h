@@ -74,6 +74,8 @@ struct EngineStats {
     uint64_t host_cache_bytes = 0;
     uint64_t disk_cache_bytes = 0;
     uint64_t encoded_images = 0;
+    /// Why the latest step failed, if it did. A lost device or rank stays lost.
+    std::string failure;
     /// In steps, idle requests' included.
     double busy_seconds = 0;
     /// As they were a few seconds ago.

@@ -55,7 +55,9 @@ void Scheduler::advance() {
         } else if (!running_.empty()) {
             prompt_step(decoding > 0);
         }
+        totals_.failure.clear();
     } catch (const std::exception& error) {
+        totals_.failure = error.what();
         for (const auto& sequence : running_) finish(*sequence, Finish::Reason::failed, error.what());
         for (const auto& sequence : waiting_) finish(*sequence, Finish::Reason::failed, error.what());
     }

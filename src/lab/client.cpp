@@ -1,9 +1,9 @@
 #include "lab/client.h"
 
 #include <chrono>
+#include <random>
 
 #include "base/fail.h"
-#include "formats/hub.h"
 #include "formats/hub/http.h"
 #include "formats/printable.h"
 
@@ -49,6 +49,11 @@ bool has_text(const Json& chunk) {
     return std::ranges::any_of(std::array{"content", "reasoning_content", "reasoning"}, [&](const char* key) {
         return delta.contains(key) && delta[key].is_string() && !delta[key].get<std::string>().empty();
     });
+}
+
+std::string random_key() {
+    std::random_device source;
+    return fmt::format("{:08x}{:08x}{:08x}{:08x}", source(), source(), source(), source());
 }
 
 std::vector<std::string> server_arguments(const Choices& choices) {
@@ -120,7 +125,9 @@ Json Endpoint::probabilities() const {
     return best;
 }
 
-OwnServer::OwnServer(const Choices& choices) : process_(ChildProcess::of_this_program(server_arguments(choices))) {
+OwnServer::OwnServer(const Choices& choices)
+    : endpoint_{.key = random_key()},
+      process_(ChildProcess::of_this_program(server_arguments(choices), "LLAMA_API_KEY=" + endpoint_.key)) {
     constexpr std::string_view marker = "listening on ";
     std::string last = "it was silent for too long";
     while (const auto line = process_.read_line(longest_start)) {
@@ -134,7 +141,7 @@ OwnServer::OwnServer(const Choices& choices) : process_(ChildProcess::of_this_pr
 }
 
 Json OwnServer::describe() const {
-    return parse_json(fetch_url(endpoint_.url + "/api/state", largest_answer), "the server's state").at("model");
+    return endpoint_.post("/api/state", Json::object()).at("model");
 }
 
 Json ask_child(std::vector<std::string> arguments) {

@@ -34,8 +34,8 @@ public:
     Json describe() const;
 
 private:
-    ChildProcess process_;
     Endpoint endpoint_;
+    ChildProcess process_;
 };
 
 /// Runs a command of this program that prints JSON. Its failure is an Error with its words.

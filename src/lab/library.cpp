@@ -88,9 +88,17 @@ void Library::remove(const std::string& path) const {
     if (std::ranges::count(models(), path, &LibraryModel::path) == 0 || fs::is_directory(path))
         fail("{} is not a GGUF model in the model folders", printable(path, 300));
     for (const fs::path& part : parts_of(path)) {
-        if (const fs::path content = fs::canonical(part); content.parent_path().filename() == "blobs")
-            fs::remove(content);
+        const fs::path content = fs::canonical(part);
+        const fs::path folder = fs::canonical(part.parent_path());
         fs::remove(part);
+        const fs::path snapshots = content.parent_path().parent_path() / "snapshots";
+        if (content.parent_path().filename() != "blobs" ||
+            std::ranges::mismatch(snapshots, folder).in1 != snapshots.end())
+            continue;
+        const auto links_it = [&](const fs::path& other) {
+            return fs::exists(other) && fs::canonical(other) == content;
+        };
+        if (std::none_of(fs::recursive_directory_iterator(snapshots), {}, links_it)) fs::remove(content);
     }
 }
 

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <mutex>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "base/ascii.h"
 #include "base/fail.h"
@@ -19,13 +20,14 @@ constexpr size_t largest_file = mebibyte;
 constexpr std::string_view heading =
     "# Quern's presets. A key is a flag of 'quern serve' without its dashes.\nversion = 1\n";
 
-std::string value_of(std::string_view text) {
+std::string value_of(const std::string& key, std::string_view text) {
     if (text.starts_with('"')) {
-        const Json quoted = parse_json(text.substr(0, text.rfind('"') + 1), "the quoted value");
-        return quoted.get<std::string>();
+        size_t end = 1;
+        while (end < text.size() && text[end] != '"') end += text[end] == '\\' ? 2 : 1;
+        return parse_json(text.substr(0, end + 1), fmt::format("the value of '{}'", printable(key))).get<std::string>();
     }
-    for (size_t i = 1; i < text.size(); ++i) {
-        if ((text[i] == '#' || text[i] == ';') && (text[i - 1] == ' ' || text[i - 1] == '\t'))
+    for (size_t i = 0; i < text.size(); ++i) {
+        if ((text[i] == '#' || text[i] == ';') && (i == 0 || text[i - 1] == ' ' || text[i - 1] == '\t'))
             return std::string(trim_white_space(text.substr(0, i)));
     }
     return std::string(text);
@@ -46,33 +48,32 @@ Presets Presets::read() {
     return Presets(is_file(path()) ? read_text_file(path()) : std::string(heading));
 }
 
-Presets::Presets(std::string text) : text_(std::move(text)) {
-    if (text_.size() > largest_file) fail("{} is larger than {}", path(), format_bytes(largest_file));
-    if (!text_.ends_with('\n')) text_ += '\n';
-    std::string section;
-    for (size_t begin = 0, number = 1; begin < text_.size(); begin = text_.find('\n', begin) + 1, ++number) {
+Presets::Presets(const std::string& text) {
+    if (text.size() > largest_file) fail("{} is larger than {}", path(), format_bytes(largest_file));
+    std::istringstream stream(text);
+    for (std::string line; std::getline(stream, line);) {
         try {
-            read_line(std::string_view(text_).substr(begin, text_.find('\n', begin) + 1 - begin), begin, section);
+            read_line(lines_.emplace_back(Line{line, lines_.empty() ? "" : lines_.back().section}));
         } catch (const Error& error) {
-            fail("{}, line {}: {}", path(), number, error.what());
+            fail("{}, line {}: {}", path(), lines_.size(), error.what());
         }
     }
 }
 
-void Presets::read_line(std::string_view whole, size_t begin, std::string& section) {
-    const std::string_view line = trim_white_space(whole);
+void Presets::read_line(Line& whole) {
+    const std::string_view line = trim_white_space(whole.text);
+    std::string& section = whole.section;
     if (line.empty() || line.starts_with('#') || line.starts_with(';')) return;
     if (line.starts_with('[') && line.find(']') != std::string_view::npos) {
         section = trim_white_space(line.substr(1, line.find(']') - 1));
         if (section.empty() || !all_.emplace(section, Choices{}).second)
             fail("the name '{}' is empty or was used before", printable(section));
-        places_[section] = {begin, begin + whole.size()};
         return;
     }
     const size_t equals = line.find('=');
     if (equals == std::string_view::npos) fail("expected [name] or key = value, not '{}'", printable(line));
     const std::string key(trim_white_space(line.substr(0, equals)));
-    const std::string value = value_of(trim_white_space(line.substr(equals + 1)));
+    const std::string value = value_of(key, trim_white_space(line.substr(equals + 1)));
     if (section.empty()) {
         if (ascii_upper(key) != "VERSION") fail("'{}' comes before the first [name]", printable(key));
         if (value != "1") fail("this Quern reads version 1, not {}", printable(value));
@@ -82,8 +83,9 @@ void Presets::read_line(std::string_view whole, size_t begin, std::string& secti
     Settings unused;
     // A file may be missing today without making the other presets wrong.
     if (setting.value != "PATH") apply_choices({{key, value}}, unused);
-    if (!all_[section].emplace(key_of(setting), value).second) fail("'{}' is set twice", key);
-    places_[section].second = begin + whole.size();
+    whole.key = key_of(setting);
+    if (all_[section].contains(whole.key) && !may_repeat(whole.key)) fail("'{}' is set twice", key);
+    add_choice(all_[section], whole.key, value);
 }
 
 const Choices& Presets::get(const std::string& name) const {
@@ -91,20 +93,33 @@ const Choices& Presets::get(const std::string& name) const {
     return all_.at(name);
 }
 
-void Presets::replace(const std::string& name, const std::string& lines) {
+void Presets::replace(const std::string& name, const Choices* choices) {
     static std::mutex mutex;
     const std::lock_guard lock(mutex);
     Presets now = read();
-    if (lines.empty()) now.get(name);
-    if (const auto place = now.places_.find(name); place != now.places_.end()) {
-        now.text_.replace(place->second.first, place->second.second - place->second.first, lines);
-    } else {
-        now.text_ += "\n" + lines;
+    if (choices == nullptr) now.get(name);
+    if (!now.all_.contains(name)) now.lines_.insert(now.lines_.end(), {{}, {fmt::format("[{}]", name), name}});
+    const auto is_unchanged = [&](const std::string& key) {
+        return choices->contains(key) && now.all_[name].contains(key) && choices->at(key) == now.all_[name][key];
+    };
+    const std::string_view end = is_file(path()) && read_file(path()).find("\r\n") != std::string::npos ? "\r\n" : "\n";
+    std::string text;
+    for (const Line& line : now.lines_) {
+        const bool opens = trim_white_space(line.text).starts_with('[');
+        const bool own = line.section == name && (opens || !line.key.empty());
+        if (!own || (choices != nullptr && (opens || is_unchanged(line.key)))) text.append(line.text).append(end);
+        if (!own || !opens || choices == nullptr) continue;
+        for (const auto& [key, value] : *choices) {
+            if (is_unchanged(key)) continue;
+            for (const std::string& one : values_of(key, value))
+                text += fmt::format("{} = {}{}", key, written(one), end);
+        }
     }
-    const Presets checked(now.text_);
+    const Presets checked(text);
     std::filesystem::create_directories(std::filesystem::path(path()).parent_path());
-    AtomicFile file(path());
-    file.write(checked.text_);
+    // It may be a link into a folder of dotfiles.
+    AtomicFile file(std::filesystem::weakly_canonical(path()).string());
+    file.write(text);
     file.commit();
 }
 
@@ -114,14 +129,11 @@ void Presets::save(const std::string& name, const Choices& choices) {
         fail("a preset's name has 1 to 200 characters, no brackets or spaces around it, and is not 'none'");
     Settings unused;
     apply_choices(choices, unused);
-    std::string lines = fmt::format("[{}]\n", name);
-    for (const auto& [key, value] : choices)
-        lines += fmt::format("{} = {}\n", key_of(find_model_setting(key)), written(value));
-    replace(name, lines);
+    replace(name, &choices);
 }
 
 void Presets::remove(const std::string& name) {
-    replace(name, "");
+    replace(name, nullptr);
 }
 
 std::string Presets::name_for(const Choices& model) {

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 #include "app/choices.h"
 
@@ -13,7 +14,7 @@ public:
     static std::string path();
     /// None if there is no file. A mistake is an Error that names its line and key.
     static Presets read();
-    explicit Presets(std::string text);
+    explicit Presets(const std::string& text);
 
     const std::map<std::string, Choices>& all() const { return all_; }
     const Choices& get(const std::string& name) const;
@@ -26,13 +27,18 @@ public:
     static std::string name_for(const Choices& model);
 
 private:
-    void read_line(std::string_view line, size_t begin, std::string& section);
-    static void replace(const std::string& name, const std::string& lines);
+    struct Line {
+        std::string text;
+        std::string section;
+        std::string key;  ///< empty for a heading, a comment or a blank line
+    };
 
-    std::string text_;
+    void read_line(Line& line);
+    /// Without choices, the preset goes.
+    static void replace(const std::string& name, const Choices* choices);
+
+    std::vector<Line> lines_;
     std::map<std::string, Choices> all_;
-    /// From each one's heading to the end of its last setting.
-    std::map<std::string, std::pair<size_t, size_t>> places_;
 };
 
 }  // namespace quern::lab

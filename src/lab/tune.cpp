@@ -217,9 +217,14 @@ private:
 
 }  // namespace
 
-void tune(const Lane& lane, const Choices& fixed, const std::string& preset, bool tries_q4_cache) {
-    // A mistake there should not show only at the end.
-    Presets::read();
+void tune(const Lane& lane, const Choices& given, const std::string& preset, bool tries_q4_cache) {
+    // Whatever else the preset says is the user's, and stays.
+    const Presets presets = Presets::read();
+    Choices kept = presets.all().contains(preset) ? presets.get(preset) : Choices{};
+    for (const char* key : {"model", "hf-repo", "device", "split-mode", "ubatch-size", "cache-type-k", "cache-type-v",
+                            "spec-type", "spec-draft-n-max"})
+        kept.erase(key);
+    const Choices fixed = merged(given, kept);
     std::vector<const char*> cache_types{"f16", "q8_0"};
     if (tries_q4_cache) cache_types.push_back("q4_0");
     const bool several = fixed.contains("device") && fixed.at("device").find(',') != std::string::npos;

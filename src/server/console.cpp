@@ -144,6 +144,7 @@ Json Console::devices(const Json& /*body*/) {
 Json Console::start_job(const Json& body) {
     Jobs::Order order{std::string(parse_choice(required_text(body, "kind"), "download|doctor|build|lane|tune"))};
     if (order.kind == "download") {
+        require_online();
         const std::string repository = required_text(body, "repository");
         const std::string file = text(body, "file").value_or("");
         order.title = "Download " + (file.empty() ? repository : file);
@@ -170,6 +171,7 @@ Json Console::start_job(const Json& body) {
         if (const auto count = integer(body, "repetitions", 1); count && order.kind == "lane")
             order.arguments.insert(order.arguments.end(), {"-r", std::to_string(*count)});
     }
+    if (!settings_.model.hub.token.empty()) order.secret = "HF_TOKEN=" + settings_.model.hub.token;
     return {{"id", jobs_.start(std::move(order))}};
 }
 

@@ -33,6 +33,7 @@ private:
     Json delete_preset(const Json& body);
     /// A request's `preset`, under its `choices`, which may name no file outside the model folders.
     Choices choices_of(const Json& body) const;
+    void require_online() const;
 
     // console.cpp
     Json state(const Json& body);

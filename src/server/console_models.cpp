@@ -31,6 +31,8 @@ Choices Console::choices_of(const Json& body) const {
     if (member(body, "choices").is_null()) return trusted;
     // What the operator has set may come back unchanged.
     const Choices flags = host_.launch_of({}).choices;
+    const auto service = host_.current();
+    const Choices loaded = service ? service->launch.choices : Choices{};
     const auto was_set = [](const Choices& own, const std::string& key, const std::string& value) {
         return own.contains(key) && own.at(key) == value;
     };
@@ -40,7 +42,7 @@ Choices Console::choices_of(const Json& body) const {
         const std::string key = key_of(setting);
         const std::string& value = choices[key] =
             entry.value().is_string() ? entry.value().get<std::string>() : dump(entry.value());
-        if (was_set(trusted, key, value) || was_set(flags, key, value)) continue;
+        if (was_set(trusted, key, value) || was_set(flags, key, value) || was_set(loaded, key, value)) continue;
         if (!is_offered(setting))
             throw HttpError(403, "'" + key + "' can be set only by a flag, or in the file of presets");
         if (names_weights(key)) library_.require_inside(value);
@@ -80,7 +82,12 @@ Json Console::delete_model(const Json& body) {
     return Json::object();
 }
 
+void Console::require_online() const {
+    if (settings_.model.hub.offline) fail("this server was started with --offline");
+}
+
 Json Console::search(const Json& body) {
+    require_online();
     const auto repository = text(body, "repository");
     const std::string& token = settings_.model.hub.token;
     Json found = Json::array();
@@ -109,8 +116,11 @@ Json Console::fit(const Json& body) {
 }
 
 Json Console::load(const Json& body) {
-    host_.load(
-        host_.launch_of(choices_of(body), member(body, "choices").is_null() ? text(body, "preset").value_or("") : ""));
+    Launch launch = host_.launch_of(choices_of(body));
+    const std::string preset = text(body, "preset").value_or("");
+    if (!preset.empty() && host_.launch_of(lab::Presets::read().get(preset)).choices == launch.choices)
+        launch.preset = preset;
+    host_.load(launch);
     return state(body);
 }
 

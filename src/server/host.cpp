@@ -156,8 +156,16 @@ std::shared_ptr<Service> Host::serving(const std::string& name) {
                                       : "no model is loaded; load one in the console, or name a preset as the model");
     lock.unlock();
     const std::lock_guard change(changing_);
-    if (preset && !suits(current())) load_now(launch_of(*preset, name));
-    if (!current() && asleep_) load_now(Launch(*asleep_));
+    const std::optional<Launch> before = current() ? current()->launch : asleep_;
+    try {
+        if (preset && !suits(current())) load_now(launch_of(*preset, name));
+        if (!current() && asleep_) load_now(Launch(*asleep_));
+    } catch (const Error& error) {
+        // The cause may pass, and other clients still want their model.
+        lock.lock();
+        if (!service_) asleep_ = before;
+        throw HttpError(503, error.what());
+    }
     if (auto own = current()) return own;
     throw HttpError(503, "the model was unloaded");
 }

@@ -28,8 +28,8 @@ bool Jobs::work(Job& job) {
     try {
         std::vector<std::string> arguments = job.order.arguments;
         if (!job.order.program.empty()) arguments.insert(arguments.begin(), job.order.program);
-        ChildProcess process =
-            job.order.program.empty() ? ChildProcess::of_this_program(arguments) : ChildProcess(arguments, true);
+        ChildProcess process = job.order.program.empty() ? ChildProcess::of_this_program(arguments, job.order.secret)
+                                                         : ChildProcess(arguments, true);
         while (!job.cancelled && !process.has_ended()) {
             if (const auto line = process.read_line(std::chrono::seconds(1))) add(*line);
         }

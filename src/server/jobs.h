@@ -25,6 +25,7 @@ public:
         /// The model is unloaded meanwhile, and no other such job runs.
         bool needs_devices = false;
         std::string program;
+        std::string secret;  ///< as ChildProcess takes it
     };
 
     explicit Jobs(Host& host) : host_(host) {}

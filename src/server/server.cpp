@@ -179,6 +179,10 @@ private:
         const std::string_view phase = host_.state().phase;
         if (path == "/health" && phase != "ready" && phase != "asleep")
             throw HttpError(503, phase == "loading" ? "Loading model" : "no model is loaded");
+        if (const auto service = host_.current(); service && path == "/health") {
+            if (const std::string failure = service->model.engine().stats().failure; !failure.empty())
+                throw HttpError(503, failure);
+        }
         exchange.respond(200, "application/json; charset=utf-8",
                          dump(path == "/models" ? model_list(host_.current().get()) : Json{{"status", "ok"}}));
     }

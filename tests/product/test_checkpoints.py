@@ -47,6 +47,9 @@ def write_checkpoint(folder, name, vision=None):
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for weights in model.parameters():
         weights.data += torch.randn_like(weights) * (0.2 if weights.dim() != 2 else weights.shape[1] ** -0.5)
+    if vision:
+        # Quern holds the encoder in 16 bits, as published checkpoints do.
+        model.model.visual.half().float()
     model.save_pretrained(folder, max_shard_size="1MB")
 
     steps = tokenizers.pre_tokenizers

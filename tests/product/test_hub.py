@@ -76,13 +76,16 @@ def test_a_download_resumes_happens_once_and_starts_offline(hub, tmp_path, monke
 
 
 def test_the_console_finds_downloads_and_deletes_a_model(hub, tmp_path):
-    with Server(model=None) as server:
+    with Server("--offline", model=None) as server:
+        assert server.request("/api/search", {"words": "a"})[0] == 400
+    with Server("--hf-token", "secret", model=None) as server:
         assert server.post("/api/search", {"words": "a&b"})["found"] == [{"name": "o/tiny", "downloads": 7}]
         assert hub.seen[0][0].endswith("&search=a%26b")
         assert {"name": NAMES[2], "bytes": len(MODEL)} in server.post("/api/search", {"repository": "o/tiny"})["found"]
         job = server.post("/api/jobs/start", {"kind": "download", "repository": "o/tiny", "file": NAMES[2]})
         wait_for(lambda: server.post("/api/jobs", job)["jobs"][0]["state"] != "running")
         assert list((tmp_path / "hf").rglob(NAMES[0]))
+        assert {request[2] for request in hub.seen} == {"Bearer secret"}
         [model] = server.post("/api/models", {})["models"]
         assert model["bytes"] == len(MODEL)
         server.post("/api/models/delete", model)

@@ -180,6 +180,8 @@ def test_urls_and_files_need_the_operators_leave(server, tmp_path):
     assert status(server, url) == 400
     with Server("-c", "1024", "--fetch-images", "--media-path", tmp_path / "media") as allowing:
         assert [status(allowing, own) for own in (url, "file://a.png", "file://../outside.png")] == [200, 200, 400]
+        shutil.rmtree(tmp_path / "media")
+        assert status(allowing, f"file://{tmp_path}/outside.png") == 400
     files.shutdown()
 
 

@@ -87,6 +87,7 @@ def test_runs_are_stored_compared_and_exported(tmp_path, monkeypatch):
 
 
 def test_tune_goes_on_after_an_interruption_and_serve_uses_its_preset():
+    quern("presets", "save", TINY.stem, "-m", TINY, "--temp", "0.25")
     command = ["tune", "-m", TINY, "-dev", "CPU", "-c", "1024", "--no-mmproj", "--lane", "100+8"]
     with subprocess.Popen([QUERN, *command], stdout=subprocess.PIPE, text=True) as first:
         lines = [first.stdout.readline().strip() for _ in range(2)]
@@ -97,3 +98,4 @@ def test_tune_goes_on_after_an_interruption_and_serve_uses_its_preset():
     with Server() as server:
         loaded = server.post("/api/state", {})["model"]
     assert (loaded["preset"], loaded["plan"]["n_ctx"]) == (TINY.stem, 1024)
+    assert loaded["choices"]["temp"] == "0.25"

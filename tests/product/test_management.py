@@ -67,6 +67,38 @@ def test_a_mistake_names_its_line_and_erases_nothing(presets, line, cause):
     assert presets.read_text() == text
 
 
+def test_saving_keeps_unchanged_lines_repeats_line_ends_and_links(presets, tmp_path):
+    kept = b'stop = "a" # not "b"\r\n# why\r\nstop = c\r\n'
+    (tmp_path / "own.ini").write_bytes(b"[a]\r\nctx-size = 5\r\n" + kept)
+    presets.symlink_to(tmp_path / "own.ini")
+    assert quern("presets", "save", "a", "--preset", "a", "-c", 6, "-l", "5+1", "-l", "6+1").returncode == 0
+    added = b"[a]\r\nctx-size = 6\r\nlogit-bias = 5+1\r\nlogit-bias = 6+1\r\n"
+    assert (tmp_path / "own.ini").read_bytes() == added + kept
+    assert quern("presets").stdout.endswith("--logit-bias 6+1 --reverse-prompt a --reverse-prompt c\n")
+
+
+def test_a_preset_that_fails_does_not_cost_other_clients_their_model():
+    quern("presets", "save", "huge", "-m", TINY, "--memory-limit", 1)
+    with Server("-c", "512", "--temp", "0") as server:
+        assert server.request("/v1/chat/completions", {"model": "huge", "messages": [user("Hi")]})[0] == 503
+        assert server.chat([user("Hello!")])["choices"][0]["message"]["content"] == GREETING
+
+
+def test_deleting_a_link_leaves_content_that_others_use(tmp_path):
+    blob = tmp_path / "repository/blobs/1"
+    blob.parent.mkdir(parents=True)
+    shutil.copy(TINY, blob)
+    links = [tmp_path / own / "m.gguf" for own in ("mine", "repository/snapshots/a", "repository/snapshots/b")]
+    for group in (links[:1], links[1:]):
+        for link in group:
+            link.parent.mkdir(parents=True)
+            link.symlink_to(blob)
+        for link in group:
+            assert blob.exists()
+            assert quern("models", "delete", link, "--models-dir", tmp_path).returncode == 0
+    assert not blob.exists()
+
+
 def test_a_request_that_names_a_preset_loads_it():
     for name, context in (("a", 512), ("b", 768)):
         quern("presets", "save", name, "-m", TINY, "-c", context)

@@ -42,7 +42,7 @@ def test_the_debian_package_serves_a_model(tmp_path):
 
 @pytest.mark.skipif(not ZIPS or not shutil.which("wine"), reason="there is no zip for Windows, or no Wine")
 def test_the_zip_runs_under_wine(tmp_path, monkeypatch):
-    folder = tmp_path / "Größe 模型"
+    folder = tmp_path / "Größe 模型 🙂"
     zipfile.ZipFile(ZIPS[0]).extractall(folder)
     program = next(folder.glob("*/quern.exe"))
     model = "Z:" + str(shutil.copy(TINY, folder / "modèle 小.gguf"))

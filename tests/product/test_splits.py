@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from harness import BUILD, GREETING, QUERN, ROOT, TINY, Server, error_line, quern, user
 from serving import Server as AnyServer
+from test_management import wait_for
 
 needs_mpi = pytest.mark.skipif(not (BUILD / "libquern-mpi.so").exists(), reason="there is no MPI")
 
@@ -115,5 +116,6 @@ def test_a_silent_rank_fails_the_request():
         start = time.monotonic()
         status, answer = ranks.request("/v1/chat/completions", {"messages": [user("Hello!")]})
         print(f"failed after {time.monotonic() - start:.1f} s")
+        wait_for(lambda: ranks.request("/health")[0] == 503)
         os.kill(other, signal.SIGKILL)
     assert (status, answer["error"]["message"]) == (500, "MPI rank 1 has stopped answering")

@@ -15,7 +15,7 @@
 
 namespace quern {
 
-ChildProcess::ChildProcess(const std::vector<std::string>& arguments, bool job) {
+ChildProcess::ChildProcess(const std::vector<std::string>& arguments, bool job, const std::string& secret) {
     std::array<int, 2> input{};
     std::array<int, 2> output{};
     if (::pipe2(input.data(), O_CLOEXEC) != 0 || ::pipe2(output.data(), O_CLOEXEC) != 0)
@@ -24,6 +24,7 @@ ChildProcess::ChildProcess(const std::vector<std::string>& arguments, bool job) 
     for (const std::string& argument : arguments) pointers.push_back(const_cast<char*>(argument.c_str()));
     pointers.push_back(nullptr);
     std::vector<char*> variables;
+    if (!secret.empty()) variables.push_back(const_cast<char*>(secret.c_str()));
     for (char** variable = environ; *variable != nullptr; ++variable) {
         // A job's settings are all in its arguments.
         if (!job || !(std::string_view(*variable).starts_with("LLAMA_ARG_") ||

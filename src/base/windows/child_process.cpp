@@ -23,8 +23,9 @@ std::string quoted(const std::string& argument) {
 }
 
 /// A job's settings are all in its arguments.
-std::wstring environment_of(bool job) {
-    std::wstring block;
+std::wstring environment_of(bool job, const std::string& secret) {
+    std::wstring block(secret.begin(), secret.end());
+    if (!secret.empty()) block.push_back(0);
     wchar_t* all = GetEnvironmentStringsW();
     for (std::wstring_view variable = all; !variable.empty(); variable = variable.data() + variable.size() + 1) {
         if (!job || !(variable.starts_with(L"LLAMA_ARG_") || variable.starts_with(L"LLAMA_API_KEY=")))
@@ -36,7 +37,7 @@ std::wstring environment_of(bool job) {
 
 }  // namespace
 
-ChildProcess::ChildProcess(const std::vector<std::string>& arguments, bool job) {
+ChildProcess::ChildProcess(const std::vector<std::string>& arguments, bool job, const std::string& secret) {
     SECURITY_ATTRIBUTES inherited{sizeof(SECURITY_ATTRIBUTES), nullptr, TRUE};
     HANDLE own_input = nullptr;
     HANDLE own_output = nullptr;
@@ -67,7 +68,7 @@ ChildProcess::ChildProcess(const std::vector<std::string>& arguments, bool job) 
     PROCESS_INFORMATION process{};
     const BOOL started = CreateProcessA(nullptr, line.data(), nullptr, nullptr, TRUE,
                                         EXTENDED_STARTUPINFO_PRESENT | CREATE_UNICODE_ENVIRONMENT,
-                                        environment_of(job).data(), nullptr, &startup.StartupInfo, &process);
+                                        environment_of(job, secret).data(), nullptr, &startup.StartupInfo, &process);
     DeleteProcThreadAttributeList(startup.lpAttributeList);
     if (started == 0) fail_windows_call("start", arguments[0]);
     CloseHandle(process.hThread);

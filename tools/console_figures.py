@@ -91,7 +91,8 @@ def time_images(server: Server) -> None:
     pairs = [(ask(url), ask(url)) for url in map(screenshot, range(6))][1:]
     whole, encoder = (statistics.median(new[i] - known[i] for new, known in pairs) for i in (0, 1))
     print(
-        f"a new screenshot: {encoder:.0f} ms in the encoder, {whole:.0f} ms with decoding and resizing; the model then reads it in {pairs[0][1][1]:.0f} ms"
+        f"a new screenshot: {encoder:.0f} ms in the encoder, {whole:.0f} ms with decoding and resizing; "
+        f"the model then reads it in {pairs[0][1][1]:.0f} ms"
     )
 
 
@@ -115,7 +116,8 @@ def time_watching(server: Server) -> None:
         )
     done.set()
     print(
-        f"decoding: {statistics.mean(rates[0]):.1f} tokens/s alone, {statistics.mean(rates[1]):.1f} while the console's routes are polled"
+        f"decoding: {statistics.mean(rates[0]):.1f} tokens/s alone, "
+        f"{statistics.mean(rates[1]):.1f} while the console's routes are polled"
     )
 
 

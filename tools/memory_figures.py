@@ -37,7 +37,8 @@ def main() -> None:
         cards = [own["planned_bytes"] // MEBIBYTE for own in plan["devices"] if own["name"] != "CPU"]
         print(
             f"{plan['n_ctx']} tokens of {plan['type_k']}, -ub {plan['n_ubatch']}, {plan['drafter']}, "
-            f"{plan['host_feed_forward_layers']} layers on the host: held {last['prompt_n'] + last['cache_n'] + last['predicted_n']}; "
+            f"{plan['host_feed_forward_layers']} layers on the host: "
+            f"held {last['prompt_n'] + last['cache_n'] + last['predicted_n']}; "
             f"planned {cards} MiB, peak {peak} MiB ({peak / sum(cards):.1%})"
         )
         if "--resume" in sys.argv:

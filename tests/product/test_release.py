@@ -33,7 +33,8 @@ def test_the_debian_package_serves_a_model(tmp_path):
     assert subprocess.check_output([program, "devices"]).count(b"not built") == subprocess.check_output(
         [BUILD / "quern", "devices"]
     ).count(b"not built")
-    script = f". {tmp_path}/usr/share/bash-completion/completions/quern; COMP_WORDS=(quern serve --ctx-s); COMP_CWORD=2; _quern; echo $COMPREPLY"
+    script = f". {tmp_path}/usr/share/bash-completion/completions/quern; "
+    script += "COMP_WORDS=(quern serve --ctx-s); COMP_CWORD=2; _quern; echo $COMPREPLY"
     assert (
         subprocess.check_output(["bash", "-c", script], env={"PATH": f"{program.parent}:{os.environ['PATH']}"})
         == b"--ctx-size\n"

@@ -80,9 +80,13 @@ def test_flags_order_the_devices():
 
 
 class Ranks(Server):
-    def __init__(self, *flags, launcher=("-n", "2")):
+    def __init__(self, *flags, elsewhere=()):
         arguments = ["-m", TINY, "-dev", "CPU", "-t", "1", "-c", "4096", "--cache-disk", "0", *flags]
-        AnyServer.__init__(self, QUERN, arguments, ["mpirun.mpich", *launcher])
+        if elsewhere:
+            arguments += [":", "-n", "1", *elsewhere, QUERN]
+        AnyServer.__init__(
+            self, QUERN, arguments, ["mpirun.mpich", "-disable-auto-cleanup", "-n", "1" if elsewhere else "2"]
+        )
         self.pids = self.ranks()
 
     def ranks(self):
@@ -109,13 +113,38 @@ def test_two_ranks_give_the_bits_of_two_devices(mode):
 
 
 @needs_mpi
-def test_a_silent_rank_fails_the_request():
-    with Ranks() as ranks:
-        other = ranks.pids[1]
-        os.kill(other, signal.SIGSTOP)
+@pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
+def test_ranks_in_separate_network_namespaces_answer_over_tcp(monkeypatch):
+    def ip(words):
+        return subprocess.check_output(["ip", *words.split()], text=True)
+
+    name = f"quern{os.getpid()}"
+    ip(f"netns add {name}")
+    try:
+        ip(f"link add {name} type veth peer name {name} netns {name}")
+        ip(f"-n {name} link set lo up")
+        for side, number in (("", 1), (f"-n {name}", 2)):
+            ip(f"{side} address add 198.18.77.{number}/30 dev {name}")
+            ip(f"{side} link set {name} up")
+        for variable, value in {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": name}.items():
+            monkeypatch.setenv(variable, value)
+        with Ranks("-sm", "tensor", elsewhere=["ip", "netns", "exec", name]) as ranks:
+            assert greeting(ranks)["message"]["content"] == GREETING
+        assert json.loads(ip(f"-j -s link show {name}"))[0]["stats64"]["tx"]["bytes"] > TINY.stat().st_size / 4
+    finally:
+        ip(f"netns delete {name}")
+
+
+@needs_mpi
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_silent_or_dead_rank_fails_the_request(fate):
+    with Ranks(elsewhere=["sh", "-c", '"$0"; exit']) as ranks:
+        other = int(subprocess.check_output(["pgrep", "-P", str(ranks.pids[1])]))
+        os.kill(other, fate)
         start = time.monotonic()
         status, answer = ranks.request("/v1/chat/completions", {"messages": [user("Hello!")]})
         print(f"failed after {time.monotonic() - start:.1f} s")
         wait_for(lambda: ranks.request("/health")[0] == 503)
-        os.kill(other, signal.SIGKILL)
+        if fate == signal.SIGSTOP:
+            os.kill(other, signal.SIGKILL)
     assert (status, answer["error"]["message"]) == (500, "MPI rank 1 has stopped answering")

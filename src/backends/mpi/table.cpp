@@ -1,5 +1,6 @@
 #include <mpi.h>
 
+#include <csignal>
 #include <deque>
 
 #include "device/group/mpi_table.h"
@@ -10,6 +11,8 @@ namespace {
 std::deque<MPI_Request> sends;
 
 bool start(Ranks* ranks) {
+    // MPICH's launcher sends it when another rank has died. This one must live to say so.
+    std::signal(SIGUSR1, SIG_IGN);
     int provided = 0;
     MPI_Comm machine = MPI_COMM_NULL;
     return MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided) == MPI_SUCCESS &&

@@ -15,8 +15,16 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 if(QUERN_SANITIZERS)
-    set(CMAKE_CXX_FLAGS_RELEASE -O1)
+    set(CMAKE_CXX_FLAGS_RELEASE -O0)
 endif()
+
+# quern_hot_sources(FILE...): instrumented code is slow to optimise, so under sanitizers only these of a folder are.
+function(quern_hot_sources)
+    if(QUERN_SANITIZERS)
+        file(GLOB sources ${ARGN})
+        set_property(SOURCE ${sources} APPEND PROPERTY COMPILE_OPTIONS -O1)
+    endif()
+endfunction()
 
 set(QUERN_WARNINGS -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)

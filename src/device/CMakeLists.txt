@@ -5,3 +5,4 @@ target_link_libraries(quern_device PUBLIC quern_base quern_tables PRIVATE ${CMAK
 file(GLOB group CONFIGURE_DEPENDS group/*.cpp)
 add_library(quern_loader STATIC loader.cpp ${group})
 target_link_libraries(quern_loader PUBLIC quern_device PRIVATE quern_reference quern_cpu quern_planning)
+quern_hot_sources(host_*.cpp kv_tile.cpp)

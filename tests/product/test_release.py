@@ -1,16 +1,19 @@
 """The packages, away from the checkout."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import zipfile
+from pathlib import Path
 
 import pytest
 from harness import BUILD, GREETING, ROOT, TINY, TOOLS, user
 from serving import Server
 
 ZIPS = list(ROOT.glob("build-windows/quern-*.zip"))
+HIP = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "quern/toolchains/hip"
 
 
 def expect_service(server):
@@ -81,3 +84,20 @@ def test_the_zip_runs_under_wine(tmp_path, monkeypatch):
             assert "modèle 小.gguf" in [own["name"] for own in server.post("/api/models", {})["models"]]
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait(timeout=60) == 0
+
+
+@pytest.mark.skipif(not ZIPS or not HIP.exists(), reason="there is no zip for Windows, or no HIP toolchain")
+def test_the_zip_holds_all_that_the_hip_plugin_needs_on_the_host(tmp_path):
+    zipfile.ZipFile(ZIPS[0]).extractall(tmp_path)
+    source = next(tmp_path.glob("*/hip-source"))
+    listed = re.search(r"set host=(.*)", (source.parent / "build-hip.cmd").read_text())[1].replace("\\", "/").split()
+    files = [*listed, *source.glob("backends/gpu/*.cpp"), "backends/hip/runtime.cpp"]
+    flags = ["-std=c++20", "-I.", "-DFMT_HEADER_ONLY", "-DNOMINMAX", "-DWIN32_LEAN_AND_MEAN", "-D__HIP_PLATFORM_AMD__"]
+    flags += ['-DQUERN_HIP_ARCHITECTURES="gfx1201"', "-idirafter", HIP / "include"]
+    command = ["x86_64-w64-mingw32-g++-posix", *flags, *files, "-shared", "-static", "-lws2_32", "-o", "host.dll"]
+    result = subprocess.run(command, cwd=source, capture_output=True, text=True, env={**os.environ, "LC_ALL": "C"})
+    assert "ld returned" in result.stderr, result.stderr
+    # Only HIP's runtime and the kernels' launchers may be absent.
+    missing = set(re.findall(r"undefined reference to `(.*)'", result.stderr))
+    assert "hipGetDeviceCount" in missing
+    assert [name for name in missing if not name.startswith(("hip", "quern::gpu::"))] == []

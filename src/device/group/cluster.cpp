@@ -63,7 +63,8 @@ private:
         heard_.assign(ranks.size, Clock::now());
         try {
             for (auto last_work = Clock::now(); !stopping_ || send_all() || !in_flight_.empty();) {
-                if (send_all() | receive_one()) last_work = Clock::now();
+                const bool sent = send_all();
+                if (receive_one() || sent) last_work = Clock::now();
                 watch();
                 const bool busy = Clock::now() - last_work < std::chrono::milliseconds(100);
                 busy ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::milliseconds(1));

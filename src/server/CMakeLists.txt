@@ -14,3 +14,5 @@ add_custom_command(OUTPUT console_files.inc DEPENDS ${page} COMMENT "Embedding t
                    COMMAND ${CMAKE_COMMAND} -DOUTPUT=console_files.inc -DFILES=${listed} -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
 target_sources(quern_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/console_files.inc)
 set_source_files_properties(page.cpp PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
+# Each connection moves to a context of its own, and a socket cannot always leave a completion port.
+set_source_files_properties(http.cpp PROPERTIES COMPILE_DEFINITIONS BOOST_ASIO_DISABLE_IOCP)

@@ -1,5 +1,7 @@
 #include "backends/planning/device.h"
 
+#include <fmt/format.h>
+
 #include "backends/gpu/runtime.h"
 #include "base/fail.h"
 #include "base/units.h"

@@ -1,5 +1,7 @@
 #include "device/group/member.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 namespace quern::group {

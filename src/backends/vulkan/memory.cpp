@@ -8,6 +8,8 @@ namespace quern::gpu {
 namespace {
 
 struct Allocation {
+    explicit Allocation(VkDevice own) : device(own) {}
+
     VkDevice device;
     VkBuffer buffer = VK_NULL_HANDLE;
     VkDeviceMemory memory = VK_NULL_HANDLE;

@@ -13,9 +13,11 @@ namespace quern::gpu {
 struct Arguments {
     template <class... Values>
     explicit Arguments(Values... values) {
+        // NOLINTBEGIN(bugprone-sizeof-expression): a pointer's own bytes are wanted
         static_assert((sizeof values + ...) <= argument_bytes);
         size_t offset = 0;
         ((std::memcpy(&bytes[offset], &values, sizeof values), offset += sizeof values), ...);
+        // NOLINTEND(bugprone-sizeof-expression)
     }
 
     std::array<std::byte, argument_bytes> bytes{};

@@ -61,14 +61,15 @@ float exchange(float value, int distance) {
     return lane_scratch[thread() ^ distance];
 }
 
-/// Over each aligned run of `count` threads.
+/// Over each aligned run of `count` threads. Mesa 22 unrolls only a loop that counts in ones, and its lavapipe
+/// goes wrong on a barrier in a loop that some lanes have left.
 float sum_threads(float value, int count) {
-    UNROLL for (int distance = 1; distance < count; distance *= 2) value += exchange(value, distance);
+    UNROLL for (int step = 0; step < findMSB(count); ++step) value += exchange(value, 1 << step);
     return value;
 }
 
 float max_threads(float value, int count) {
-    UNROLL for (int distance = 1; distance < count; distance *= 2) value = max(value, exchange(value, distance));
+    UNROLL for (int step = 0; step < findMSB(count); ++step) value = max(value, exchange(value, 1 << step));
     return value;
 }
 

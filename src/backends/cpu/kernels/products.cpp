@@ -11,6 +11,9 @@ namespace {
 /// Vectors of weights that are multiplied side by side, sharing each broadcast activation.
 constexpr int abreast = registers / 16;
 constexpr int prefetch_distance = 2048;
+/// A block's scales lie at its end but are wanted first, so they must be fetched a whole block sooner.
+template <class Decoder>
+constexpr int lead = prefetch_distance + Decoder::block_bytes;
 
 template <TensorType type>
 QUERN_INLINE Floats load_floats(const std::byte* tile, int column, int row) {
@@ -36,7 +39,7 @@ struct Product {
             for (int part = 0; part < present; ++part, ++run) {
                 QUERN_UNROLL
                 for (int line = 0; line < part_bytes; line += 64)
-                    __builtin_prefetch(block + part * part_bytes + prefetch_distance + line);
+                    __builtin_prefetch(block + part * part_bytes + lead<Decoder> + line);
                 QUERN_UNROLL
                 for (int i = 0; i < tile_rows / lanes; ++i) {
                     Decoder weights;
@@ -59,7 +62,7 @@ struct Product {
             const std::byte* block = tile + ptrdiff_t{index / parts} * Decoder::block_bytes;
             QUERN_UNROLL
             for (int line = 0; line < part_bytes; line += 64)
-                __builtin_prefetch(tile + ptrdiff_t{index} * part_bytes + prefetch_distance + line);
+                __builtin_prefetch(tile + ptrdiff_t{index} * part_bytes + lead<Decoder> + line);
             const QuantisedRun* runs = group.runs + ptrdiff_t{index} * rows;
             for (int first = 0; first < tile_rows; first += abreast * lanes) {
                 Decoder weights[abreast];

@@ -22,13 +22,14 @@ PASSED = ROOT / ".cache/tidy"
 
 def flags_by_source(builds: list[str]) -> dict[str, list[str]]:
     def kept(flag: str) -> bool:
-        return flag.startswith(("-I", "-D", "-std"))
+        return flag.startswith(("-I", "-D", "-std", "-isystem"))
 
     sources: dict[str, list[str]] = {}
     for build in builds:
         for entry in json.loads((Path(build) / "compile_commands.json").read_text()):
             if "quern-cuda" not in entry["command"]:
-                sources.setdefault(entry["file"], list(filter(kept, shlex.split(entry["command"]))))
+words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
+                sources.setdefault(entry["file"], list(filter(kept, words)))
     return sources
 
 

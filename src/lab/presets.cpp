@@ -1,5 +1,6 @@
 #include "lab/presets.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <mutex>
 #include <nlohmann/json.hpp>
@@ -45,7 +46,9 @@ std::string Presets::path() {
 }
 
 Presets Presets::read() {
-    return Presets(is_file(path()) ? read_text_file(path()) : std::string(heading));
+    std::string text = is_file(path()) ? read_text_file(path()) : std::string(heading);
+    std::ranges::replace(text, '\r', '\n');
+    return Presets(text);
 }
 
 Presets::Presets(const std::string& text) {

@@ -28,7 +28,7 @@ def flags_by_source(builds: list[str]) -> dict[str, list[str]]:
     for build in builds:
         for entry in json.loads((Path(build) / "compile_commands.json").read_text()):
             if "quern-cuda" not in entry["command"]:
-words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
+                words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
                 sources.setdefault(entry["file"], list(filter(kept, words)))
     return sources
 

@@ -10,14 +10,10 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "base/units.h"
+#include "device/backend_name.h"
 
 namespace quern::bench {
 namespace {
-
-std::string backend_of(const DeviceInfo& device) {
-    const std::string_view name = device.name;
-    return std::string(name.substr(0, name.find_first_of("0123456789")));
-}
 
 /// llama-bench's fields, where Quern has their like, and then its own.
 Json fields_of(const Result& result) {
@@ -37,7 +33,7 @@ Json fields_of(const Result& result) {
     return {{"build_commit", "quern"},
             {"cpu_info", gpu ? "" : device.description},
             {"gpu_info", gpu ? device.description : ""},
-            {"backends", backend_of(device)},
+            {"backends", backend_name(device.name)},
             {"model_filename", result.model_path},
             {"model_type", result.model_type},
             {"model_size", result.engine.weight_bytes},

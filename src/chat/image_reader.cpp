@@ -5,6 +5,7 @@
 #include "base/ascii.h"
 #include "base/fail.h"
 #include "base/files.h"
+#include "base/paths.h"
 #include "base/units.h"
 #include "formats/hub.h"
 #include "formats/printable.h"
@@ -42,7 +43,7 @@ std::string ImageReader::fetch(const std::string& url) const {
     const fs::path folder = fs::canonical(settings_.media_folder, absent);
     if (absent) fail("the folder of --media-path cannot be read: {}", absent.message());
     const fs::path file = fs::canonical(folder / url.substr(local.size()), absent);
-    if (absent || std::ranges::mismatch(folder, file).in1 != folder.end() || !fs::is_regular_file(file))
+    if (absent || !lies_in(folder, file) || !fs::is_regular_file(file))
         fail("there is no image '{}' under --media-path", printable(url));
     if (fs::file_size(file) > most_fetched_bytes)
         fail("the image file is larger than {}", format_bytes(most_fetched_bytes));

@@ -174,7 +174,8 @@ Bits run_of(const TensorTypeInfo& info, const std::byte* row, int64_t index) {
 
 }  // namespace
 
-// FP4's values are doubled to be whole. IQ1's are eight times a codebook's -1, 0 or 1, plus or minus one.
+// In value_table, FP4's values are doubled to be whole. IQ1's are eight times a codebook's -1, 0 or 1, plus or minus
+// one.
 constinit const Tables shared_tables = with_values({.codebooks = {
 #include "formats/codebooks.inc"
                                                     }});

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/fail.h"
+#include "base/paths.h"
 #include "base/system.h"
 #include "formats/gguf_reader.h"
 #include "formats/hub.h"
@@ -78,7 +79,7 @@ std::vector<LibraryModel> Library::models() const {
 void Library::require_inside(const std::string& path) const {
     const fs::path given(path);
     // Links are the owner's own doing, but a step up through one could lead anywhere.
-    const auto holds = [&](const fs::path& folder) { return std::ranges::mismatch(folder, given).in1 == folder.end(); };
+    const auto holds = [&](const fs::path& folder) { return lies_in(folder, given); };
     if (std::ranges::count(given, "..") > 0 || path.find('\0') != std::string::npos ||
         std::ranges::none_of(folders_, holds))
         fail("{} is outside the model folders; --models-dir adds one", printable(path, 300));
@@ -92,9 +93,7 @@ void Library::remove(const std::string& path) const {
         const fs::path folder = fs::canonical(part.parent_path());
         fs::remove(part);
         const fs::path snapshots = content.parent_path().parent_path() / "snapshots";
-        if (content.parent_path().filename() != "blobs" ||
-            std::ranges::mismatch(snapshots, folder).in1 != snapshots.end())
-            continue;
+        if (content.parent_path().filename() != "blobs" || !lies_in(snapshots, folder)) continue;
         const auto links_it = [&](const fs::path& other) {
             return fs::exists(other) && fs::canonical(other) == content;
         };

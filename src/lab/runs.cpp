@@ -11,6 +11,7 @@
 #include "base/system.h"
 #include "bench/report.h"
 #include "chat/conversation.h"
+#include "device/backend_name.h"
 #include "device/loader.h"
 #include "lab/build.h"
 #include "lab/presets.h"
@@ -151,7 +152,7 @@ Json localmaxxing_payload(const Json& run) {
         {"hardware", hardware},
         {"engineName", "quern"},
         {"engineVersion", run["build"]},
-        {"backend", device.substr(0, device.find_first_of("0123456789"))},
+        {"backend", backend_name(device)},
         {"quantization", run["quantisation"]},
         {"tokSOut", run["decode_tps"]},
         {"tokSPrefill", run["prompt_tps"]},

@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "base/fail.h"
+#include "device/backend_name.h"
 #include "lab/build.h"
 #include "lab/history.h"
 #include "lab/presets.h"
@@ -44,7 +45,7 @@ Axis device_axis() {
     std::map<std::string, std::vector<std::string>> families;
     for (const Json& device : listed.at("devices")) {
         const std::string name = device.at("name");
-        if (device.at("kind") == "gpu") families[name.substr(0, name.find_first_of("0123456789"))].push_back(name);
+        if (device.at("kind") == "gpu") families[backend_name(name)].push_back(name);
     }
     Axis axis;
     for (auto& [family, names] : families) {

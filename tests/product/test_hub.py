@@ -6,8 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from harness import GREETING, TINY, Server, error_line, quern
-from test_management import wait_for
+from harness import GREETING, TINY, Server, error_line, quern, wait_for
 
 COMMIT = "c" * 40
 MODEL = TINY.read_bytes()

@@ -2,10 +2,9 @@
 
 import json
 import shutil
-import time
 
 import pytest
-from harness import GREETING, TINY, Server, error_line, quern, user
+from harness import GREETING, TINY, Server, error_line, quern, user, wait_for
 
 
 @pytest.fixture
@@ -16,14 +15,6 @@ def presets(tmp_path):
 
 def context_of(server):
     return server.post("/api/state", {})["model"]["plan"]["n_ctx"]
-
-
-def wait_for(condition):
-    for _ in range(1200):
-        if condition():
-            return
-        time.sleep(0.05)
-    raise AssertionError("it did not happen")
 
 
 def test_a_hand_edited_file_loads_and_keeps_its_comments(presets):

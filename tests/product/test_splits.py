@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from harness import BUILD, GREETING, QUERN, ROOT, TINY, Server, error_line, quern, user
+from harness import BUILD, GREETING, QUERN, ROOT, TINY, Server, error_line, user, wait_for
 from serving import Server as AnyServer
-from test_management import wait_for
+from test_fit import plan
 
 needs_mpi = pytest.mark.skipif(not (BUILD / "libquern-mpi.so").exists(), reason="there is no MPI")
 
@@ -20,12 +20,6 @@ needs_mpi = pytest.mark.skipif(not (BUILD / "libquern-mpi.so").exists(), reason=
 def synthetic(path, *arguments):
     subprocess.run([sys.executable, ROOT / "tools/synth_gguf.py", *arguments[:2], path, *arguments[2:]], check=True)
     return path
-
-
-def plan(model, *flags):
-    result = quern("fit", "-m", model, "-o", "json", *flags)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 def greeting(server):

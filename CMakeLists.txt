@@ -16,6 +16,9 @@ set(QUERN_CUDA_ARCHITECTURES "80;86;89;90" CACHE STRING "Compute capabilities to
 set(QUERN_JS_LIBRARIES /usr/share/javascript CACHE PATH "Where chart.min.js (3 or 4) and marked.min.js are, for the console")
 set(QUERN_SANITIZERS "" CACHE STRING "What -fsanitize takes, such as address,undefined")
 
+# The scripts note there what they configured, which no longer holds once anything else has.
+file(REMOVE ${PROJECT_BINARY_DIR}/options)
+
 include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)

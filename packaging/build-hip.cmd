@@ -6,8 +6,12 @@ if not exist "%HIP_PATH%\bin\clang++.exe" (
     exit /b 1
 )
 set architecture=%~1
-if "%architecture%"=="" for /f %%a in ('"%HIP_PATH%\bin\amdgpu-arch.exe"') do set architecture=%%a
+if "%architecture%"=="" for /f %%a in ('"%HIP_PATH%\bin\amdgpu-arch.exe"') do (
+    set found=%%a
+    if not "!found:~0,4!"=="gfx9" if not "!found:~0,6!"=="gfx101" set architecture=!architecture!,%%a
+)
 if "%architecture%"=="" set architecture=gfx1201
+if "%architecture:~0,1%"=="," set architecture=%architecture:~1%
 cd /d "%~dp0hip-source"
 set host=base\parallel.cpp base\system.cpp base\units.cpp base\windows\system.cpp device\host_tiles.cpp device\kv_tile.cpp device\trace.cpp formats\table_runs.cpp
 for %%f in (backends\gpu\*.cpp) do set host=!host! %%f

@@ -31,7 +31,7 @@ install_build_packages() {
     if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then boost=libboost1.81-dev; fi
     install_packages g++ cmake ninja-build ccache pkg-config ca-certificates "$boost" libssl-dev nlohmann-json3-dev \
         libfmt-dev libspdlog-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libxxhash-dev \
-        libpng-dev libturbojpeg0-dev libwebp-dev libsqlite3-dev libjs-marked libjs-chart.js
+        libpng-dev libjpeg-dev libwebp-dev libsqlite3-dev libjs-marked libjs-chart.js
 }
 
 toolchains=${XDG_CACHE_HOME:-$HOME/.cache}/quern/toolchains

@@ -29,7 +29,7 @@ constexpr auto flags = std::to_array<ForeignFlag>({
     {ignored, "-cms, --checkpoint-min-step, -sps, --slot-prompt-similarity", "N"},
     {ignored, "-fitc, --fit-ctx", "N"},
     {ignored, "-ot, --override-tensor", "X"},
-    {ignored, "-mmu, --mmproj-url, --mtmd-batch-max-tokens", "X"},
+    {ignored, "--mtmd-batch-max-tokens", "X"},
     {ignored, "--mmproj-offload, --no-mmproj-offload"},
     {ignored, "--spec-draft-p-min, --draft-p-min, --spec-draft-p-split, --draft-p-split", "X"},
     {ignored, "-ngld, --gpu-layers-draft, --n-gpu-layers-draft, --spec-draft-ngl", "N"},
@@ -67,6 +67,7 @@ constexpr auto flags = std::to_array<ForeignFlag>({
     {refused, "-sp, --special, --skip-chat-parsing, --spm-infill, -ag, --agent, --ui-mcp-proxy, --webui-mcp-proxy"},
     {refused, "--embd-normalize", "N", "", "2"},
     {refused, "-mu, --model-url", "URL", "LLAMA_ARG_MODEL_URL"},
+    {refused, "-mmu, --mmproj-url", "URL", "LLAMA_ARG_MMPROJ_URL"},
     {refused, "-dr, --docker-repo, --rpc, --models-preset, --models-max", "X"},
     {refused, "--tools, --tools-runtime, --mcp-servers-config, --mcp-servers-json", "X"},
 });

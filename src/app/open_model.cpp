@@ -49,6 +49,7 @@ ModelFile open_model(const Settings& settings) {
 
 EngineSettings unchecked_engine_settings(const Settings& settings, const ModelFile& file) {
     EngineSettings engine = settings.engine;
+    engine.speculation.maps = engine.vision.maps = settings.model.maps;
     if (!engine.vision.path.empty()) engine.vision.required = true;
     if (engine.vision.path.empty() && settings.model.finds_projector) engine.vision.path = find_projector(file);
     if (engine.fit.gpu_layers == 0) engine.device = "CPU";
@@ -68,7 +69,8 @@ std::string choose_devices(const EngineSettings& engine, const ModelFile& file) 
     const bool asked = split.mode != SplitSettings::Mode::automatic || !split.shares.empty() || split.main_index ||
                        !split.main_name.empty();
     // Flags count the cards in the order of their numbers.
-    if (asked) std::ranges::sort(cards, {}, [](const DeviceInfo& card) { return std::string_view(card.name); });
+    if (asked || engine.fit.margins.size() > 1)
+        std::ranges::sort(cards, {}, [](const DeviceInfo& card) { return std::string_view(card.name); });
     EngineSettings tried = engine;
     for (size_t i = 0; i < std::min<size_t>(cards.size(), max_devices); ++i) {
         if (i > 0 && !asked && holds_everything(tried, file)) break;

@@ -8,22 +8,27 @@
 
 namespace quern {
 
-Plan plan_for(const Settings& settings, std::span<const uint64_t> card_bytes) {
+Plan plan_for(Settings settings, std::span<const uint64_t> card_bytes) {
+    settings.model.hub.offline = true;
+    settings.model.hub.why_offline = "a plan downloads nothing";
     const ModelFile file = open_model(settings);
     EngineSettings engine = unchecked_engine_settings(settings, file);
-    if (card_bytes.empty()) {
+    if (card_bytes.empty() || engine.fit.gpu_layers == 0) {
         engine.device = choose_devices(engine, file);
         return make_plan(file, engine);
     }
-    std::vector<std::unique_ptr<Device>> cards;
-    std::vector<Device*> devices;
-    for (const uint64_t bytes : card_bytes)
-        devices.push_back(cards.emplace_back(open_planning_device(bytes, static_cast<int32_t>(cards.size()))).get());
-    Lineup lineup;
-    lineup.shares = engine.split.shares;
-    lineup.by_tensor = engine.split.mode == SplitSettings::Mode::tensor && cards.size() > 1;
-    if (std::ssize(cards) > max_devices || (!lineup.shares.empty() && lineup.shares.size() != cards.size()))
-        fail("--card takes up to {} sizes, and -ts a share for each", max_devices);
+    if (std::ssize(card_bytes) > max_devices) fail("--card takes up to {} sizes", max_devices);
+    std::map<std::string, std::unique_ptr<Device>> cards;
+    std::vector<std::string> names;
+    for (const uint64_t bytes : card_bytes) {
+        auto card = open_planning_device(bytes, static_cast<int32_t>(cards.size()));
+        names.emplace_back(card->info().name);
+        cards[names.back()] = std::move(card);
+    }
+    const Lineup lineup(engine, names);
+    std::vector<Device*> devices(lineup.devices.size());
+    std::ranges::transform(lineup.devices, devices.begin(),
+                           [&](const NamedDevice& own) { return cards[own.name].get(); });
     return make_plan(file, engine, lineup, devices);
 }
 

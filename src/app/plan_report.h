@@ -9,7 +9,7 @@
 namespace quern {
 
 /// What loading would do: on this machine, or else on cards of these sizes.
-Plan plan_for(const Settings& settings, std::span<const uint64_t> card_bytes = {});
+Plan plan_for(Settings settings, std::span<const uint64_t> card_bytes = {});
 
 Json describe(const Plan& plan);
 

@@ -111,8 +111,11 @@ const auto model_settings = std::to_array<Setting>({
      [](Settings& s, Text v) { s.model.quantisation = v; }},
     {"-mm, --mmproj", "PATH", "LLAMA_ARG_MMPROJ", "the one beside the model", "The vision projector, for images.",
      [](Settings& s, Text v) { s.engine.vision.path = v; }},
-    {"--mmproj-auto", "", "LLAMA_ARG_MMPROJ_AUTO", "on", "Look for it beside the model, and download it with -hf.",
-     [](Settings& s, Text v) { s.model.finds_projector = parse_switch(v); }, "--no-mmproj, --no-mmproj-auto"},
+    {"--mmproj-auto", "", "LLAMA_ARG_MMPROJ_AUTO", "on", "Look for it beside the model, and download it with -hf. Off also drops an earlier --mmproj.",
+     [](Settings& s, Text v) {
+         s.model.finds_projector = parse_switch(v);
+         if (!s.model.finds_projector) s.engine.vision.path.clear();
+     }, "--no-mmproj, --no-mmproj-auto"},
     {"--image-min-tokens", "N", "LLAMA_ARG_IMAGE_MIN_TOKENS", "64", "A smaller image is enlarged. A token is 32 x 32 pixels.",
      [](Settings& s, Text v) { s.engine.vision.least_tokens = parse_int(v, 4, 16384); }},
     {"--image-max-tokens", "N", "LLAMA_ARG_IMAGE_MAX_TOKENS", "4096", "A larger one is reduced.",

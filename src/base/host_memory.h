@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 
 namespace quern {
 
@@ -12,8 +13,8 @@ struct HostMemorySize {
     uint64_t available_bytes = 0;
 };
 
-/// The machine's memory, or the container's share of it.
-HostMemorySize host_memory_size();
+/// The machine's memory, or the container's share of it. Linux tells in files under `root_folder`.
+HostMemorySize host_memory_size(const std::string& root_folder = "/");
 
 struct FreeHostBlock {
     void operator()(std::byte* block) const;

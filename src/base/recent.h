@@ -7,7 +7,7 @@
 
 namespace quern {
 
-/// The values that were used last, up to a total size. It is for a few large ones. The newest always stays.
+/// The values that were used last, up to a total size. A search visits each. The newest always stays.
 template <class Key, class Value>
 class Recent {
 public:

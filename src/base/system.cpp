@@ -12,8 +12,9 @@ std::optional<std::string> environment_variable(const char* name) {
     return value;
 }
 
-bool drives_display(const std::string& bus_address, const std::string& pci_folder) {
+std::optional<bool> drives_display(const std::string& bus_address, const std::string& pci_folder) {
     std::error_code absent;
+    if (bus_address.empty() || !std::filesystem::exists(pci_folder + "/" + bus_address, absent)) return std::nullopt;
     for (const auto& card : std::filesystem::directory_iterator(pci_folder + "/" + bus_address + "/drm", absent)) {
         for (const auto& connector : std::filesystem::directory_iterator(card, absent)) {
             std::string status;

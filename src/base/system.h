@@ -34,8 +34,9 @@ double processor_seconds();
 enum class StandardStream { input, output, error };
 bool is_terminal(StandardStream stream);
 
-/// Whether a screen is plugged into the GPU at this PCI address.
-bool drives_display(const std::string& bus_address, const std::string& pci_folder = "/sys/bus/pci/devices");
+/// Whether a screen is plugged into the GPU at this PCI address. Absent where the system does not tell.
+std::optional<bool> drives_display(const std::string& bus_address,
+                                   const std::string& pci_folder = "/sys/bus/pci/devices");
 
 /// First thing in a program: text is UTF-8 and bytes pass unchanged, and a write past a limit fails like any other.
 void prepare_process();

@@ -79,7 +79,7 @@ std::vector<PromptImage> ChatModel::place_images(Prompt& prompt) const {
         PromptImage& own = images.emplace_back(images_.read(shown));
         if (place == tokens.end()) fail("the model's chat template does not show the image");
         own.position = static_cast<int32_t>(place - tokens.begin());
-        const int32_t more = own.image->tokens() - 1;
+        const int32_t more = own.tokens() - 1;
         tokens.insert(place, more, placeholder);
         // The rest could be thousands.
         if (own.position >= engine_.info().context) throw ContextOverflow(std::ssize(tokens), engine_.info().context);

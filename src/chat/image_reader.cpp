@@ -1,11 +1,13 @@
 #include "chat/image_reader.h"
 
 #include <filesystem>
+#include <mutex>
 
 #include "base/ascii.h"
 #include "base/fail.h"
 #include "base/files.h"
 #include "base/paths.h"
+#include "base/recent.h"
 #include "base/units.h"
 #include "formats/hub.h"
 #include "formats/printable.h"
@@ -14,7 +16,8 @@ namespace quern {
 namespace {
 
 constexpr uint64_t most_fetched_bytes = 64 * mebibyte;
-constexpr uint64_t kept_largest_images = 8;
+/// As many of the smallest default size as a context of 262,144 tokens holds.
+constexpr uint64_t known_images = 4096;
 
 std::string scheme_of(const std::string& url) {
     return ascii_upper(url.substr(0, std::min<size_t>(url.find(':'), 8)));
@@ -22,11 +25,51 @@ std::string scheme_of(const std::string& url) {
 
 }  // namespace
 
+class ImageReader::Decoder {
+public:
+    struct Source {
+        std::shared_ptr<const std::string> text;
+        bool in_base64 = false;
+        Digest key = Digest{}.extended(std::as_bytes(std::span(*text)));
+    };
+
+    Decoder(int32_t least_tokens, int32_t most_tokens)
+        : least_tokens_(std::min(least_tokens, most_tokens)),
+          most_tokens_(most_tokens),
+          decoded_(kept_largest_images * most_tokens * image_cell * image_cell * 3) {}
+
+    /// The lock stays, since each decoding may take 256 MB.
+    std::shared_ptr<const Image> pixels(const Source& source) {
+        const std::scoped_lock lock(mutex_);
+        if (auto kept = decoded_.find(source.key)) return kept;
+        const std::string_view text = *source.text;
+        Image image = fit_to_cells(
+            source.in_base64 ? decode_image(decode_base64(text.substr(text.find(',') + 1))) : decode_image(text),
+            least_tokens_, most_tokens_);
+        const uint64_t bytes = image.rgb.size();
+        return decoded_.add(source.key, std::move(image), bytes);
+    }
+
+    /// All but its pixels and position.
+    PromptImage describe(const Source& source) {
+        const std::scoped_lock lock(mutex_);
+        if (const auto known = described_.find(source.key)) return *known;
+        const auto image = pixels(source);
+        const Digest size{static_cast<uint64_t>(image->width), static_cast<uint64_t>(image->height)};
+        return *described_.add(
+            source.key, {image->rows(), image->columns(), size.extended(std::as_bytes(std::span(image->rgb)))}, 1);
+    }
+
+private:
+    int32_t least_tokens_;
+    int32_t most_tokens_;
+    std::recursive_mutex mutex_;
+    Recent<Digest, Image> decoded_;
+    Recent<Digest, PromptImage> described_{known_images};
+};
+
 ImageReader::ImageReader(const ChatSettings& settings, int32_t least_tokens, int32_t most_tokens)
-    : settings_(settings),
-      least_tokens_(std::min(least_tokens, most_tokens)),
-      most_tokens_(most_tokens),
-      recent_(kept_largest_images * most_tokens * image_cell * image_cell * 3) {}
+    : settings_(settings), decoder_(most_tokens > 0 ? std::make_shared<Decoder>(least_tokens, most_tokens) : nullptr) {}
 
 std::string ImageReader::fetch(const std::string& url) const {
     if (const std::string scheme = scheme_of(url); scheme == "HTTP" || scheme == "HTTPS") {
@@ -51,20 +94,14 @@ std::string ImageReader::fetch(const std::string& url) const {
 }
 
 PromptImage ImageReader::read(const MessageImage& given) const {
-    if (most_tokens_ == 0)
-        fail("the model was loaded without a vision projector, so it takes no images; give --mmproj");
+    if (!decoder_) fail("the model was loaded without a vision projector, so it takes no images; give --mmproj");
     const bool in_base64 = !given.is_content && scheme_of(*given.source) == "DATA";
-    const std::string fetched = given.is_content || in_base64 ? "" : fetch(*given.source);
-    const std::string_view source = given.is_content || in_base64 ? *given.source : fetched;
-    const Digest key = Digest{}.extended(std::as_bytes(std::span(source)));
-    std::unique_lock lock(mutex_);
-    if (const auto known = recent_.find(key)) return *known;
-    // The lock stays, since each decoding may take 256 MB.
-    const auto image = std::make_shared<const Image>(fit_to_cells(
-        in_base64 ? decode_image(decode_base64(source.substr(source.find(',') + 1))) : decode_image(source),
-        least_tokens_, most_tokens_));
-    const Digest size{static_cast<uint64_t>(image->width), static_cast<uint64_t>(image->height)};
-    return *recent_.add(key, {image, size.extended(std::as_bytes(std::span(image->rgb)))}, image->rgb.size());
+    const Decoder::Source source{
+        given.is_content || in_base64 ? given.source : std::make_shared<const std::string>(fetch(*given.source)),
+        in_base64};
+    PromptImage image = decoder_->describe(source);
+    image.pixels = [decoder = decoder_, source] { return decoder->pixels(source); };
+    return image;
 }
 
 }  // namespace quern

@@ -57,6 +57,8 @@ struct DeviceInfo {
     DeviceKind kind = DeviceKind::cpu;
     /// Whether a GPU's memory is the host's.
     bool integrated = false;
+    /// Whether it is only planned for, and the machine does not have it.
+    bool hypothetical = false;
     /// Whether its best kernels differ from the portable ones.
     bool has_own_kernels = false;
     uint64_t total_bytes = 0;
@@ -67,6 +69,8 @@ struct DeviceInfo {
     uint64_t spilled_bytes = 0;
     /// What the driver and the back end take on top of the buffers: code, graphs, staging.
     uint64_t overhead_bytes = 0;
+    /// The part of that which `free_bytes` lacks already, since it takes a context to ask.
+    uint64_t taken_overhead_bytes = 0;
     uint64_t largest_buffer_bytes = UINT64_MAX;
     /// The prompt batch at which the device nears its full speed.
     int32_t preferred_prompt_rows = 0;

@@ -45,8 +45,13 @@ std::vector<double> levelled_shares(const Attempt& attempt) {
 
 }  // namespace
 
+std::optional<bool> Fitter::has_display(const DeviceInfo& device) {
+    if (device.hypothetical) return false;
+    return is_remote(device) ? std::nullopt : drives_display(device.bus_address);
+}
+
 uint64_t Fitter::default_margin(const DeviceInfo& device) {
-    return device.kind != DeviceKind::gpu ? 0 : (drives_display(device.bus_address) ? 1024 : 256) * mebibyte;
+    return device.kind != DeviceKind::gpu ? 0 : (has_display(device).value_or(true) ? 1024 : 256) * mebibyte;
 }
 
 Fitter::Fitter(const ModelFile& file, const EngineSettings& settings, const Lineup& lineup,
@@ -63,22 +68,26 @@ Fitter::Fitter(const ModelFile& file, const EngineSettings& settings, const Line
     for (const Device* device : devices) budgets.push_back({device->info()});
     const FitSettings& fit = settings.fit;
     const auto takes_host = [](const DeviceInfo& device) { return !has_own_memory(device) && !is_remote(device); };
+    const auto give_back = [&](DeviceInfo& info) {
+        const auto freed = fit.freed_bytes.find(info.name);
+        info.free_bytes += info.taken_overhead_bytes + (freed == fit.freed_bytes.end() ? 0 : freed->second);
+        info.free_bytes = std::min(info.free_bytes, info.total_bytes);
+    };
     for (size_t i = 0; i < budgets.size(); ++i) {
         DeviceInfo& info = budgets[i].device;
         if (takes_host(info)) {
             host_index_ = i;
             info.free_bytes = std::min(info.free_bytes, host_.free_bytes);
         }
-        if (const auto freed = fit.freed_bytes.find(info.name); freed != fit.freed_bytes.end())
-            info.free_bytes = std::min(info.total_bytes, info.free_bytes + freed->second);
+        give_back(info);
         info.free_bytes /= std::ranges::count_if(budgets, [&](const DevicePlan& other) {
             return takes_host(info) ? takes_host(other.device) : std::string_view(other.device.name) == info.name;
         });
-        budgets[i].budget_bytes =
-            fit.margins.empty()
-                ? std::min(left_of(info.free_bytes, default_margin(info)), fit.limit_bytes)
-                : left_of(std::min(info.free_bytes, fit.limit_bytes), fit.margins[std::min(i, fit.margins.size() - 1)]);
+        budgets[i].budget_bytes = lineup.margins.empty()
+                                      ? std::min(left_of(info.free_bytes, default_margin(info)), fit.limit_bytes)
+                                      : left_of(std::min(info.free_bytes, fit.limit_bytes), lineup.margins[i]);
     }
+    give_back(host_);
 }
 
 std::vector<double> Fitter::cuts_of(std::vector<double> shares) const {
@@ -88,15 +97,16 @@ std::vector<double> Fitter::cuts_of(std::vector<double> shares) const {
     return cuts;
 }
 
-Attempt Fitter::attempt(Arrangement arrangement, TensorType kv_type) const {
+Attempt Fitter::attempt(Arrangement arrangement, TensorType kv_type, bool last_resort) const {
+    const int32_t least_rows = arrangement.placement.offloads() && !last_resort ? 2048 : 512;
     arrangement.by_tensor = lineup_.by_tensor;
     arrangement.cuts = cuts_of(shares_);
-    Attempt best = attempt_as_cut(arrangement, kv_type);
+    Attempt best = attempt_as_cut(arrangement, kv_type, least_rows);
     if (devices_.size() == 1 || !lineup_.shares.empty()) return best;
     Attempt last = best;
     for (int32_t round = 0; round < levelling_rounds && (best.reach < wanted_context || best.shrunk); ++round) {
         arrangement.cuts = cuts_of(levelled_shares(last));
-        last = attempt_as_cut(arrangement, kv_type);
+        last = attempt_as_cut(arrangement, kv_type, least_rows);
         last.levelled = true;
         if (std::pair(last.reach, !last.shrunk) > std::pair(best.reach, !best.shrunk) || best.reach == 0) best = last;
     }
@@ -122,7 +132,7 @@ Capacity Fitter::first_capacity(const Attempt& attempt, TensorType kv_type) cons
             .image_tokens = attempt.projector ? std::min(settings_.vision.most_tokens, wanted_context) : 0};
 }
 
-Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_type) const {
+Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_type, int32_t least_rows) const {
     const size_t count = devices_.size();
     Attempt result{{arrangement}};
     // The tokenizer, the file's keys and the libraries.
@@ -168,7 +178,7 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
     for (const bool for_roomy : {false, true}) {
         // More context is worth more than snapshots and slots, but not than the speed of large batches.
         if (for_roomy) capacity.context = std::max(comfortable, std::min(wanted_context, roomy_context));
-        while (!fits(budgets) && shrink(capacity, arrangement.placement, for_roomy)) {
+        while (!fits(budgets) && shrink(capacity, for_roomy ? capacity.prompt_rows : least_rows)) {
             result.shrunk = true;
             std::ranges::fill(workspaces, 0);
         }
@@ -188,14 +198,11 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
     return result;
 }
 
-/// Each prompt batch carries all the host's weights over the bus, so there it stays large.
-bool Fitter::shrink(Capacity& capacity, const Placement& placement, bool keeps_batch) const {
-    int32_t* lessened =
-        capacity.snapshots > 1                       ? &capacity.snapshots
-        : settings_.slots == 0 && capacity.slots > 1 ? &capacity.slots
-        : !keeps_batch && settings_.prompt_rows == 0 && capacity.prompt_rows > (placement.offloads() ? 2048 : 512)
-            ? &capacity.prompt_rows
-            : nullptr;
+bool Fitter::shrink(Capacity& capacity, int32_t least_rows) const {
+    int32_t* lessened = capacity.snapshots > 1                                            ? &capacity.snapshots
+                        : settings_.slots == 0 && capacity.slots > 1                      ? &capacity.slots
+                        : settings_.prompt_rows == 0 && capacity.prompt_rows > least_rows ? &capacity.prompt_rows
+                                                                                          : nullptr;
     if (lessened != nullptr) *lessened /= 2;
     return lessened != nullptr;
 }

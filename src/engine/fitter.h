@@ -36,14 +36,17 @@ public:
     Fitter(const ModelFile& file, const EngineSettings& settings, const Lineup& lineup,
            std::span<Device* const> devices, const std::vector<double>& speeds);
 
-    /// Its cuts are chosen here.
-    Attempt attempt(Arrangement arrangement, TensorType kv_type) const;
+    /// Its cuts are chosen here. Each prompt batch carries all the host's weights over the bus, so with those a batch
+    /// stays large unless this is the `last_resort`.
+    Attempt attempt(Arrangement arrangement, TensorType kv_type, bool last_resort = false) const;
     /// They take half of what is left over.
     void add_caches(Attempt& attempt) const;
 
     static bool has_own_memory(const DeviceInfo& device) {
         return device.kind == DeviceKind::gpu && !device.integrated;
     }
+    /// Absent where the system does not tell.
+    static std::optional<bool> has_display(const DeviceInfo& device);
     /// A desktop and its programs take more as they go.
     static uint64_t default_margin(const DeviceInfo& device);
 
@@ -54,9 +57,9 @@ public:
     int32_t comfortable = 0;
 
 private:
-    Attempt attempt_as_cut(const Arrangement& arrangement, TensorType kv_type) const;
+    Attempt attempt_as_cut(const Arrangement& arrangement, TensorType kv_type, int32_t least_rows) const;
     Capacity first_capacity(const Attempt& attempt, TensorType kv_type) const;
-    bool shrink(Capacity& capacity, const Placement& placement, bool keeps_batch) const;
+    bool shrink(Capacity& capacity, int32_t least_rows) const;
     std::vector<double> cuts_of(std::vector<double> shares) const;
     void add_host_uses(const Attempt& attempt, DevicePlan& host) const;
 

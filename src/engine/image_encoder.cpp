@@ -22,7 +22,7 @@ ImageEncoder::ImageEncoder(Shard& shard, int32_t most_tokens)
       encoder_(*shard.networks->vision),
       memory_(shard.memory.vision),
       position_table_(encoder_.position_table()),
-      recent_(host_bytes(shard.model(), most_tokens) * 2 / 3) {
+      recent_(embedding_bytes(shard.model(), most_tokens)) {
     std::vector<int32_t> pages(memory_.tables.pages_per_slot);
     std::iota(pages.begin(), pages.end(), 0);
     shard_.device.write(memory_.tables.page_tables, std::as_bytes(std::span(pages)));
@@ -89,7 +89,8 @@ void ImageEncoder::run(bool cells, std::span<const BatchRow> rows) {
 
 std::shared_ptr<const std::vector<float>> ImageEncoder::embeddings(const PromptImage& given) {
     if (auto known = recent_.find(given.digest)) return known;
-    const Image& image = *given.image;
+    const auto pixels = given.pixels();
+    const Image& image = *pixels;
     std::vector<BatchRow> rows(size_t{cell_patches} * image.tokens());
     for (int32_t patch = 0; patch < std::ssize(rows); ++patch) rows[patch] = row_of(patch, image.columns());
     write_patches(image);

@@ -13,7 +13,7 @@ class ImageEncoder {
 public:
     /// What it and the decoded images may take on the host.
     static uint64_t host_bytes(const Model& model, int32_t most_tokens) {
-        return 6 * sizeof(float) * most_tokens * model.width();
+        return embedding_bytes(model, most_tokens) + kept_largest_images * most_tokens * image_cell * image_cell * 3;
     }
 
     /// Before the shard loads its weights.
@@ -24,6 +24,10 @@ public:
     uint64_t encoded_images() const { return encoded_; }
 
 private:
+    static uint64_t embedding_bytes(const Model& model, int32_t most_tokens) {
+        return 4 * sizeof(float) * most_tokens * model.width();
+    }
+
     void write_patches(const Image& image);
     void run(bool cells, std::span<const BatchRow> rows);
 

@@ -58,9 +58,10 @@ double copy_rate(Device& device) {
 
 }  // namespace
 
-Lineup::Lineup(const EngineSettings& settings) {
+Lineup::Lineup(const EngineSettings& settings) : Lineup(settings, names_of(settings.device)) {}
+
+Lineup::Lineup(const EngineSettings& settings, const std::vector<std::string>& names) {
     const SplitSettings& split = settings.split;
-    const std::vector<std::string> names = names_of(settings.device);
     // One device takes everything, whatever a command line for several says.
     const bool alone = names.size() == 1;
     const size_t main = alone ? 0 : main_of(names, split);
@@ -73,6 +74,8 @@ Lineup::Lineup(const EngineSettings& settings) {
             if (share == 0 && !(i == main && (split.main_index || !split.main_name.empty()))) return;
             shares.push_back(share);
         }
+        if (const auto& asked = settings.fit.margins; !asked.empty())
+            margins.push_back(asked[std::min(i, asked.size() - 1)]);
         const auto own = split.options.find(names[i]);
         devices.push_back({names[i], own == split.options.end() ? settings.device_options : own->second});
     };

@@ -12,10 +12,14 @@ namespace quern {
 struct Lineup {
     Lineup() = default;
     explicit Lineup(const EngineSettings& settings);
+    /// Of these devices, whichever the settings name.
+    Lineup(const EngineSettings& settings, const std::vector<std::string>& names);
 
     std::vector<NamedDevice> devices;
     /// Empty where the plan is to balance them.
     std::vector<double> shares;
+    /// Empty where each device has its default.
+    std::vector<uint64_t> margins;
     bool by_tensor = false;
 };
 

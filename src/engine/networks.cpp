@@ -51,7 +51,7 @@ std::vector<DraftingChoice> drafting_choices(const ModelFile& file, const Specul
 
     DraftingChoice choice{DrafterKind::mtp};
     if (!path.empty()) {
-        const ModelFile& own = choice.file.emplace(ModelFile::open(path));
+        const ModelFile& own = choice.file.emplace(ModelFile::open(ModelSource{.path = path, .maps = settings.maps}));
         choice.kind = drafter_kind_of(own);
         // A whole model drafts as itself, whatever else it has.
         if (choice.kind == DrafterKind::mtp && own.find("blk.0.attn_norm.weight") != nullptr &&

@@ -45,7 +45,7 @@ private:
     /// One that nobody asked for must not stop the model.
     void take_projector() {
         try {
-            ModelFile projector = open_projector(settings_.vision.path);
+            ModelFile projector = open_projector(settings_.vision.path, settings_.vision.maps);
             Arena unused;
             Weights weights(projector, *devices_[0], unused, unused);
             const VisionEncoder checked(weights, fitter_.outline.width());
@@ -94,19 +94,27 @@ private:
         }
         const bool placed =
             fit_.gpu_layers || (has_experts_ && fit_.host_expert_layers) || !fit_.may_offload || lineup_.by_tensor;
-        if (placed || !on_cards() || (settings_.context == 0 && best.reach >= std::min(wanted_, tolerable_context)))
-            return best;
+        if (settings_.context == 0 && best.reach >= std::min(wanted_, tolerable_context)) return best;
+        if (placed || !on_cards()) return fitter_.attempt(arrangement, TensorType::q8_0, true);
         // Drafts gain most where a step is slow.
         arrangement.drafting =
             *std::find_if(draftings_.begin(), draftings_.end(), [](auto& own) { return !own.coarse_head; });
+        Attempt least = least_offloaded(arrangement, false);
+        arrangement.drafting = draftings_.back();
+        for (const bool last_resort : {false, true}) {
+            if (least.reach < fitter_.comfortable) least = least_offloaded(arrangement, last_resort);
+        }
+        return least.reach > best.reach || best.reach == 0 ? least : best;
+    }
+
+    /// With everything on the host, if no less makes room for a comfortable context.
+    Attempt least_offloaded(Arrangement arrangement, bool last_resort) const {
         const auto offloaded = [&](int32_t steps) {
             arrangement.placement = offloading(steps);
-            return fitter_.attempt(arrangement, TensorType::q8_0);
+            return fitter_.attempt(arrangement, TensorType::q8_0, last_resort);
         };
-        const Attempt least = offloaded(1 + largest_that(1, 2 * layers_ - 1, [&](int32_t steps) {
-                                            return offloaded(steps).reach < fitter_.comfortable;
-                                        }));
-        return least.reach > best.reach || best.reach == 0 ? least : best;
+        const auto too_few = [&](int32_t steps) { return offloaded(steps).reach < fitter_.comfortable; };
+        return offloaded(too_few(2 * layers_) ? 2 * layers_ : 1 + largest_that(1, 2 * layers_ - 1, too_few));
     }
 
     [[noreturn]] void refuse(const Attempt& best) const {
@@ -182,10 +190,15 @@ private:
             fmt::format("all weights on {}: they fit", first_.name));
         for (const DevicePlan& card : fitter_.budgets) {
             const uint64_t margin = Fitter::default_margin(card.device);
+            const std::optional<bool> display = Fitter::has_display(card.device);
             say(margin > 0 && fit_.margins.empty(),
-                fmt::format("at least {} left free: {} drives {} display", format_bytes(margin), card.device.name,
-                            drives_display(card.device.bus_address) ? "a" : "no"));
+                fmt::format("at least {} left free: {} {} display", format_bytes(margin), card.device.name,
+                            !display   ? "may drive a"
+                            : *display ? "drives a"
+                                       : "drives no"));
         }
+        say(!can_offload() && (fit_.host_expert_layers > 0 || (fit_.gpu_layers > 0 && fit_.gpu_layers < layers_)),
+            "-ngl and --cpu-moe have no effect: the CPU is among the devices");
         say(fit_.host_expert_layers > 0 && !has_experts_, "--cpu-moe has no effect: the model has no experts");
     }
 

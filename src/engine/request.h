@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -64,14 +65,21 @@ struct MessageOrigin {
     int32_t message = 0;
 };
 
+/// The pixels of so many images of the largest size are kept.
+inline constexpr uint64_t kept_largest_images = 8;
+
 struct PromptImage {
-    /// In whole cells, and no more than the engine's `image_tokens`.
-    std::shared_ptr<const Image> image;
+    /// In cells, and no more than the engine's `image_tokens`.
+    int32_t rows = 0;
+    int32_t columns = 0;
     Digest digest;  ///< of its size and pixels
+    /// Called only where no cache knows the digest, since a conversation repeats all its old images.
+    std::function<std::shared_ptr<const Image>()> pixels;
     /// From here on, the prompt has a token for each cell, whose ids do not matter.
     int32_t position = 0;
 
-    int32_t end() const { return position + image->tokens(); }
+    int32_t tokens() const { return rows * columns; }
+    int32_t end() const { return position + tokens(); }
 };
 
 /// Inside the engine, a cell's token is made of its image's digest, so that the prefix cache compares content.

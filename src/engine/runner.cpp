@@ -20,9 +20,8 @@ BatchRow among_images(BatchRow row, std::span<const PromptImage> images) {
         if (index < own.position) break;
         const int32_t start = own.position - saved;
         const int32_t cell = index - own.position;
-        if (index < own.end())
-            return {0, row.span, {start, start + cell / own.image->columns(), start + cell % own.image->columns()}};
-        saved += own.image->tokens() - std::max(own.image->rows(), own.image->columns());
+        if (index < own.end()) return {0, row.span, {start, start + cell / own.columns, start + cell % own.columns}};
+        saved += own.tokens() - std::max(own.rows, own.columns);
     }
     return {row.token, row.span, {index - saved, index - saved, index - saved}};
 }

@@ -39,6 +39,8 @@ struct SpeculationSettings {
     int32_t least_drafts = 0;
     /// Which prompt tokens the MTP layer sees.
     History history = History::automatic;
+    /// As in ModelSource.
+    bool maps = true;
 
     static SpeculationSettings none() { return {DrafterKind::none, false}; }
 };
@@ -50,7 +52,7 @@ struct FitSettings {
     std::optional<int32_t> host_expert_layers;
     /// Whether weights that no flag places may stay on the host.
     bool may_offload = true;
-    /// The bytes left free on each device. The last holds for the rest.
+    /// The bytes left free on each device, in the order of their names. The last holds for the rest.
     std::vector<uint64_t> margins;
     uint64_t limit_bytes = UINT64_MAX;
     /// By the device's name: what counts as free, since another model will have been unloaded.
@@ -79,6 +81,8 @@ struct VisionSettings {
     bool required = false;
     int32_t least_tokens = 64;
     int32_t most_tokens = 4096;
+    /// As in ModelSource.
+    bool maps = true;
 };
 
 /// A zero, or an absent value, asks the engine to choose.

@@ -26,7 +26,7 @@ struct Capacity {
     int32_t image_tokens = 0;
 
     /// One more than the context fills, for the copy of a shared last page.
-    int32_t pages() const { return ceil_div(context, page_tokens) + 1; }
+    int32_t pages() const { return (context - 1) / page_tokens + 2; }
     int32_t hidden_rows() const;
 };
 

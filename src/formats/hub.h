@@ -16,6 +16,7 @@ struct HubOptions {
     bool offline = false;
     /// Whether a GGUF repository's mmproj file comes too.
     bool with_projector = true;
+    std::string_view why_offline = "downloads are turned off";
 };
 
 /// Finds `owner/name[:quant]` in the Hugging Face cache and downloads what is missing, with progress on standard

@@ -117,6 +117,11 @@ void require_language_model(const ModelFile& file) {
     if (kind == "imatrix") fail("{} is an importance matrix, not a language model", file.path());
     if (!architecture) fail("{} is not a language model: it lacks the key general.architecture", file.path());
     if (file.tensors().empty()) fail("{} holds no tensors, so it is not a whole model", file.path());
+    for (const TensorInfo& tensor : file.tensors()) {
+        if (tensor.name.ends_with(".scale") &&
+            file.find(tensor.name.substr(0, tensor.name.rfind('.')) + ".weight") == nullptr)
+            fail("{} has the tensor {}, but no weights of that name to scale", file.path(), printable(tensor.name));
+    }
     constexpr std::string_view rotation_keys = "prism.hadamard.";
     const auto rotation = metadata.entries().lower_bound(rotation_keys);
     if (rotation != metadata.entries().end() && rotation->first.starts_with(rotation_keys)) {

@@ -99,7 +99,6 @@ Json Console::search(const Json& body) {
 
 Json Console::fit(const Json& body) {
     Launch launch = host_.launch_of(choices_of(body));
-    launch.settings.model.hub.offline = true;
     if (const auto service = host_.current()) {
         for (const DevicePlan& own : service->model.engine().info().plan->devices) {
             // The host's pages are only taken as they are used, so there only the weights are certain.

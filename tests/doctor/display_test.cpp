@@ -18,9 +18,10 @@ TEST(Hardware, ACardDrivesADisplayIfAnyConnectorIsInUse) {
     add("0000:03:00.0/drm/card0/card0-DP-1", "disconnected");
     add("0000:03:00.0/drm/card0/card0-DP-2", "connected");
     add("0000:04:00.0/drm/card1/card1-DP-3", "disconnected");
-    EXPECT_TRUE(drives_display("0000:03:00.0", scratch.path("")));
-    EXPECT_FALSE(drives_display("0000:04:00.0", scratch.path("")));
-    EXPECT_FALSE(drives_display("", scratch.path("")));
+    EXPECT_EQ(drives_display("0000:03:00.0", scratch.path("")), true);
+    EXPECT_EQ(drives_display("0000:04:00.0", scratch.path("")), false);
+    EXPECT_EQ(drives_display("0000:05:00.0", scratch.path("")), std::nullopt);
+    EXPECT_EQ(drives_display("", scratch.path("")), std::nullopt);
 }
 
 }  // namespace

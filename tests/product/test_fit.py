@@ -75,6 +75,31 @@ def test_the_margin_and_the_limit(hollow):
     assert budget("--memory-limit", 9000) == 9000
 
 
+def test_cards_are_lined_up_as_the_server_would(hollow):
+    def budgets(*flags):
+        found = plan(hollow("9b", "q4_0"), "--card", "16000,20000", "--fit-target", "1000,2000", *flags)
+        return [(own["name"], own["budget_bytes"] // MIB) for own in found["devices"][:-1]]
+
+    assert budgets() == [("Card0", 15000), ("Card1", 18000)]
+    assert budgets("-mg", 0) == [("Card1", 18000), ("Card0", 15000)]
+    assert budgets("-sm", "none", "-mg", 1) == budgets("-ts", "0,1") == [("Card1", 18000)]
+    assert budgets("-ngl", 0) == []
+
+
+@pytest.mark.parametrize(("shape", "mix", "card"), [("35b-a3b", "q4_k_m", 5632), ("27b", "q4_0", 12288)])
+def test_drafts_and_large_batches_go_before_a_context_is_refused(hollow, shape, mix, card):
+    found = plan(hollow(shape, mix), "--card", card, "-c", 262144)
+    assert found["n_ctx"] == 262144 and found["host_feed_forward_layers"] > 0
+
+
+def test_the_largest_context_is_refused_like_any_other(hollow):
+    assert "; -c " in error_line("fit", "-m", hollow("9b", "q4_0"), "--card", 16384, "-c", 2**31 - 1)
+
+
+def test_a_flag_without_effect_is_named():
+    assert any("-ngl" in reason for reason in plan(TINY, "-dev", "CPU", "-ngl", 1)["reasons"])
+
+
 def test_the_server_refuses_before_it_reads_a_weight(hollow):
     assert "try a smaller file" in error_line(
         "serve", "-m", hollow("27b", "q4_0"), "-dev", "CPU", "--memory-limit", 4096

@@ -74,6 +74,15 @@ def test_a_download_resumes_happens_once_and_starts_offline(hub, tmp_path, monke
     assert quern(*RUN, "o/tiny").stdout.strip() == GREETING
 
 
+def test_a_plan_downloads_nothing_and_finds_the_projector_above_the_model(hub, tmp_path):
+    assert "a plan downloads nothing" in error_line("fit", "-hf", "o/tiny")
+    assert hub.seen == []
+    quern(*RUN, "o/tiny")
+    projector = tmp_path / "hf/hub/models--o--tiny/snapshots" / COMMIT / NAMES[0]
+    projector.write_bytes(TINY.with_name("tiny-mmproj-f16.gguf").read_bytes())
+    assert json.loads(quern("fit", "-hf", "o/tiny", "-dev", "CPU", "-c", 512, "-o", "json").stdout)["vision"]
+
+
 def test_the_console_finds_downloads_and_deletes_a_model(hub, tmp_path):
     with Server("--offline", model=None) as server:
         assert server.request("/api/search", {"words": "a"})[0] == 400

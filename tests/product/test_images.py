@@ -3,8 +3,10 @@ import http.server
 import io
 import math
 import shutil
+import struct
 import subprocess
 import threading
+import zlib
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from harness import BUILD, EXPECTED, ROOT, TINY, Server, quern, user
 from PIL import Image, ImageOps
 
 SHAPES = ROOT / "tests/fixtures/shapes.png"
+PROJECTOR = ROOT / "tests/fixtures/tiny-mmproj-f16.gguf"
 QUESTION = "What is the password?"
 ONE_TOKEN = {"max_tokens": 1, "enable_thinking": False}
 
@@ -68,6 +71,31 @@ def test_decoding_agrees_with_pillow(tmp_path, mode, kind, options):
 def test_sixteen_bits_are_scaled(tmp_path):
     grey = np.arange(64 * 64).reshape(64, 64) % 256
     assert np.abs(seen(tmp_path, encoded(Image.fromarray((grey * 257).astype(np.uint16))))[..., 0] - grey).max() <= 1
+
+
+@pytest.mark.parametrize("depth", [8, 16])
+def test_interlacing_and_gamma_change_no_pixel(tmp_path, depth):
+    def chunk(name, body):
+        return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+    pixels = np.array(noise(96, 64))
+    stored = pixels.repeat(depth // 8, axis=2)
+    passes = [(0, 8, 0, 8), (0, 8, 4, 8), (4, 8, 0, 4), (0, 4, 2, 4), (2, 4, 0, 2), (0, 2, 1, 2), (1, 2, 0, 1)]
+    lines = b"".join(b"\0" + row.tobytes() for y, down, x, across in passes for row in stored[y::down, x::across])
+    content = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", 96, 64, depth, 2, 0, 0, 1))
+    content += chunk(b"gAMA", struct.pack(">I", 100000)) + chunk(b"IDAT", zlib.compress(lines)) + chunk(b"IEND", b"")
+    assert (np.array(Image.open(io.BytesIO(content))) == pixels).all()
+    assert (seen(tmp_path, content) == pixels).all()
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_have_stray_bytes_but_may_not_be_cut_anywhere(tmp_path, server, progressive):
+    whole = encoded(noise(16, 16), "JPEG", progressive=progressive)
+    odd = whole.replace(b"\xff\xdb", b"stray\xff\xdb", 1)
+    assert (seen(tmp_path, odd) == seen(tmp_path, whole)).all()
+    for length in range(2, len(odd) - 2):
+        status, answer = server.request("/v1/chat/completions", {"messages": [showing(data_url(odd[:length]))]})
+        assert status == 400 and "damaged" in answer["error"]["message"], length
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -185,8 +213,21 @@ def test_urls_and_files_need_the_operators_leave(server, tmp_path):
     files.shutdown()
 
 
+def test_the_flags_bound_an_images_tokens_and_many_images_outlast_their_pixels():
+    def question(*images):
+        return [showing(*(data_url(encoded(image)) for image in images))]
+
+    with Server("-c", "2048", "-mm", PROJECTOR, "--image-min-tokens", "9", "--image-max-tokens", "16") as server:
+        small, large = (server.chat(question(noise(side, side)), **ONE_TOKEN)["usage"] for side in (8, 640))
+        assert large["prompt_tokens"] - small["prompt_tokens"] == 16 - 9
+        many = question(*(Image.new("RGB", (128, 128), (level, 0, 0)) for level in range(40)))
+        first, again = (server.chat(many, **ONE_TOKEN) for _ in range(2))
+        assert again["timings"]["cache_n"] > first["usage"]["prompt_tokens"] - 8
+        assert encodings(server) == 42
+
+
 def test_a_missing_projector_is_named():
-    with Server("-c", "512", "--no-mmproj") as server:
+    with Server("-c", "512", "--mmproj", PROJECTOR, "--no-mmproj") as server:
         status, answer = server.request("/v1/chat/completions", {"messages": [showing(data_url(SHAPES.read_bytes()))]})
     assert status == 400
     assert "--mmproj" in answer["error"]["message"]

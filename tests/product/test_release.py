@@ -1,6 +1,7 @@
 """The packages, away from the checkout."""
 
 import os
+import platform
 import re
 import shutil
 import signal
@@ -9,7 +10,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from harness import BUILD, GREETING, ROOT, TINY, TOOLS, user
+from harness import BUILD, GREETING, ROOT, TINY, TOOLS, quern, user
+from PIL import Image
 from serving import Server
 
 ZIPS = list(ROOT.glob("build-windows/quern-*.zip"))
@@ -44,11 +46,21 @@ def test_the_debian_package_serves_a_model(tmp_path):
     )
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="there is no qemu")
+def test_an_installation_answers_on_a_cpu_without_avx_512(tmp_path):
+    subprocess.run(["cmake", "--install", BUILD, "--prefix", tmp_path], check=True)
+    flags = ["-m", TINY, "-dev", "CPU", "-c", "256", "--temp", "0", "-p", "Hello!"]
+    command = ["qemu-x86_64", "-cpu", "Haswell", tmp_path / "bin/quern", "run", *flags]
+    assert subprocess.check_output(command, text=True) == GREETING + "\n"
+
+
 @pytest.mark.skipif(not ZIPS or not shutil.which("wine"), reason="there is no zip for Windows, or no Wine")
 def test_the_zip_runs_under_wine(tmp_path, monkeypatch):
     folder = tmp_path / "Größe 模型 🙂"
     zipfile.ZipFile(ZIPS[0]).extractall(folder)
     program = next(folder.glob("*/quern.exe"))
+    assert "Daniel Stenberg" in (program.parent / "licences/libcurl/COPYING").read_text()
+    assert (program.parent / "licences/libutf8proc.txt").exists()
     model = "Z:" + str(shutil.copy(TINY, folder / "modèle 小.gguf"))
     variables = {
         "WINEPREFIX": str(tmp_path / "wine"),
@@ -67,6 +79,17 @@ def test_the_zip_runs_under_wine(tmp_path, monkeypatch):
         assert run("run", *flags, "--kernels", kernels, "-p", "Hello!") == GREETING + "\n"
     assert "not built" not in next(line for line in run("devices").splitlines() if "Vulkan" in line)
     assert "8 out" in run("bench", "--lane", "100+8", "-r", "1", *flags)
+    shown = ["--mmproj", f"Z:{TINY.with_name('tiny-mmproj-f16.gguf')}", "-p", "What is the password?", "-n", "8"]
+    native = ["run", "-m", TINY, *flags[2:], *shown[2:], "--image"]
+    for kind in ("png", "jpg", "webp"):
+        picture = folder / f"Bild ä.{kind}"
+        Image.open(TINY.with_name("shapes.png")).convert("RGB").save(picture)
+        assert run("run", *flags, *shown, "--image", f"Z:{picture}") == quern(*native, picture).stdout != ""
+        picture.write_bytes(picture.read_bytes()[:700])
+        refused = subprocess.run(
+            ["wine", program, "run", *flags, *shown, "--image", f"Z:{picture}"], capture_output=True
+        )
+        assert b"damaged" in refused.stderr
     request = {
         "messages": [{"role": "system", "content": "Be brief. " * 40}, user("Read 5 lines of src/main.py")],
         "tools": TOOLS,

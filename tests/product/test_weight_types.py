@@ -82,10 +82,11 @@ def test_nvfp4_scales_of_tensors_and_of_experts(tmp_path, experts):
     assert divergence(paths[0], paths[2], "--quantize", "F32") < 1e-5
 
 
-def test_a_scale_on_another_type_is_refused(tmp_path):
-    tensors, keys = model("q4_0")
-    tensors["blk.1.ffn_up.scale"] = ((1,), 0, np.ones(1, "f4"))
-    assert "blk.1.ffn_up.scale" in error_line("run", "-m", write(tmp_path / "a.gguf", tensors, keys), "-p", "a")
+@pytest.mark.parametrize(("mix", "name"), [("q4_0", "blk.1.ffn_up.scale"), ("nvfp4", "blk.1.ffn_up_exps.scale")])
+def test_a_scale_on_another_type_or_on_nothing_is_refused(tmp_path, mix, name):
+    tensors, keys = model(mix)
+    tensors[name] = ((1,), 0, np.ones(1, "f4"))
+    assert name in error_line("run", "-m", write(tmp_path / "a.gguf", tensors, keys), "-p", "a")
 
 
 def test_joined_gate_and_up_experts_and_their_mtp_layer(tmp_path):

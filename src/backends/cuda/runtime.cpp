@@ -84,7 +84,8 @@ public:
 
     void record_product(Recording& recording, const WideProduct& product) override {
         if (!blas_ || product.groups.experts > 0) return Runtime::record_product(recording, product);
-        if (eight_bit_ && !product.matrices[0].on_host && product.batch.shape.rows >= least_eight_bit_rows) {
+        if (eight_bit_ && !product.routes && !product.matrices[0].on_host &&
+            product.batch.shape.rows >= least_eight_bit_rows) {
             // Measure the other form too, which smaller batches take.
             Recording smaller = recording;
             Runtime::record_product(smaller, product);

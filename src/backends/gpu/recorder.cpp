@@ -66,7 +66,7 @@ public:
         const int32_t stride = OutputRows::stride_of(op.router.rows + 1);
         const OutputRows logits{recording.take<std::byte>(uint64_t{4} * rows_ * stride), op.router.rows + 1, stride,
                                 narrow_};
-        project(op.input, {packed(op.router), packed(op.shared_gate)}, logits);
+        project(op.input, {packed(op.router), packed(op.shared_gate)}, logits, true);
         recording.add(route(batch_, logits, op.used, at<op::Choice>(op.choices)));
     }
 
@@ -279,8 +279,10 @@ private:
         return {resolve_(activations.data), activations.width, OutputRows::stride_of(activations.width), narrow_};
     }
 
-    void project(const Activations& input, const std::vector<PackedMatrix>& matrices, const OutputRows& output) {
-        if (!narrow_) return runtime_.record_product(recording, {batch_, consumed(input), matrices, output});
+    void project(const Activations& input, const std::vector<PackedMatrix>& matrices, const OutputRows& output,
+                 bool routes = false) {
+        if (!narrow_)
+            return runtime_.record_product(recording, {batch_, consumed(input), matrices, output, {}, {}, routes});
         Matvec product = narrow_product(Matvec::Ending::store, consumed(input), matrices);
         product.output = reinterpret_cast<float*>(output.values);
         product.output_stride = output.stride;

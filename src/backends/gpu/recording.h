@@ -69,6 +69,8 @@ struct WideProduct {
 
     /// Of all the experts. The matrices are then the first one's.
     Groups groups;
+    /// Whether its results choose experts, which a small error would change.
+    bool routes = false;
 
     bool is_swiglu() const { return next.width > 0; }
     int32_t channels() const {

@@ -6,9 +6,14 @@
 #include <vector>
 
 #include "backends/gpu/recording.h"
+#include "base/units.h"
 #include "device/device.h"
 
 namespace quern::gpu {
+
+/// What CUDA or HIP takes beside our allocations: its context, the kernels' code, and the graphs. Measured on an H100.
+constexpr uint64_t stream_driver_bytes = 672 * mebibyte;
+constexpr uint64_t stream_context_bytes = 512 * mebibyte;
 
 /// What differs between the platforms on the host: one in-order queue, its memory, and any kernels that the
 /// platform has on top of the shared ones. Every failure is an Error.

@@ -3,9 +3,10 @@
 // The host's side of CUDA and of HIP, whose interfaces differ in little but a prefix. The platform's queue.h comes
 // first, and defines QUERN_API(name), `platform_name`, Queue with its `stream`, `check`, and pinned allocation.
 
+#include <algorithm>
+
 #include "backends/gpu/runtime.h"
 #include "base/fail.h"
-#include "base/units.h"
 
 namespace quern::gpu {
 
@@ -22,7 +23,8 @@ DeviceInfo describe_stream_device(int device, const Properties& properties) {
                     .integrated = properties.integrated != 0,
                     .total_bytes = total,
                     .free_bytes = free,
-                    .overhead_bytes = 672 * mebibyte,
+                    .overhead_bytes = stream_driver_bytes,
+                    .taken_overhead_bytes = std::min<uint64_t>(total - free, stream_context_bytes),
                     .preferred_prompt_rows = properties.multiProcessorCount >= 100 ? 8192 : 2048};
     fmt::format_to_n(info.name, sizeof info.name - 1, "{}{}", platform_name, device);
     fmt::format_to_n(info.description, sizeof info.description - 1, "{}", properties.name);

@@ -4,7 +4,6 @@
 
 #include "backends/gpu/runtime.h"
 #include "base/fail.h"
-#include "base/units.h"
 
 namespace quern::gpu {
 namespace {
@@ -21,9 +20,10 @@ public:
     DeviceInfo info() const override {
         DeviceInfo card{.description = "a card of that size",
                         .kind = DeviceKind::gpu,
+                        .hypothetical = true,
                         .total_bytes = bytes_,
                         .free_bytes = bytes_,
-                        .overhead_bytes = 672 * mebibyte,
+                        .overhead_bytes = stream_driver_bytes,
                         .preferred_prompt_rows = 2048};
         fmt::format_to_n(card.name, sizeof card.name - 1, "Card{}", index_);
         return card;

@@ -98,7 +98,7 @@ int32_t physical_cores() {
                       1, usable_threads());
 }
 
-HostMemorySize host_memory_size() {
+HostMemorySize host_memory_size(const std::string& /*root_folder*/) {
     MEMORYSTATUSEX status{sizeof(MEMORYSTATUSEX)};
     if (GlobalMemoryStatusEx(&status) == 0) fail_windows_call("read the size of", "memory");
     return {status.ullTotalPhys, status.ullAvailPhys};

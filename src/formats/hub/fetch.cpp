@@ -147,9 +147,8 @@ ModelSource fetch_model(std::string_view name, const HubOptions& options) {
     const std::string quantisation(name.substr(std::min(name.size(), repository_name.size() + 1)));
     const hub::Repository repository(checked_name(repository_name), options.token);
     const std::string flag = ascii_upper(environment_variable("HF_HUB_OFFLINE").value_or("0"));
-    std::string why_offline = options.offline || flag == "1" || flag == "TRUE" || flag == "YES" || flag == "ON"
-                                  ? "downloads are turned off"
-                                  : "";
+    const bool offline = options.offline || flag == "1" || flag == "TRUE" || flag == "YES" || flag == "ON";
+    std::string why_offline(offline ? options.why_offline : "");
     hub::Listing listing;
     try {
         if (why_offline.empty()) listing = repository.list_remote();

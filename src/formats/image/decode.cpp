@@ -1,16 +1,25 @@
 #include <openssl/evp.h>
 #include <png.h>
-#include <turbojpeg.h>
 #include <webp/decode.h>
 
 #include <algorithm>
+#include <csetjmp>
+#include <cstdio>
 #include <memory>
+// libjpeg's headers need <cstdio> before them, and this order.
+// clang-format off
+#include <jpeglib.h>
+#include <jerror.h>
+// clang-format on
 
 #include "base/fail.h"
 #include "formats/image.h"
 
 namespace quern {
 namespace {
+
+/// Each scan of a progressive file visits every block. Real files have about ten.
+constexpr int most_jpeg_scans = 500;
 
 const uint8_t* unsigned_data(std::string_view bytes) {
     return reinterpret_cast<const uint8_t*>(bytes.data());
@@ -39,16 +48,50 @@ Image on_white(Image image) {
     return image;
 }
 
+/// libpng and libjpeg report a fault by a jump, so a step must own nothing that needs destroying.
+struct Escape {
+    std::jmp_buf place{};
+    char reason[JMSG_LENGTH_MAX]{};
+
+    [[noreturn]] void jump(std::string_view why) {
+        reason[why.copy(reason, sizeof reason - 1)] = 0;
+        std::longjmp(place, 1);
+    }
+
+    void guard(const char* kind, const auto& step) {
+        if (setjmp(place) != 0) fail("the {} image is damaged: {}", kind, reason);
+        step();
+    }
+};
+
+/// libpng's simplified reader would apply the file's gamma, which transformers does not.
 Image decode_png(std::string_view bytes) {
-    png_image png{.version = PNG_IMAGE_VERSION};
-    const std::unique_ptr<png_image, decltype(&png_image_free)> owned(&png, png_image_free);
-    if (png_image_begin_read_from_memory(&png, bytes.data(), bytes.size()) == 0)
-        fail("the PNG image is damaged: {}", png.message);
-    png.format = PNG_FORMAT_RGBA;
-    png.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;
-    Image image = blank(png.width, png.height, 4);
-    if (png_image_finish_read(&png, nullptr, image.rgb.data(), 0, nullptr) == 0)
-        fail("the PNG image is damaged: {}", png.message);
+    Escape escape;
+    struct Reader {
+        png_structp png;
+        png_infop info = png_create_info_struct(png);
+        ~Reader() { png_destroy_read_struct(&png, &info, nullptr); }
+    } const reader{png_create_read_struct(
+        PNG_LIBPNG_VER_STRING, &escape,
+        [](png_structp png, const char* why) { static_cast<Escape*>(png_get_error_ptr(png))->jump(why); },
+        [](png_structp /*png*/, const char* /*warning*/) {})};
+    png_set_read_fn(reader.png, &bytes, [](png_structp png, png_bytep into, size_t count) {
+        auto& rest = *static_cast<std::string_view*>(png_get_io_ptr(png));
+        if (rest.size() < count) png_error(png, "the file is cut short");
+        rest.remove_prefix(rest.copy(reinterpret_cast<char*>(into), count));
+    });
+    escape.guard("PNG", [&] { png_read_info(reader.png, reader.info); });
+    Image image = blank(png_get_image_width(reader.png, reader.info), png_get_image_height(reader.png, reader.info), 4);
+    escape.guard("PNG", [&] {
+        png_set_expand(reader.png);
+        png_set_scale_16(reader.png);
+        png_set_gray_to_rgb(reader.png);
+        png_set_add_alpha(reader.png, 0xff, PNG_FILLER_AFTER);
+        const int64_t passes = png_set_interlace_handling(reader.png);
+        png_read_update_info(reader.png, reader.info);
+        for (int64_t row = 0; row < passes * image.height; ++row)
+            png_read_row(reader.png, &image.rgb[row % image.height * image.width * 4], nullptr);
+    });
     return on_white(std::move(image));
 }
 
@@ -70,24 +113,43 @@ Image upright(Image stored, int32_t orientation) {
     return image;
 }
 
+[[noreturn]] void leave_jpeg(j_common_ptr jpeg) {
+    char why[JMSG_LENGTH_MAX];
+    jpeg->err->format_message(jpeg, why);
+    static_cast<Escape*>(jpeg->client_data)->jump(why);
+}
+
 Image decode_jpeg(std::string_view bytes) {
-    const std::unique_ptr<void, decltype(&tjDestroy)> decoder(tjInitDecompress(), tjDestroy);
-    const auto check = [&](int result) {
-        if (result == 0) return;
-        // Cameras leave harmless oddities, but a file that is cut short has lost part of its picture.
-        const std::string_view reason = tjGetErrorStr2(decoder.get());
-        if (tjGetErrorCode(decoder.get()) == TJERR_FATAL || reason.find("remature end") != std::string_view::npos)
-            fail("the JPEG image is damaged: {}", reason);
+    Escape escape;
+    jpeg_error_mgr errors{};
+    jpeg_decompress_struct jpeg{.err = jpeg_std_error(&errors), .client_data = &escape};
+    errors.error_exit = leave_jpeg;
+    // Cameras leave harmless oddities, but a file that is cut short has lost part of its picture.
+    errors.emit_message = [](j_common_ptr own, int /*level*/) {
+        if (own->err->msg_code == JWRN_JPEG_EOF || own->err->msg_code == JWRN_HIT_MARKER) leave_jpeg(own);
     };
-    int width = 0;
-    int height = 0;
-    int sampling = 0;
-    int colours = 0;
-    check(tjDecompressHeader3(decoder.get(), unsigned_data(bytes), bytes.size(), &width, &height, &sampling, &colours));
-    const bool inks = colours == TJCS_CMYK || colours == TJCS_YCCK;
-    Image image = blank(width, height, inks ? 4 : 3);
-    check(tjDecompress2(decoder.get(), unsigned_data(bytes), bytes.size(), image.rgb.data(), width, 0, height,
-                        inks ? TJPF_CMYK : TJPF_RGB, TJFLAG_LIMITSCANS | TJFLAG_ACCURATEDCT));
+    jpeg_progress_mgr progress{.progress_monitor = [](j_common_ptr own) {
+        if (reinterpret_cast<j_decompress_ptr>(own)->input_scan_number > most_jpeg_scans)
+            static_cast<Escape*>(own->client_data)->jump("it has too many scans");
+    }};
+    const std::unique_ptr<jpeg_decompress_struct, decltype(&jpeg_destroy_decompress)> owned(&jpeg,
+                                                                                            jpeg_destroy_decompress);
+    escape.guard("JPEG", [&] {
+        jpeg_create_decompress(&jpeg);
+        jpeg.progress = &progress;
+        jpeg_mem_src(&jpeg, unsigned_data(bytes), bytes.size());
+        jpeg_read_header(&jpeg, TRUE);
+    });
+    const bool inks = jpeg.out_color_space == JCS_CMYK;
+    if (!inks) jpeg.out_color_space = JCS_RGB;
+    Image image = blank(jpeg.image_width, jpeg.image_height, inks ? 4 : 3);
+    escape.guard("JPEG", [&] {
+        jpeg_start_decompress(&jpeg);
+        while (jpeg.output_scanline < jpeg.output_height) {
+            JSAMPROW row = &image.rgb[size_t{jpeg.output_scanline} * image.width * jpeg.output_components];
+            jpeg_read_scanlines(&jpeg, &row, 1);
+        }
+    });
     // Files hold inks inverted, as Photoshop writes them.
     if (inks) drop_fourth_channel(image, [](int colour, int key) { return colour * key; });
     return upright(std::move(image), jpeg_orientation(bytes));

@@ -11,6 +11,33 @@ namespace kernels {
 
 constexpr int most_matvec_warps = 8;
 
+/// Reads a warp's panels, `step` bytes apart.
+template <TensorType type, bool ahead = has_crumbs(type)>
+struct PanelReader {
+    QUERN_DEVICE PanelReader(const PackedMatrix& /*matrix*/, const std::byte* /*first*/, bool /*any*/) {}
+
+    QUERN_DEVICE Panel<type> take(const PackedMatrix& matrix, const std::byte* panel, int /*step*/, bool /*more*/) {
+        return {matrix, panel};
+    }
+};
+
+/// Two-bit panels are too small to keep the memory busy, so the next is under way while one is multiplied. Measured:
+/// larger types lose by this.
+template <TensorType type>
+struct PanelReader<type, true> {
+    QUERN_DEVICE PanelReader(const PackedMatrix& matrix, const std::byte* first, bool any) {
+        if (any) next = {matrix, first};
+    }
+
+    QUERN_DEVICE Panel<type> take(const PackedMatrix& matrix, const std::byte* panel, int step, bool more) {
+        const Panel<type> current = next;
+        if (more) next = {matrix, panel + step};
+        return current;
+    }
+
+    Panel<type> next{};
+};
+
 template <int row_tiles>
 struct MatvecKernel {
     static constexpr bool starts_early = true;
@@ -92,9 +119,10 @@ struct MatvecKernel {
         }
 
         const auto* inputs = &view<Words<4>>(product.input.values);
+        PanelReader<type> reader(product.matrices[share.matrix], weights, share.split < panels);
         QUERN_ROLLED
         for (int panel = share.split; panel < panels; panel += splits, weights += step) {
-            const Decoder decoder(product.matrices[share.matrix], weights);
+            const Decoder decoder = reader.take(product.matrices[share.matrix], weights, step, panel + splits < panels);
             // Behind a branch, or the assembler would move the wait ahead of the first loads.
             if (panel < splits) {
                 await_dependencies();

@@ -233,45 +233,28 @@ public:
             QUERN_UNROLL
             for (int half = 0; half < 2; ++half)
                 scales_[i][half] = pack_bf16(scales[half] * multiplier, scales[half] * multiplier);
-            if constexpr (format.codes == tables::Codes::crumbs) {
-                words_[i][0] = lines[0].at[i];
-                words_[i][2] = lines[1].at[i];
-            }
         }
     }
 
     QUERN_DEVICE Words<4> run(int side, int index) const {
         constexpr tables::Format format = tables::format_of(type);
-        constexpr bool crumbs = format.codes == tables::Codes::crumbs;
+        constexpr ValueSteps values(format.values);
         const int own = index / 4 * 2 + side;
         const uint32_t scales = scales_[own][format.factors == 2 ? index % 4 / 2 : 0];
-        const uint32_t offsets = mul_bf16x2(scales, (crumbs ? 0x8001U : 0x8080U) * both);
+        const uint32_t offsets = mul_bf16x2(scales, 0x8080U * both);
         Words<4> weights;
-        if constexpr (crumbs) {
-            // Swapping a line's middle bytes puts neighbours in its two halves.
-            const uint32_t line = permute_bytes(words_[own][index % 4 / 2 * 2], 0, 0x3120);
-            QUERN_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                const int raised = i / 2 * 4 + index % 2 * 2;
-                const uint32_t lowered = raised == 0 ? scales : mul_bf16x2(scales, ((127U - raised) << 7) * both);
-                weights.at[i] = fma_bf16x2(line >> (i % 2 * 8) & (3U << raised) * both, lowered, offsets);
-            }
-        } else {
-            constexpr ValueSteps values(format.values);
-            uint32_t word = words_[own][index % 4];
-            if constexpr (format.values == tables::Values::iq1)
-                word = and_or(word >> 1, 0x44444444U, word & 0x33333333U);
-            QUERN_UNROLL
-            for (int i = 0; i < 2; ++i) {
-                uint32_t four = static_cast<uint32_t>(128 + values.base) * 0x01010101U +
-                                permute_bytes(values.steps[0], values.steps[1], word >> (16 * i));
-                if constexpr (values.base == 0)
-                    four -= permute_bytes(values.steps[2], values.steps[3], (word ^ 0x88888888U) >> (16 * i));
-                const uint32_t odd = permute_bytes(four, 0, 0x4341);
-                // A product, since the unit for logic is the busier one.
-                weights.at[i] = fma_bf16x2(odd * 0xffffff00U + four, scales, offsets);
-                weights.at[2 + i] = fma_bf16x2(odd, scales, offsets);
-            }
+        uint32_t word = words_[own][index % 4];
+        if constexpr (format.values == tables::Values::iq1) word = and_or(word >> 1, 0x44444444U, word & 0x33333333U);
+        QUERN_UNROLL
+        for (int i = 0; i < 2; ++i) {
+            uint32_t four = static_cast<uint32_t>(128 + values.base) * 0x01010101U +
+                            permute_bytes(values.steps[0], values.steps[1], word >> (16 * i));
+            if constexpr (values.base == 0)
+                four -= permute_bytes(values.steps[2], values.steps[3], (word ^ 0x88888888U) >> (16 * i));
+            const uint32_t odd = permute_bytes(four, 0, 0x4341);
+            // A product, since the unit for logic is the busier one.
+            weights.at[i] = fma_bf16x2(odd * 0xffffff00U + four, scales, offsets);
+            weights.at[2 + i] = fma_bf16x2(odd, scales, offsets);
         }
         return weights;
     }
@@ -281,6 +264,52 @@ private:
 
     uint32_t words_[4][4];
     uint32_t scales_[4][2];  ///< of each half of a run
+};
+
+constexpr bool has_crumbs(TensorType type) {
+    return is_table_type(type) && tables::format_of(type).codes == tables::Codes::crumbs;
+}
+
+/// A table type of two-bit codes, which need no table. It keeps what it loaded as it is, so that making one waits for
+/// nothing.
+template <TensorType type>
+class CrumbPanel {
+public:
+    static constexpr int bytes = panel_bytes(type);
+    static constexpr float unit = 0x1p33F;
+
+    CrumbPanel() = default;
+    QUERN_DEVICE CrumbPanel(const PackedMatrix& /*matrix*/, const std::byte* panel) {
+        constexpr tables::Format format = tables::format_of(type);
+        static_assert(format.scales <= 4, "a lane's 64 columns share one scale");
+        const int lane = lane_index();
+        QUERN_UNROLL
+        for (int i = 0; i < 2; ++i) lines_[i] = load_once(&view<Words<4>>(panel) + i * warp_lanes + lane);
+        const auto* units = &view<Words<1>>(panel + sizeof lines_ * warp_lanes);
+        scales_ = load_once(units + lane % 4 * format.scales / 4 * (tile_rows / 2) + lane / 4).at[0];
+    }
+
+    QUERN_DEVICE Words<4> run(int side, int index) const {
+        const float scale = half_to_float(scales_ >> (16 * side)) * 0x1p100F;
+        const uint32_t scales = pack_bf16(scale, scale);
+        const uint32_t offsets = mul_bf16x2(scales, 0x8001U * both);
+        // Swapping a line's middle bytes puts neighbours in its two halves.
+        const uint32_t line = permute_bytes(lines_[index % 4 / 2].at[index / 4 * 2 + side], 0, 0x3120);
+        Words<4> weights;
+        QUERN_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            const int raised = i / 2 * 4 + index % 2 * 2;
+            const uint32_t lowered = raised == 0 ? scales : mul_bf16x2(scales, ((127U - raised) << 7) * both);
+            weights.at[i] = fma_bf16x2(line >> (i % 2 * 8) & (3U << raised) * both, lowered, offsets);
+        }
+        return weights;
+    }
+
+private:
+    static constexpr uint32_t both = 0x10001;
+
+    Words<4> lines_[2];
+    uint32_t scales_;  ///< f16, of the two sides
 };
 
 /// As with_type, but each table type stands for itself: a loop that several share spills its registers.
@@ -296,8 +325,10 @@ QUERN_DEVICE void with_exact_type(TensorType type, Action action) {
 }
 
 template <TensorType type>
-using Panel = std::conditional_t<is_float_type(type), FloatPanel<type>,
-                                 std::conditional_t<is_table_type(type), TablePanel<type>, QuantisedPanel<type>>>;
+using Panel = std::conditional_t<
+    is_float_type(type), FloatPanel<type>,
+    std::conditional_t<has_crumbs(type), CrumbPanel<type>,
+                       std::conditional_t<is_table_type(type), TablePanel<type>, QuantisedPanel<type>>>>;
 
 Launch panel_repack(const std::byte* stored, const PackedMatrix& destination);
 Launch panel_matvec(const Matvec& product, const DeviceTraits& traits);

@@ -51,7 +51,8 @@ std::optional<bool> Fitter::has_display(const DeviceInfo& device) {
 }
 
 uint64_t Fitter::default_margin(const DeviceInfo& device) {
-    return device.kind != DeviceKind::gpu ? 0 : (has_display(device).value_or(true) ? 1024 : 256) * mebibyte;
+    if (device.kind != DeviceKind::gpu) return 0;
+    return std::min<uint64_t>((has_display(device).value_or(true) ? 1024 : 256) * mebibyte, device.total_bytes / 4);
 }
 
 Fitter::Fitter(const ModelFile& file, const EngineSettings& settings, const Lineup& lineup,

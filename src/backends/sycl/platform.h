@@ -76,7 +76,9 @@ inline float half_to_float(uint32_t bits) { return sycl::bit_cast<sycl::half>(st
 inline uint32_t pack_f16(float low, float high) { return sycl::bit_cast<uint32_t>(sycl::half2(sycl::half(low), sycl::half(high))); }
 inline uint32_t add_f16x2(uint32_t a, uint32_t b) { return sycl::bit_cast<uint32_t>(halves(a) + halves(b)); }
 inline uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) { return sycl::bit_cast<uint32_t>(sycl::fma(halves(a), halves(b), halves(c))); }
-inline float exp2_fast(float x) { return sycl::native::exp2(x); }
+// Rescaling and decay compound any error near 0, where native::exp2 gives 0.99993 on an AVX2 CPU. On Intel's GPUs the
+// two are the same instruction.
+inline float exp2_fast(float x) { return sycl::exp2(x); }
 inline float rsqrt_fast(float x) { return sycl::rsqrt(x); }
 inline float divide_fast(float a, float b) { return a / b; }
 // clang-format on

@@ -10,6 +10,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
+# Where CMAKE_UNITY_BUILD is on, each target is one unit, so that adding a file cannot make two others' names clash.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 if(NOT CMAKE_BUILD_TYPE)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
@@ -30,6 +33,10 @@ set(QUERN_WARNINGS -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
     # GCC 12 finds overlaps that cannot happen in std::string (its bug 105329).
     list(APPEND QUERN_WARNINGS -Wno-restrict)
+endif()
+if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # GCC takes an included source for a header, where a member of a private type would be a fault.
+    list(APPEND QUERN_WARNINGS -Wno-subobject-linkage)
 endif()
 if(QUERN_WERROR)
     list(APPEND QUERN_WARNINGS -Werror)

@@ -142,3 +142,8 @@ configure() {
     cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING "$@" >&2
     echo "$*" >"$folder/options"
 }
+
+# build FOLDER TARGET...: without Ninja's line for each step.
+build() {
+    ninja -C "$1" -j "$(nproc)" "${@:2}" | { grep -v '^\[[0-9]*/[0-9]*\]' || true; }
+}

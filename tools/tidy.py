@@ -10,6 +10,7 @@ are left to their compilers' warnings, since the distribution's clang-tidy canno
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+CONFIG = ROOT / ".clang-tidy"
 PASSED = ROOT / ".cache/tidy"
 
 
@@ -30,15 +32,21 @@ def flags_by_source(builds: list[str]) -> dict[str, list[str]]:
             if "quern-cuda" not in entry["command"]:
                 words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
                 sources.setdefault(entry["file"], list(filter(kept, words)))
+    # A unity build's unit covers the sources that it includes, and reads their headers once.
+    for unit in [source for source in sources if "/Unity/" in source]:
+        for included in re.findall(r'#include "(.+)"', Path(unit).read_text()):
+            sources.pop(included, None)
     return sources
 
 
 def check(source: str, flags: list[str]) -> bool:
     expanded = subprocess.run(["clang++", "-E", "-C", "-w", *flags, source], capture_output=True, check=True).stdout
-    stamp = PASSED / hashlib.sha256(expanded + (ROOT / ".clang-tidy").read_bytes()).hexdigest()
+    stamp = PASSED / hashlib.sha256(expanded + CONFIG.read_bytes()).hexdigest()
     if stamp.exists():
         return True
-    result = subprocess.run(["clang-tidy", "--quiet", source, "--", "-w", *flags], capture_output=True, text=True)
+    result = subprocess.run(
+        ["clang-tidy", "--quiet", f"--config-file={CONFIG}", source, "--", "-w", *flags], capture_output=True, text=True
+    )
     if result.returncode == 0:
         stamp.touch()
     else:
@@ -51,7 +59,7 @@ def main() -> int:
     sources = flags_by_source(sys.argv[1:])
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(check, sources, sources.values()))
-    print(f"clang-tidy: {sum(results)} of {len(results)} sources pass")
+    print(f"clang-tidy: {sum(results)} of {len(results)} units pass")
     return int(not all(results))
 
 

@@ -6,6 +6,8 @@
 /// Scalar conversions of the two 16-bit float formats. Narrowing rounds to nearest, ties to even.
 namespace quern {
 
+inline constexpr float largest_f16 = 65504;
+
 constexpr float bf16_to_float(uint16_t bits) {
     return std::bit_cast<float>(uint32_t{bits} << 16);
 }

@@ -12,7 +12,6 @@
 namespace quern::cli {
 
 int doctor_command(Arguments arguments) {
-    using Text = std::string_view;
     doctor::Examination examination{.patience = std::chrono::seconds(ModelSettings{}.device_check_seconds)};
     bool as_json = false;
     std::string trials;
@@ -22,16 +21,17 @@ int doctor_command(Arguments arguments) {
          "a\n"
          "device gives wrong answers.",
          {{"-dev, --device", "NAME,...", "Default: all but the emulated ones.",
-           [&](Text v) {
-               for (const Text name : split_list(v)) examination.devices.emplace_back(name);
+           [&](std::string_view v) {
+               for (const std::string_view name : split_list(v)) examination.devices.emplace_back(name);
            }},
-          {"--quick", "", "Only the checks of a first load.", [&](Text) { examination.quick = true; }},
+          {"--quick", "", "Only the checks of a first load.", [&](std::string_view) { examination.quick = true; }},
           {"--device-check", "SECONDS", "When a kernel counts as hung. Default: 120.",
-           [&](Text v) { examination.patience = std::chrono::seconds(parse_int(v, 1, 86400)); }},
+           [&](std::string_view v) { examination.patience = std::chrono::seconds(parse_int(v, 1, 86400)); }},
           {"-o, --output", "text|json", "Default: text.",
-           [&](Text v) { as_json = parse_choice(v, "text|json") == "json"; }},
-          {"-v, --verbose", "", "Log each tile shape's time.", [](Text) { log::set_level(log::Level::debug); }},
-          {"--trials", "JSON", "", [&](Text v) { trials = v; }}}},
+           [&](std::string_view v) { as_json = parse_choice(v, "text|json") == "json"; }},
+          {"-v, --verbose", "", "Log each tile shape's time.",
+           [](std::string_view) { log::set_level(log::Level::debug); }},
+          {"--trials", "JSON", "", [&](std::string_view v) { trials = v; }}}},
         arguments);
     if (!trials.empty()) {
         doctor::serve_trials(trials);

@@ -28,17 +28,17 @@ void print_table(const Plan& plan) {
 }  // namespace
 
 int fit_command(Arguments arguments) {
-    using Text = std::string_view;
     bool as_json = false;
     std::vector<uint64_t> card_bytes;
     Syntax syntax{"quern fit (-m PATH | -hf OWNER/NAME) [FLAGS]",
                   "Prints the plan that 'quern serve' would follow with these flags, from the file's header alone.",
                   {{"--card", "MIB,...", "Plan for GPUs of these sizes instead, which the machine need not have.",
-                    [&](Text v) {
-                        for (const Text size : split_list(v)) card_bytes.push_back(parse_int(size, 1) * mebibyte);
+                    [&](std::string_view v) {
+                        for (const std::string_view size : split_list(v))
+                            card_bytes.push_back(parse_int(size, 1) * mebibyte);
                     }},
                    {"-o, --output", "text|json", "Default: text.",
-                    [&](Text v) { as_json = parse_choice(v, "text|json") == "json"; }}}};
+                    [&](std::string_view v) { as_json = parse_choice(v, "text|json") == "json"; }}}};
     ServeFlags flags;
     flags.parse(syntax, arguments);
     const Plan plan = plan_for(flags.with_preset(), card_bytes);

@@ -11,8 +11,6 @@ namespace {
 
 using namespace blocks;
 
-constexpr float largest_f16 = 65504;
-
 uint16_t to_scale(float value) {
     return float_to_f16(std::clamp(value, -largest_f16, largest_f16));
 }

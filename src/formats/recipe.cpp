@@ -9,6 +9,7 @@
 #include "base/arithmetic.h"
 #include "base/ascii.h"
 #include "base/fail.h"
+#include "base/half.h"
 #include "base/parallel.h"
 #include "formats/blocks.h"
 #include "formats/printable.h"
@@ -81,7 +82,6 @@ TensorType type_for(const TensorInfo& tensor, const ModelFile& model, const Reci
 void require_in_range(std::span<const float> values, TensorType type) {
     if (type == f32 || type == bf16) return;
     // The other types have f16 scales. Models keep their large values in the vectors, which stay f32.
-    constexpr float largest_f16 = 65504;
     const auto beyond =
         std::find_if(values.begin(), values.end(), [](float value) { return !(std::fabs(value) <= largest_f16); });
     if (beyond != values.end()) fail("it holds the value {}", *beyond);

@@ -26,7 +26,7 @@ Message read_message(const Json& given, int32_t index) {
     return message;
 }
 
-Conversation read_conversation(const Call& call) {
+Conversation read_chat(const Call& call) {
     Conversation conversation = start_conversation(call.body, call.model().tokenizer());
     for (const Json& message : array(call.body, "messages")) {
         conversation.messages.push_back(read_message(message, static_cast<int32_t>(conversation.messages.size())));
@@ -46,9 +46,9 @@ Json call_json(const ToolCall& call, std::string_view arguments) {
     return {{"id", call.id}, {"type", "function"}, {"function", {{"name", call.name}, {"arguments", arguments}}}};
 }
 
-class Writer {
+class ChatWriter {
 public:
-    Writer(const Call& call, Reply& reply, bool has_probabilities)
+    ChatWriter(const Call& call, Reply& reply, bool has_probabilities)
         : call_(call), reply_(reply), has_probabilities_(has_probabilities) {}
 
     void whole() {
@@ -141,16 +141,16 @@ private:
 }  // namespace
 
 void chat_completions(const Call& call) {
-    const Conversation conversation = read_conversation(call);
+    const Conversation conversation = read_chat(call);
     const bool streams = call.streams();
     Reply reply(call.model(), call.model().prepare(conversation));
-    Writer writer(call, reply, conversation.options.top_probabilities >= 0);
+    ChatWriter writer(call, reply, conversation.options.top_probabilities >= 0);
     streams ? writer.stream() : writer.whole();
     call.model().read_ahead(conversation, reply.message());
 }
 
 void apply_template(const Call& call) {
-    call.respond({{"prompt", call.model().prompter().prompt(read_conversation(call)).text}});
+    call.respond({{"prompt", call.model().prompter().prompt(read_chat(call)).text}});
 }
 
 }  // namespace quern::server

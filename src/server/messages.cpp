@@ -45,7 +45,7 @@ void add_message(const Json& given, int32_t index, std::vector<Message>& message
     if (!has_results || !message.content.empty() || !message.images.empty()) messages.push_back(std::move(message));
 }
 
-Conversation read_conversation(const Call& call) {
+Conversation read_message_request(const Call& call) {
     const Json& body = call.body;
     Conversation conversation = start_conversation(body, call.model().tokenizer());
     if (std::string system = system_text(member(body, "system")); !system.empty())
@@ -80,9 +80,9 @@ Conversation read_conversation(const Call& call) {
     return conversation;
 }
 
-class Writer {
+class MessageWriter {
 public:
-    Writer(const Call& call, Reply& reply) : call_(call), reply_(reply), streams_(call.streams()) {}
+    MessageWriter(const Call& call, Reply& reply) : call_(call), reply_(reply), streams_(call.streams()) {}
 
     void write() {
         Json message{{"id", random_id("msg_")},     {"type", "message"},        {"role", "assistant"},
@@ -183,14 +183,14 @@ private:
 }  // namespace
 
 void messages(const Call& call) {
-    const Conversation conversation = read_conversation(call);
+    const Conversation conversation = read_message_request(call);
     Reply reply(call.model(), call.model().prepare(conversation));
-    Writer(call, reply).write();
+    MessageWriter(call, reply).write();
     call.model().read_ahead(conversation, reply.message());
 }
 
 void count_tokens(const Call& call) {
-    call.respond({{"input_tokens", call.model().count_tokens(read_conversation(call))}});
+    call.respond({{"input_tokens", call.model().count_tokens(read_message_request(call))}});
 }
 
 }  // namespace quern::server

@@ -80,7 +80,7 @@ void add_item(const Json& item, int32_t index, std::vector<Message>& messages) {
     }
 }
 
-Conversation read_conversation(const Call& call, Tools& tools) {
+Conversation read_response_request(const Call& call, Tools& tools) {
     const Json& body = call.body;
     if (text(body, "previous_response_id")) fail("this server stores no responses; send the whole history in 'input'");
     if (!member(body, "input").is_string() && array(body, "input").empty()) fail("'input' is missing");
@@ -97,9 +97,9 @@ Conversation read_conversation(const Call& call, Tools& tools) {
     return conversation;
 }
 
-class Writer {
+class ResponseWriter {
 public:
-    Writer(const Call& call, Reply& reply, const Tools& tools)
+    ResponseWriter(const Call& call, Reply& reply, const Tools& tools)
         : call_(call), reply_(reply), tools_(tools), streams_(call.streams()) {
         response_ = {{"id", random_id("resp_")},      {"object", "response"},        {"created_at", unix_time()},
                      {"model", call.model_name()},    {"status", "in_progress"},     {"error", nullptr},
@@ -255,10 +255,10 @@ Json failed_response(const std::string& code, const std::string& message) {
 
 void responses(const Call& call) {
     Tools tools;
-    const Conversation conversation = read_conversation(call, tools);
+    const Conversation conversation = read_response_request(call, tools);
     try {
         Reply reply(call.model(), call.model().prepare(conversation));
-        Writer(call, reply, tools).write();
+        ResponseWriter(call, reply, tools).write();
         call.model().read_ahead(conversation, reply.message());
     } catch (const ContextOverflow& overflow) {
         // Codex compacts on this event, not on a status.

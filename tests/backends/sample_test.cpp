@@ -12,7 +12,7 @@ namespace {
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
 
-struct Case {
+struct SampleCase {
     int32_t vocabulary = 5003;
     int32_t draws = 12;
     SampleRequest request;
@@ -22,7 +22,7 @@ struct Case {
 };
 
 /// The logits are bf16 values, so many are tied.
-std::vector<int32_t> draw_on(Device& device, const Case& test) {
+std::vector<int32_t> draw_on(Device& device, const SampleCase& test) {
     Rig rig(device);
     std::vector<int32_t> outputs(test.draws);
     std::iota(outputs.begin(), outputs.end(), 0);
@@ -42,7 +42,7 @@ std::vector<int32_t> draw_on(Device& device, const Case& test) {
     return rig.download<int32_t>(sample.tokens, test.draws);
 }
 
-std::vector<int32_t> same_draws(const Case& test) {
+std::vector<int32_t> same_draws(const SampleCase& test) {
     std::vector<int32_t> tokens = draw_on(tested_device(), test);
     EXPECT_EQ(tokens, draw_on(reference_device(), test));
     return tokens;
@@ -74,7 +74,7 @@ TEST(Sample, TheWholeVocabularyOfThe27B) {
 }
 
 TEST(Sample, PenaltiesAndBiases) {
-    Case test{.request = {.repeat_penalty = 1.5F, .frequency_penalty = 0.25F, .presence_penalty = 1}};
+    SampleCase test{.request = {.repeat_penalty = 1.5F, .frequency_penalty = 0.25F, .presence_penalty = 1}};
     for (int32_t token = 0; token < test.vocabulary; token += 2) {
         test.adjustments.push_back({token, token % 3, token % 7 == 0 ? -infinity : static_cast<float>(token % 5)});
     }
@@ -82,7 +82,7 @@ TEST(Sample, PenaltiesAndBiases) {
 }
 
 TEST(Sample, MasksLeaveOnlyTheirTokens) {
-    Case test{.request = {.temperature = 50, .top_k = 20}, .mask = std::vector<uint32_t>(157)};
+    SampleCase test{.request = {.temperature = 50, .top_k = 20}, .mask = std::vector<uint32_t>(157)};
     test.mask[0] = 1U << 3;
     test.mask[156] = 1U << 10;
     for (const int32_t token : same_draws(test)) EXPECT_TRUE(token == 3 || token == 5002) << token;

@@ -11,7 +11,7 @@ namespace quern::reference {
 namespace {
 
 constexpr size_t size = delta_head_size;
-using Vector = std::array<float, size>;
+using HeadVector = std::array<float, size>;
 
 enum Stream { query_stream, key_stream, value_stream };
 
@@ -19,15 +19,15 @@ double softplus(double x) {
     return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x)));
 }
 
-void scale_to_length(Vector& vector, double length) {
+void scale_to_length(HeadVector& vector, double length) {
     const double factor = length / std::sqrt(dot(vector, vector) + 1e-6);
     for (float& value : vector) value = static_cast<float>(value * factor);
 }
 
 /// Convolves head `head` of the row, counting across q, k and v, and moves it into the history.
-Vector convolve(const Batch& batch, const op::DeltaNet& delta_net, std::span<const float> input, size_t head,
-                Stream stream, DeltaHeadState& state) {
-    Vector result{};
+HeadVector convolve(const Batch& batch, const op::DeltaNet& delta_net, std::span<const float> input, size_t head,
+                    Stream stream, DeltaHeadState& state) {
+    HeadVector result{};
     for (size_t i = 0; i < size; ++i) {
         const size_t channel = head * size + i;
         const auto taps = batch.row(delta_net.conv, channel, delta_conv_taps);
@@ -46,9 +46,9 @@ void advance(const Batch& batch, const op::DeltaNet& delta_net, int32_t row, siz
     const auto gate = input.subspan((2 * key_heads + value_heads + head) * size, size);
     const auto scalars = input.subspan(2 * (key_heads + value_heads) * size);
 
-    Vector query = convolve(batch, delta_net, input, head % key_heads, query_stream, state);
-    Vector key = convolve(batch, delta_net, input, key_heads + head % key_heads, key_stream, state);
-    const Vector value = convolve(batch, delta_net, input, 2 * key_heads + head, value_stream, state);
+    HeadVector query = convolve(batch, delta_net, input, head % key_heads, query_stream, state);
+    HeadVector key = convolve(batch, delta_net, input, key_heads + head % key_heads, key_stream, state);
+    const HeadVector value = convolve(batch, delta_net, input, 2 * key_heads + head, value_stream, state);
     scale_to_length(query, 1 / std::sqrt(size));
     scale_to_length(key, 1);
     const double rate = batch.weights(delta_net.decay_rate, value_heads)[head];
@@ -56,7 +56,7 @@ void advance(const Batch& batch, const op::DeltaNet& delta_net, int32_t row, siz
     const double decay = std::exp(rate * softplus(scalars[head] + bias));
     const double strength = sigmoid(scalars[value_heads + head]);
 
-    Vector unwanted;
+    HeadVector unwanted;
     const auto output = delta_net.output.data ? batch.row(delta_net.output, row).subspan(head * size, size) : unwanted;
     for (size_t v = 0; v < size; ++v) {
         const std::span<float> memory = state.memory[v];

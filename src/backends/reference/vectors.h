@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 #include <span>
 
 #include "backends/reference/batch.h"
@@ -8,9 +9,16 @@
 namespace quern::reference {
 
 inline double dot(std::span<const float> a, std::span<const float> b) {
-    double sum = 0;
-    for (size_t i = 0; i < a.size(); ++i) sum += static_cast<double>(a[i]) * b[i];
-    return sum;
+    // With one sum, each addition would wait for the last, and the checks spend most of their time here.
+    constexpr size_t ways = 8;
+    double sums[ways] = {};
+    const size_t whole = a.size() - a.size() % ways;
+    for (size_t i = 0; i < whole; i += ways) {
+#pragma GCC unroll 8
+        for (size_t j = 0; j < ways; ++j) sums[j] += static_cast<double>(a[i + j]) * b[i + j];
+    }
+    for (size_t i = whole; i < a.size(); ++i) sums[0] += static_cast<double>(a[i]) * b[i];
+    return std::reduce(sums, sums + ways);
 }
 
 inline double sigmoid(double x) {

@@ -11,10 +11,6 @@ namespace {
 
 constexpr std::string_view call_tag = "<tool_call>";
 
-Sequence text(std::string_view bytes) {
-    return Rules::literal(bytes);
-}
-
 Sequence xml_value(Rules& rules, const Json& schema, const Json& root) {
     const SchemaTypes types = SchemaTypes::of(schema, root);
     const Sequence closing = text("\n</parameter>\n");

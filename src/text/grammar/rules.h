@@ -59,6 +59,10 @@ private:
     size_t symbols_ = 0;
 };
 
+inline Sequence text(std::string_view bytes) {
+    return Rules::literal(bytes);
+}
+
 /// Returns the text's `root`.
 Sequence add_gbnf(Rules& rules, std::string_view text);
 

@@ -13,10 +13,6 @@
 namespace quern::grammar {
 namespace {
 
-Sequence text(std::string_view bytes) {
-    return Rules::literal(bytes);
-}
-
 class Converter {
 public:
     Converter(Rules& rules, const Json& root)

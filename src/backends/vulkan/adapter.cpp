@@ -111,7 +111,7 @@ void choose_lanes(Adapter& adapter) {
         std::min<uint64_t>({subgroups.maxMemoryAllocationSize, sizes.maxBufferSize, 4095 * mebibyte});
 }
 
-void choose_queue(Adapter& adapter) {
+void choose_queues(Adapter& adapter) {
     const auto families =
         enumerate(VkQueueFamilyProperties{}, vkGetPhysicalDeviceQueueFamilyProperties, adapter.handle);
     // A queue without graphics leaves the desktop its own.
@@ -123,7 +123,13 @@ void choose_queue(Adapter& adapter) {
     const auto best =
         std::max_element(families.begin(), families.end(), [&](auto& a, auto& b) { return rank(a) < rank(b); });
     if (best == families.end() || rank(*best) == 0) fail("cannot compute");
-    adapter.queue_family = static_cast<uint32_t>(best - families.begin());
+    adapter.computing = {static_cast<uint32_t>(best - families.begin())};
+    // A family that only transfers is the card's copy engine.
+    const auto copying = std::find_if(families.begin(), families.end(), [](const VkQueueFamilyProperties& family) {
+        return (family.queueFlags & ~(VK_QUEUE_SPARSE_BINDING_BIT | VK_QUEUE_PROTECTED_BIT)) == VK_QUEUE_TRANSFER_BIT;
+    });
+    adapter.fetching = copying != families.end() ? QueuePlace{static_cast<uint32_t>(copying - families.begin())}
+                                                 : QueuePlace{adapter.computing.family, best->queueCount > 1 ? 1U : 0U};
 }
 
 int32_t count_multiprocessors(const Adapter& adapter) {
@@ -177,7 +183,7 @@ void examine(Adapter& adapter, size_t index) {
     info.kind = adapter.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU ? DeviceKind::emulated : DeviceKind::gpu;
     info.integrated = adapter.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
     choose_lanes(adapter);
-    choose_queue(adapter);
+    choose_queues(adapter);
     adapter.multiprocessors = count_multiprocessors(adapter);
     adapter.tile = find_tile(adapter);
     adapter.reports_budget = has_extension(adapter, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
@@ -258,13 +264,14 @@ VkDevice Adapter::create_device() const {
         extensions.push_back(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
     }
 #endif
-    const float priority = 1;
-    const VkDeviceQueueCreateInfo queue{
-        VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, nullptr, 0, queue_family, 1, &priority};
+    const float priorities[] = {1, 1};
+    const VkDeviceQueueCreateInfo queues[] = {
+        {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, nullptr, 0, fetching.family, fetching.index + 1, priorities},
+        {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, nullptr, 0, computing.family, 1, priorities}};
     const VkDeviceCreateInfo info{.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
                                   .pNext = &features.all,
-                                  .queueCreateInfoCount = 1,
-                                  .pQueueCreateInfos = &queue,
+                                  .queueCreateInfoCount = fetching.family == computing.family ? 1U : 2U,
+                                  .pQueueCreateInfos = queues,
                                   .enabledExtensionCount = static_cast<uint32_t>(extensions.size()),
                                   .ppEnabledExtensionNames = extensions.data()};
     VkDevice device = VK_NULL_HANDLE;

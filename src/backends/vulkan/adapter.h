@@ -18,13 +18,20 @@ struct TileShape {
     int32_t depth = 0;
 };
 
+struct QueuePlace {
+    uint32_t family = 0;
+    uint32_t index = 0;
+};
+
 /// A physical device that has all that the shaders need, and what it has beyond that.
 struct Adapter {
     VkPhysicalDevice handle = VK_NULL_HANDLE;
     VkPhysicalDeviceProperties properties{};
     VkPhysicalDeviceMemoryProperties memory{};
     DeviceInfo fixed_info;
-    uint32_t queue_family = 0;
+    QueuePlace computing;
+    /// For weights from the host. It is the same queue if the device has no other for them.
+    QueuePlace fetching;
     /// Of every subgroup: 8, 16 or 32.
     int32_t lanes = 0;
     bool must_request_lanes = false;

@@ -28,11 +28,15 @@ std::shared_ptr<std::byte> Buffers::allocate(uint64_t bytes) {
     if (bytes > device.largest_buffer_bytes)
         fail("{} needs more than its largest buffer, {}", action, format_bytes(device.largest_buffer_bytes));
     const auto owned = std::make_shared<Allocation>(device_);
+    const uint32_t families[] = {adapter_.computing.family, adapter_.fetching.family};
     const VkBufferCreateInfo buffer{
         .sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
         .size = round_up(bytes, address_alignment),
         .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT |
-                 (on_host_ ? 0U : VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT)};
+                 (on_host_ ? 0U : VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT),
+        .sharingMode = families[0] == families[1] ? VK_SHARING_MODE_EXCLUSIVE : VK_SHARING_MODE_CONCURRENT,
+        .queueFamilyIndexCount = 2,
+        .pQueueFamilyIndices = families};
     check(vkCreateBuffer(device_, &buffer, nullptr, &owned->buffer), action.c_str());
     VkMemoryRequirements needs{};
     vkGetBufferMemoryRequirements(device_, owned->buffer, &needs);

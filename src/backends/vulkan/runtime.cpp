@@ -1,9 +1,10 @@
 #include "backends/gpu/runtime.h"
 
-#include <deque>
+#include <utility>
 
 #include "backends/vulkan/memory.h"
 #include "backends/vulkan/queue.h"
+#include "backends/vulkan/timeline.h"
 #include "base/fail.h"
 #include "device/plugin_export.h"
 
@@ -38,22 +39,11 @@ public:
           device_(adapter.create_device(), [](VkDevice own) { vkDestroyDevice(own, nullptr); }),
           pipelines_(adapter_, device()),
           on_device_(adapter_, device(), false),
-          on_host_(adapter_, device(), true) {
-        vkGetDeviceQueue(device(), adapter.queue_family, 0, &queue_);
-        const VkCommandPoolCreateInfo pool{VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, nullptr,
-                                           VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, adapter.queue_family};
-        check(vkCreateCommandPool(device(), &pool, nullptr, &pool_), "creating a command pool");
-        const VkSemaphoreTypeCreateInfo counting{VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO, nullptr,
-                                                 VK_SEMAPHORE_TYPE_TIMELINE};
-        const VkSemaphoreCreateInfo semaphore{VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &counting};
-        check(vkCreateSemaphore(device(), &semaphore, nullptr, &finished_), "creating a semaphore");
-    }
+          on_host_(adapter_, device(), true),
+          computing_(device(), adapter.computing),
+          fetching_(device(), adapter.fetching) {}
 
-    ~VulkanRuntime() override {
-        vkDeviceWaitIdle(device());
-        vkDestroySemaphore(device(), finished_, nullptr);
-        vkDestroyCommandPool(device(), pool_, nullptr);
-    }
+    ~VulkanRuntime() override { vkDeviceWaitIdle(device()); }
 
     DeviceInfo info() const override { return adapter_.info(); }
     DeviceTraits traits() const override { return traits_; }
@@ -63,15 +53,27 @@ public:
     }
 
     void copy(std::byte* destination, const std::byte* source, uint64_t bytes, Direction direction) override {
-        const Buffers::Place to = (direction == Direction::to_host ? on_host_ : on_device_).find(destination);
-        const Buffers::Place from = (direction == Direction::to_device ? on_host_ : on_device_).find(source);
         order(open(), VK_PIPELINE_STAGE_TRANSFER_BIT, VK_ACCESS_TRANSFER_READ_BIT | VK_ACCESS_TRANSFER_WRITE_BIT);
-        const VkBufferCopy region{from.offset, to.offset, bytes};
-        vkCmdCopyBuffer(current_.commands, from.buffer, to.buffer, 1, &region);
+        record_copy(current_.commands, destination, source, bytes, direction);
         if (direction == Direction::to_host)
             order(current_.commands, VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
         after_kernel_ = false;
         count_command();
+    }
+
+    void fetch(size_t slot, const Fetch& own) override {
+        submit({});
+        VkCommandBuffer commands = fetching_.begin_once();
+        record_copy(commands, own.slot, own.source, own.bytes, Direction::to_device);
+        fetching_.follow(computing_, computing_.submissions());
+        fetching_.submit(commands);
+        arrivals_[slot] = fetching_.submissions();
+    }
+
+    void await_fetch(size_t slot) override {
+        // A wait holds up a whole submission, and what has been recorded so far can run beside the copy.
+        submit({});
+        computing_.follow(fetching_, arrivals_[slot]);
     }
 
     void start(const Launch& launch) override {
@@ -84,20 +86,16 @@ public:
 
     std::function<void()> mark() override {
         submit({});
-        return [this, value = submissions_] {
-            const VkSemaphoreWaitInfo wait{VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, nullptr, 0, 1, &finished_, &value};
-            check(vkWaitSemaphores(device(), &wait, UINT64_MAX), "a step");
-        };
+        return [this, submission = computing_.submissions()] { computing_.wait(submission); };
     }
 
     std::function<void()> capture(std::span<const Launch> launches) override {
         const std::shared_ptr<std::vector<VkCommandBuffer>> parts(new std::vector<VkCommandBuffer>, [this](auto* own) {
-            if (!own->empty()) vkFreeCommandBuffers(device(), pool_, static_cast<uint32_t>(own->size()), own->data());
+            for (VkCommandBuffer part : *own) computing_.free(part);
             delete own;
         });
         for (size_t first = 0; first < launches.size(); first += most_commands_in_submission) {
-            Queue recording{adapter_, pipelines_, parts->emplace_back(new_commands())};
-            begin(recording.commands, VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT);
+            Queue recording{adapter_, pipelines_, parts->emplace_back(computing_.begin_replayable())};
             for (size_t i = first; i < std::min(launches.size(), first + most_commands_in_submission); ++i) {
                 if (!launches[i].independent) order_kernels(recording.commands, i > 0);
                 launches[i].start(recording);
@@ -156,31 +154,20 @@ public:
 private:
     VkDevice device() const { return device_.get(); }
 
-    VkCommandBuffer new_commands() const {
-        const VkCommandBufferAllocateInfo info{VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, nullptr, pool_,
-                                               VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
-        VkCommandBuffer commands = VK_NULL_HANDLE;
-        check(vkAllocateCommandBuffers(device(), &info, &commands), "allocating a command buffer");
-        return commands;
-    }
-
-    static void begin(VkCommandBuffer commands, VkCommandBufferUsageFlags usage) {
-        const VkCommandBufferBeginInfo info{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO, nullptr, usage};
-        check(vkBeginCommandBuffer(commands, &info), "recording commands");
+    void record_copy(VkCommandBuffer commands, std::byte* destination, const std::byte* source, uint64_t bytes,
+                     Direction direction) const {
+        const Buffers::Place to = (direction == Direction::to_host ? on_host_ : on_device_).find(destination);
+        const Buffers::Place from = (direction == Direction::to_device ? on_host_ : on_device_).find(source);
+        const VkBufferCopy region{from.offset, to.offset, bytes};
+        vkCmdCopyBuffer(commands, from.buffer, to.buffer, 1, &region);
     }
 
     /// The buffer that takes commands now.
     VkCommandBuffer open() {
         if (current_.commands != VK_NULL_HANDLE) return current_.commands;
-        uint64_t done = 0;
-        check(vkGetSemaphoreCounterValue(device(), finished_, &done), "a step");
-        const bool reuses = !submitted_.empty() && submitted_.front().first <= done;
-        VkCommandBuffer commands = reuses ? submitted_.front().second : new_commands();
-        if (reuses) submitted_.pop_front();
-        begin(commands, VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT);
         current_.work = 0;
         command_count_ = 0;
-        return current_.commands = commands;
+        return current_.commands = computing_.begin_once();
     }
 
     void count_command() {
@@ -190,23 +177,7 @@ private:
     }
 
     /// What has been recorded, and then `replayed` if there is one.
-    void submit(VkCommandBuffer replayed) {
-        std::vector<VkCommandBuffer> all;
-        if (current_.commands != VK_NULL_HANDLE) {
-            all.push_back(std::exchange(current_.commands, {}));
-            submitted_.emplace_back(submissions_ + 1, all.back());
-            check(vkEndCommandBuffer(all.back()), "recording commands");
-        }
-        if (replayed != VK_NULL_HANDLE) all.push_back(replayed);
-        if (all.empty()) return;
-        const uint64_t value = submissions_ + 1;
-        const VkTimelineSemaphoreSubmitInfo counted{
-            VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO, nullptr, 0, nullptr, 1, &value};
-        const VkSubmitInfo info{VK_STRUCTURE_TYPE_SUBMIT_INFO,     &counted,   0, nullptr,   nullptr,
-                                static_cast<uint32_t>(all.size()), all.data(), 1, &finished_};
-        check(vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE), "a step");
-        submissions_ = value;
-    }
+    void submit(VkCommandBuffer replayed) { computing_.submit(std::exchange(current_.commands, {}), replayed); }
 
     Adapter adapter_;
     DeviceTraits traits_;
@@ -214,12 +185,10 @@ private:
     Pipelines pipelines_;
     Buffers on_device_;
     Buffers on_host_;
-    VkQueue queue_ = VK_NULL_HANDLE;
-    VkCommandPool pool_ = VK_NULL_HANDLE;
-    /// Counts the submissions that have finished.
-    VkSemaphore finished_ = VK_NULL_HANDLE;
-    uint64_t submissions_ = 0;
-    std::deque<std::pair<uint64_t, VkCommandBuffer>> submitted_;
+    Timeline computing_;
+    Timeline fetching_;
+    /// The submission that fills each slot.
+    uint64_t arrivals_[fetch_slots] = {};
     Queue current_{adapter_, pipelines_};
     int32_t command_count_ = 0;
     bool after_kernel_ = false;

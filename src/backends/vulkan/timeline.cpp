@@ -1,0 +1,94 @@
+#include "backends/vulkan/timeline.h"
+
+namespace quern::gpu {
+namespace {
+
+VkCommandBuffer begin_commands(VkCommandBuffer commands, VkCommandBufferUsageFlags usage) {
+    const VkCommandBufferBeginInfo info{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO, nullptr, usage};
+    check(vkBeginCommandBuffer(commands, &info), "recording commands");
+    return commands;
+}
+
+}  // namespace
+
+Timeline::Timeline(VkDevice device, QueuePlace place) : device_(device) {
+    vkGetDeviceQueue(device, place.family, place.index, &queue_);
+    const VkCommandPoolCreateInfo pool{VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, nullptr,
+                                       VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, place.family};
+    check(vkCreateCommandPool(device, &pool, nullptr, &pool_), "creating a command pool");
+    const VkSemaphoreTypeCreateInfo counting{VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO, nullptr,
+                                             VK_SEMAPHORE_TYPE_TIMELINE};
+    const VkSemaphoreCreateInfo semaphore{VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &counting};
+    check(vkCreateSemaphore(device, &semaphore, nullptr, &finished_), "creating a semaphore");
+}
+
+Timeline::~Timeline() {
+    vkDestroySemaphore(device_, finished_, nullptr);
+    vkDestroyCommandPool(device_, pool_, nullptr);
+}
+
+VkCommandBuffer Timeline::begin_once() {
+    uint64_t done = 0;
+    check(vkGetSemaphoreCounterValue(device_, finished_, &done), "a step");
+    const bool reuses = !submitted_.empty() && submitted_.front().first <= done;
+    VkCommandBuffer commands = reuses ? submitted_.front().second : allocate();
+    if (reuses) submitted_.pop_front();
+    return begin_commands(commands, VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT);
+}
+
+VkCommandBuffer Timeline::begin_replayable() {
+    return begin_commands(allocate(), VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT);
+}
+
+void Timeline::free(VkCommandBuffer replayable) {
+    vkFreeCommandBuffers(device_, pool_, 1, &replayable);
+}
+
+void Timeline::submit(VkCommandBuffer once, VkCommandBuffer replayed) {
+    const uint64_t number = submissions_ + 1;
+    std::vector<VkCommandBuffer> all;
+    if (once != VK_NULL_HANDLE) {
+        all.push_back(once);
+        submitted_.emplace_back(number, once);
+        check(vkEndCommandBuffer(once), "recording commands");
+    }
+    if (replayed != VK_NULL_HANDLE) all.push_back(replayed);
+    if (all.empty()) return;
+    const auto waits = static_cast<uint32_t>(followed_.size());
+    const std::vector<VkPipelineStageFlags> stages(waits, VK_PIPELINE_STAGE_ALL_COMMANDS_BIT);
+    const VkTimelineSemaphoreSubmitInfo counted{
+        VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO, nullptr, waits, followed_submissions_.data(), 1, &number};
+    const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
+                            .pNext = &counted,
+                            .waitSemaphoreCount = waits,
+                            .pWaitSemaphores = followed_.data(),
+                            .pWaitDstStageMask = stages.data(),
+                            .commandBufferCount = static_cast<uint32_t>(all.size()),
+                            .pCommandBuffers = all.data(),
+                            .signalSemaphoreCount = 1,
+                            .pSignalSemaphores = &finished_};
+    check(vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE), "a step");
+    submissions_ = number;
+    followed_.clear();
+    followed_submissions_.clear();
+}
+
+void Timeline::follow(const Timeline& other, uint64_t submission) {
+    followed_.push_back(other.finished_);
+    followed_submissions_.push_back(submission);
+}
+
+void Timeline::wait(uint64_t submission) const {
+    const VkSemaphoreWaitInfo info{VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, nullptr, 0, 1, &finished_, &submission};
+    check(vkWaitSemaphores(device_, &info, UINT64_MAX), "a step");
+}
+
+VkCommandBuffer Timeline::allocate() const {
+    const VkCommandBufferAllocateInfo info{VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, nullptr, pool_,
+                                           VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
+    VkCommandBuffer commands = VK_NULL_HANDLE;
+    check(vkAllocateCommandBuffers(device_, &info, &commands), "allocating a command buffer");
+    return commands;
+}
+
+}  // namespace quern::gpu

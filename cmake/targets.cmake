@@ -63,7 +63,9 @@ function(quern_device_test name)
         set(layers ${QUERN_VULKAN_HEADERS}/../share/vulkan/explicit_layer.d)
         set(environment VK_DRIVER_FILES=${driver})
         if(EXISTS ${layers}/VkLayer_khronos_validation.json)
-            list(APPEND environment VK_ADD_LAYER_PATH=${layers} VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation)
+            # The layer needs its toolchain's libraries. The loader goes on without it, and says so only in its log.
+            list(APPEND environment VK_ADD_LAYER_PATH=${layers} VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation
+                 LD_LIBRARY_PATH=${QUERN_VULKAN_HEADERS}/../lib VK_LOADER_DEBUG=layer)
         endif()
         # Debian 12's lavapipe compiles five times as slowly as a recent one, and with 16 lanes slower still.
         if(QUERN_VULKAN_HEADERS STREQUAL /usr/include)
@@ -81,5 +83,6 @@ endfunction()
 function(quern_device_run name variant environment)
     add_test(NAME ${name}_${variant} COMMAND test_${name} ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     # With a cost these start first, which leaves the short suites to fill the end.
-    set_tests_properties(${name}_${variant} PROPERTIES ENVIRONMENT "${environment}" FAIL_REGULAR_EXPRESSION "Validation Error" COST 1)
+    set_tests_properties(${name}_${variant} PROPERTIES ENVIRONMENT "${environment}" COST 1
+                         FAIL_REGULAR_EXPRESSION "Validation Error;validation\" failed to load")
 endfunction()

@@ -1,5 +1,7 @@
 #include "backends/vulkan/timeline.h"
 
+#include <algorithm>
+
 namespace quern::gpu {
 namespace {
 
@@ -54,28 +56,27 @@ void Timeline::submit(VkCommandBuffer once, VkCommandBuffer replayed) {
     }
     if (replayed != VK_NULL_HANDLE) all.push_back(replayed);
     if (all.empty()) return;
-    const auto waits = static_cast<uint32_t>(followed_.size());
-    const std::vector<VkPipelineStageFlags> stages(waits, VK_PIPELINE_STAGE_ALL_COMMANDS_BIT);
+    const uint32_t waits = followed_ == VK_NULL_HANDLE ? 0 : 1;
+    const VkPipelineStageFlags stages = VK_PIPELINE_STAGE_ALL_COMMANDS_BIT;
     const VkTimelineSemaphoreSubmitInfo counted{
-        VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO, nullptr, waits, followed_submissions_.data(), 1, &number};
+        VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO, nullptr, waits, &followed_submission_, 1, &number};
     const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
                             .pNext = &counted,
                             .waitSemaphoreCount = waits,
-                            .pWaitSemaphores = followed_.data(),
-                            .pWaitDstStageMask = stages.data(),
+                            .pWaitSemaphores = &followed_,
+                            .pWaitDstStageMask = &stages,
                             .commandBufferCount = static_cast<uint32_t>(all.size()),
                             .pCommandBuffers = all.data(),
                             .signalSemaphoreCount = 1,
                             .pSignalSemaphores = &finished_};
     check(vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE), "a step");
     submissions_ = number;
-    followed_.clear();
-    followed_submissions_.clear();
+    followed_ = VK_NULL_HANDLE;
 }
 
 void Timeline::follow(const Timeline& other, uint64_t submission) {
-    followed_.push_back(other.finished_);
-    followed_submissions_.push_back(submission);
+    followed_ = other.finished_;
+    followed_submission_ = std::max(followed_submission_, submission);
 }
 
 void Timeline::wait(uint64_t submission) const {

@@ -24,7 +24,8 @@ public:
     /// Ends and submits `once`, and then submits `replayed`. Either may be null.
     void submit(VkCommandBuffer once, VkCommandBuffer replayed = VK_NULL_HANDLE);
     uint64_t submissions() const { return submissions_; }
-    /// Later submissions wait for that one of `other`. It must have been submitted, since the two may share a queue.
+    /// Later submissions wait for that one of `other`, which is the same timeline in every call. It must have been
+    /// submitted, since the two may share a queue.
     void follow(const Timeline& other, uint64_t submission);
     /// On the host.
     void wait(uint64_t submission) const;
@@ -39,9 +40,9 @@ private:
     VkSemaphore finished_ = VK_NULL_HANDLE;
     uint64_t submissions_ = 0;
     std::deque<std::pair<uint64_t, VkCommandBuffer>> submitted_;
-    /// What the next submission waits for.
-    std::vector<VkSemaphore> followed_;
-    std::vector<uint64_t> followed_submissions_;
+    /// What the next submission waits for, if anything. One value stands for all before it.
+    VkSemaphore followed_ = VK_NULL_HANDLE;
+    uint64_t followed_submission_ = 0;
 };
 
 }  // namespace quern::gpu

@@ -1,4 +1,4 @@
-"""-hf against a stand-in for the hub on loopback."""
+"""-hf against a stand-in for the hub on loopback. Like some mirrors, it lists a branch but not a commit."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ class Hub(BaseHTTPRequestHandler):
         status, sent = 200, None
         if "search=" in self.path:
             body = json.dumps([{"id": "o/tiny", "downloads": 7}]).encode()
-        elif "/o/tiny/" not in self.path:
+        elif "/o/tiny/" not in self.path or f"/tree/{COMMIT}" in self.path:
             status, body = 404, b"{}"
         elif "/revision/" in self.path:
             body = json.dumps({"sha": COMMIT}).encode()

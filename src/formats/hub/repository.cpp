@@ -115,7 +115,8 @@ Listing Repository::list_remote() const {
         std::string url;
         listing.commit =
             checked_hash(get_json(fmt::format("{}/api/models/{}/revision/main", endpoint_, name_), url).at("sha"));
-        url = fmt::format("{}/api/models/{}/tree/{}?recursive=true", endpoint_, name_, listing.commit);
+        // Some mirrors list a branch but not a commit. Should the branch move in between, a hash will differ.
+        url = fmt::format("{}/api/models/{}/tree/main?recursive=true", endpoint_, name_);
         for (int page = 0; page < most_pages && !url.empty(); ++page) {
             for (const Json& entry : get_json(std::string(url), url)) {
                 if (entry.at("type") != "file") continue;

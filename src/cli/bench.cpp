@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "bench/report.h"
 #include "cli/commands.h"
+#include "device/loader.h"
 
 namespace quern::cli {
 namespace {
@@ -38,7 +39,7 @@ std::vector<int32_t> parse_numbers(Text list, int32_t least, int32_t most) {
 /// Each axis of settings needs the model to be loaded again; each axis of tests does not.
 struct Sweep {
     std::vector<Change> models, devices, modes, shares, mains, transports, layers, experts, threads, batches, keys,
-        values, kernels, products, speculations, drafts;
+        values, kernels, shapes, products, speculations, drafts;
     std::vector<int32_t> prompts, generations, depths, streams, rows;
     std::vector<bench::Test> pairs;
     Settings base{
@@ -52,7 +53,7 @@ struct Sweep {
     std::vector<Settings> settings() const {
         std::vector<Settings> all{base};
         for (const auto* axis : {&models, &devices, &modes, &shares, &mains, &transports, &layers, &experts, &threads,
-                                 &batches, &keys, &values, &kernels, &products, &speculations, &drafts}) {
+                                 &batches, &keys, &values, &kernels, &shapes, &products, &speculations, &drafts}) {
             if (axis->empty()) continue;
             for (const Settings& before : std::exchange(all, {})) {
                 for (const Change& change : *axis) change(all.emplace_back(before));
@@ -106,6 +107,21 @@ Flag numeric_axis(Text spellings, std::string help, std::vector<Change>& changes
             }};
 }
 
+void force_tile_shape(Settings& settings, int32_t shape) {
+    settings.model.device_check_seconds = 0;
+    for (KernelChoice& family : settings.engine.device_options.kernels) family.tile_shape = shape;
+}
+
+/// A family of kernels that lacks the forced shape takes its first.
+void fit_tile_shapes(EngineSettings& settings) {
+    auto& families = settings.device_options.kernels;
+    const int32_t shape = families[0].tile_shape;
+    if (shape == 0) return;
+    const DeviceInfo device = find_device(settings.device);
+    if (shape >= std::ranges::max(device.tile_shapes)) fail("{} has no tile shape {}", device.name, shape);
+    for (size_t i = 0; i < kernel_families; ++i) families[i].tile_shape = shape < device.tile_shapes[i] ? shape : 0;
+}
+
 std::vector<Flag> flags_of(Sweep& sweep) {
     const auto add_pair = [&](Text pair) {
         const auto parts = split_list(pair);
@@ -144,6 +160,7 @@ std::vector<Flag> flags_of(Sweep& sweep) {
         axis("-ctv, --cache-type-v", "TYPE,...", "Default: f16.", sweep.values, [](Settings& s, Text v) { s.engine.value_type = parse_kv_type(v); }),
         axis("--kernels", "best,portable,plain", "As for 'quern serve'.", sweep.kernels,
              [](Settings& s, Text v) { s.engine.device_options.set_level(parse_kernel_level(v)); }),
+        numeric_axis("--tile-shape", "Take this tile shape, and skip the first load's check. Default: that check's choice.", sweep.shapes, 0, force_tile_shape),
         axis("--products", "bf16,fp8", "As for 'quern serve'.", sweep.products,
              [](Settings& s, Text v) { s.engine.device_options.eight_bit_products = parse_choice(v, "bf16|fp8") == "fp8"; }),
         axis("--spec-type", "TYPE,...", "As for 'quern serve', one source at a time. Default: none.", sweep.speculations,
@@ -197,6 +214,7 @@ int bench_command(Arguments arguments) {
     if (sweep.error_format != "none") reports.emplace_back(sweep.error_format, stderr);
     for (Settings settings : sweep.settings()) {
         settings.engine = settings_for(tests, settings.engine);
+        fit_tile_shapes(settings.engine);
         const ModelFile file = open_model(settings);
         bench::Result result{.model_path = file.path(), .settings = engine_settings(settings, file)};
         Engine engine(file, result.settings);

@@ -22,8 +22,10 @@ BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
 class Kernel(NamedTuple):
     target: str
     name: str
-    spilled: int
+    scratch_bytes: int
     code: str
+    registers: int = 0
+    spills: int = 0
 
 
 def output_of(*command: str | Path) -> str:
@@ -49,13 +51,15 @@ def hip_kernels(plugin: str, tools: str) -> Iterator[Kernel]:
         with tempfile.NamedTemporaryFile() as file:
             Path(file.name).write_bytes(code_object)
             notes = output_of(f"{tools}/llvm-readelf", "--notes", file.name)
-            parts = re.split(r"^\w+ <(\w+)>:$", output_of(f"{tools}/llvm-objdump", "-d", file.name), flags=re.M)
+            listing = output_of(f"{tools}/llvm-objdump", "-d", "--symbolize-operands", file.name)
+        parts = re.split(r"^\w+ <(_\w+)>:$", listing, flags=re.M)
         code = dict(zip(parts[1::2], parts[2::2], strict=True))
-        fields = r"\.name: +(_Z\w+)\s+\.private_segment_fixed_size: +(\d+).*?\.vgpr_spill_count: +(\d+)"
-        for name, private_bytes, spills in re.findall(fields, notes, re.S):
+        fields = r"\.name: +(_Z\w+)\s+\.private_segment_fixed_size: +(\d+)"
+        fields += r".*?\.vgpr_count: +(\d+)\s+\.vgpr_spill_count: +(\d+)"
+        for name, private_bytes, registers, spills in re.findall(fields, notes, re.S):
             own_unit = "Rdna4" if target.startswith("gfx12") else "Rdna3"
             if "Wmma" not in name or own_unit in name:
-                yield Kernel(target, short_name(name), max(int(private_bytes), 4 * int(spills)), code[name])
+                yield Kernel(target, short_name(name), int(private_bytes), code[name], int(registers), int(spills))
 
 
 def intel_kernels(compiler: str, target: str) -> Iterator[Kernel]:
@@ -85,8 +89,9 @@ def faults_of(kernel: Kernel) -> Iterator[str]:
         yield "has no matrix instruction"
     if "TileMatvec" in kernel.name and not re.search(r"v_wmma_i32|v_dot4|dp4a", kernel.code):
         yield "has no integer dot product"
-    if (has_unit or re.search("TileMatvec|DeltaRecurrence", kernel.name)) and kernel.spilled:
-        yield f"spills {kernel.spilled} bytes"
+    spilled = max(kernel.scratch_bytes, 4 * kernel.spills)
+    if (has_unit or re.search("TileMatvec|DeltaRecurrence", kernel.name)) and spilled:
+        yield f"spills {spilled} bytes"
 
 
 def main() -> int:

@@ -1,0 +1,174 @@
+#!/usr/bin/env python3
+"""Report each kernel's registers, scratch, spills and instructions on AMD's and Intel's compilers.
+
+It fails on scratch or spills, and on a hot loop that is 10% longer than the one in driver_counts.json.
+Run it as scripts/check-drivers, which brings the drivers. The chip "hip" stands for the HIP plug-in's listings.
+
+    scripts/check-drivers                                       # everything
+    scripts/check-drivers --chips b70 --models 27b-q4_k_m --rows 128 --kernels gemm -v
+    scripts/check-drivers --record                              # accept today's counts
+"""
+
+import argparse
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from check_kernels import hip_kernels
+from listings import Report, count_instructions
+from mesa_drivers import ARCS, RADEONS, Mesa
+
+TOOLS = Path(__file__).resolve().parent
+RECORD = TOOLS / "driver_counts.json"
+CHIPS = [*RADEONS, *ARCS, "hip"]
+MODELS = ["27b-q4_k_m", "27b-q3_k_s", "27b-pq2_0", "35b-a3b-q4_k_m"]
+MOST_GROWTH = 1.1
+
+# For each case and kernel, the hot loops of its variants, shortest first.
+HotLoops = dict[str, dict[str, list[int]]]
+
+
+class Case(NamedTuple):
+    """A step of one model on one chip, or all that HIP has for one target."""
+
+    name: str
+    reports: list[Report]
+    # The A770 has a quarter of a Radeon's registers for each subgroup. The first load's timing rejects what spills.
+    may_spill: bool = False
+
+
+def write_model(name: str, folder: Path) -> Path:
+    path = folder / f"{name}.gguf"
+    small = ["--layers", "4", "--vocab", "4096", "--hollow"]
+    command = [sys.executable, str(TOOLS / "synth_gguf.py"), *name.rsplit("-", 1), str(path), *small]
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    return path
+
+
+def vulkan_cases(mesa: Mesa, chip: str, models: list[Path], args: argparse.Namespace) -> list[Case]:
+    steps = {}
+    for model in models:
+        for shape in args.shapes or itertools.count():
+            if (used := mesa.pipelines(chip, model, shape, args.rows)) is None:
+                break
+            for rows, pipelines in used.items():
+                steps[model.stem, rows, shape] = [own for own in pipelines if re.search(args.kernels, own.shader)]
+    reports = mesa.reports(chip, itertools.chain(*steps.values()))
+    cases = []
+    for (name, rows, shape), pipelines in steps.items():
+        first_shape = steps.get((name, rows, 0), []) if shape > 0 else []
+        own = [reports[pipeline] for pipeline in pipelines if pipeline not in first_shape]
+        cases.append(Case(f"{chip}, {name}, rows {rows}, shape {shape}", own, chip == "a770" and shape > 0))
+    return cases
+
+
+def hip_cases(args: argparse.Namespace) -> list[Case]:
+    cases: dict[str, Case] = {}
+    for kernel in hip_kernels(str(args.build / "libquern-hip.so"), str(args.toolchains / "hip/bin")):
+        if re.search(args.kernels, kernel.name):
+            costs = kernel.registers, kernel.scratch_bytes, kernel.spills
+            case = cases.setdefault(kernel.target, Case(f"hip, {kernel.target}", []))
+            case.reports.append(Report(kernel.name, "", *costs, count_instructions(kernel.code), ""))
+    return list(cases.values())
+
+
+def gather(args: argparse.Namespace) -> list[Case]:
+    cases = []
+    if chips := [chip for chip in args.chips if chip != "hip"]:
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+            mesa = Mesa(args.toolchains / "drivers", args.build, Path(folder))
+            models = [write_model(name, Path(folder)) for name in args.models]
+            cases += itertools.chain(*pool.map(lambda chip: vulkan_cases(mesa, chip, models, args), chips))
+    if "hip" in args.chips:
+        cases += hip_cases(args)
+    return [case for case in cases if case.reports]
+
+
+def hot_loops(case: Case) -> dict[str, list[int]]:
+    loops: dict[str, list[int]] = {}
+    for report in sorted(case.reports, key=lambda own: (own.kernel, own.counts.hot_loop)):
+        loops.setdefault(report.kernel, []).append(report.counts.hot_loop)
+    return loops
+
+
+def spills_of(case: Case) -> Iterator[str]:
+    for own in case.reports:
+        if (own.scratch_bytes or own.spills) and not case.may_spill:
+            yield f"{case.name}: {own.kernel} has {own.scratch_bytes} bytes of scratch and {own.spills} spills"
+
+
+def growth_of(case: Case, recorded: HotLoops) -> Iterator[str]:
+    if case.name not in recorded:
+        yield f"{case.name}: no counts are recorded"
+        return
+    for kernel, loops in hot_loops(case).items():
+        before = recorded[case.name].get(kernel, [])
+        if len(before) != len(loops):
+            yield f"{case.name}: {kernel} has {len(loops)} variants, and {len(before)} are recorded"
+            continue
+        for old, new in zip(before, loops, strict=True):
+            if new >= MOST_GROWTH * old:
+                yield f"{case.name}: a hot loop of {kernel} has grown from {old} instructions to {new}"
+
+
+def print_table(cases: list[Case], verbose: bool) -> None:
+    for case in cases:
+        print(f"\n{case.name}\nregisters scratch spills instructions hot loop products")
+        for own in case.reports:
+            total, hot_loop, products = own.counts
+            figures = f"{own.registers:9} {own.scratch_bytes:7} {own.spills:6} {total:12} {hot_loop:8} {products:8}"
+            print(figures, "", own.kernel, *([own.variant, own.listing] if verbose else []))
+
+
+def save(recorded: HotLoops) -> None:
+    lines = [f"{json.dumps(name)}: {json.dumps(loops)}" for name, loops in sorted(recorded.items())]
+    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--toolchains", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--build", type=lambda path: Path(path).resolve(), default=TOOLS.parent / "build")
+    parser.add_argument("--chips", nargs="+", type=str.lower, choices=CHIPS, default=CHIPS)
+    parser.add_argument("--models", nargs="+", type=str.lower, default=MODELS, help="synth_gguf.py's SHAPE-MIX")
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 128, 2048], help="up to 16 are generated rows")
+    parser.add_argument("--shapes", nargs="+", type=int, help="tile shapes; default: all that each chip has")
+    parser.add_argument("--kernels", default="", help="only those whose names match this pattern")
+    parser.add_argument("--record", action="store_true", help="renew the recorded counts of what is run")
+    parser.add_argument("-v", "--verbose", action="store_true", help="also each shader's constants and assembly file")
+    args = parser.parse_args()
+    plugins = {"libquern-hip.so" if chip == "hip" else "libquern-vulkan.so" for chip in args.chips}
+    for path in (args.build / name for name in ["quern", *plugins]):
+        if not path.exists():
+            parser.error(f"there is no {path}; build it, or name other --chips")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    cases = gather(args)
+    print_table(cases, args.verbose)
+    recorded: HotLoops = json.loads(RECORD.read_text())
+    grown = [fault for case in cases for fault in growth_of(case, recorded)]
+    spilled = [fault for case in cases for fault in spills_of(case)]
+    print("", *grown, *spilled, sep="\n")
+    if args.record:
+        for case in cases:
+            recorded[case.name] = (recorded.get(case.name, {}) if args.kernels else {}) | hot_loops(case)
+        save(recorded)
+    elif grown:
+        print("If these counts are meant, run the same command with --record.")
+    print(f"{sum(len(case.reports) for case in cases)} kernels in {len(cases)} cases; {len(spilled)} spill")
+    return int(not cases or bool(spilled) or (bool(grown) and not args.record))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

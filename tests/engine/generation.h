@@ -71,41 +71,42 @@ inline std::vector<int32_t> text_tokens(int32_t first, int32_t count) {
     return {all.begin() + first, all.begin() + first + count};
 }
 
-/// Compares up to and with the first step at which a near tie goes the other way. Returns the largest difference.
-inline double expect_close(const Generation& actual, const Json& steps, double tolerance = 0.03) {
+/// How far a token's probability may be from the expected one. The first bound is the tighter for likely tokens, and
+/// the second for the rest.
+struct Tolerance {
+    double probability = 0.03;
+    double log_probability = 0.3;
+};
+
+/// Compares up to and with the first step at which a near tie goes the other way. Returns the largest difference in
+/// log probability.
+inline double expect_close(const Generation& actual, const Json& steps, Tolerance tolerance = {}) {
     double largest = 0;
     EXPECT_EQ(actual.steps.size(), steps.size());
     for (size_t i = 0; i < std::min(steps.size(), actual.steps.size()); ++i) {
         const auto& top = actual.steps[i].top;
         for (const Json& pair : steps[i]) {
             const auto found =
-                std::find_if(top.begin(), top.end(), [&](TokenProbability own) { return own.token == pair[0]; });
-            const double difference =
-                std::abs((found == top.end() ? 0 : std::exp(found->log_probability)) - std::exp(pair[1].get<double>()));
-            EXPECT_LE(difference, tolerance) << "step " << i << ", token " << pair[0];
-            largest = std::max(largest, difference);
+                std::find_if(top.begin(), top.end(), [&](TokenProbability entry) { return entry.token == pair[0]; });
+            const double computed = found == top.end() ? -HUGE_VAL : found->log_probability;
+            const auto right = pair[1].get<double>();
+            EXPECT_NEAR(std::exp(computed), std::exp(right), tolerance.probability)
+                << "step " << i << ", token " << pair[0];
+            EXPECT_NEAR(computed, right, tolerance.log_probability) << "step " << i << ", token " << pair[0];
+            largest = std::max(largest, std::abs(computed - right));
         }
         if (actual.steps[i].token != steps[i][0][0]) break;
     }
     return largest;
 }
 
-/// Its router is random. In step 2 of case 0, the last layer's third and fourth experts are 0.09 apart, among logits
-/// that spread by 3. The shared GPU kernels may take the fourth, and must then agree with transformers made to take it
-/// too.
+/// The fixture's routers have no near ties, so every back end must choose the experts that transformers chose.
 inline void expect_mixture_case(size_t index, const EngineSettings& settings) {
     Engine engine(ModelFile::open(std::string("tests/fixtures/tiny-qwen35moe-q4_k_m.gguf")), settings);
     const Json& test = expected()["moe"][index];
-    Json steps = test["steps"];
-    const Generation reply = generate(engine, greedy(test["tokens"], static_cast<int32_t>(steps.size())));
-    const DeviceInfo& device = engine.info().device;
-    const bool shared = device.kind != DeviceKind::cpu &&
-                        !(device.has_own_kernels && settings.device_options.lowest_level() == KernelLevel::best);
-    if (index == 0 && shared && reply.steps.at(2).log_probability > std::log(0.3)) {
-        std::printf("the near tie went the other way\n");
-        steps[2] = {{3176, -0.9386}, {2894, -2.5416}, {1379, -3.2365}, {3055, -3.6666}};
-    }
-    std::printf("largest error %.4f\n", expect_close(reply, steps, 0.1));
+    const Generation reply = generate(engine, greedy(test["tokens"], static_cast<int32_t>(test["steps"].size())));
+    std::printf("largest error %.4f\n",
+                expect_close(reply, test["steps"], {.probability = 0.1, .log_probability = 0.3}));
 }
 
 }  // namespace quern::test

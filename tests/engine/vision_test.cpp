@@ -40,7 +40,7 @@ TEST(Vision, EmbeddingsAgreeWithTransformers) {
 TEST(Vision, ProbabilitiesAgreeWithTransformers) {
     Engine engine = tiny_engine(seeing_settings());
     std::printf("largest error %.4f\n",
-                expect_close(generate(engine, question()), expected()["vision"][0]["steps"], 0.015));
+                expect_close(generate(engine, question()), expected()["vision"][0]["steps"], {.probability = 0.015}));
 }
 
 TEST(Vision, LargeImagesSpanBatchesAndDevices) {
@@ -51,7 +51,7 @@ TEST(Vision, LargeImagesSpanBatchesAndDevices) {
         settings.prompt_rows = 72;
         settings.speculation = {DrafterKind::mtp, false, "", 3, 3};
         Engine engine = tiny_engine(settings);
-        expect_close(generate(engine, question()), expected()["vision"][0]["steps"], 0.015);
+        expect_close(generate(engine, question()), expected()["vision"][0]["steps"], {.probability = 0.015});
         EXPECT_EQ(engine.stats().encoded_images, 1U);
     }
 }

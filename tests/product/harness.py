@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("QUERN_BUILD", ROOT / "build"))
 QUERN = BUILD / "quern"
 TINY = ROOT / "tests/fixtures/tiny-qwen35-q4_0.gguf"
+MIXTURE = ROOT / "tests/fixtures/tiny-qwen35moe-q4_k_m.gguf"
 EXPECTED = json.loads((ROOT / "tests/fixtures/expected.json").read_text())
 GREETING = "Hello! I am a tiny test model."
 READ_FILE = {

@@ -8,6 +8,7 @@
 #include "doctor/verdict.h"
 #include "engine/plan.h"
 #include "formats/projector.h"
+#include "models/model.h"
 
 namespace quern {
 namespace {
@@ -33,7 +34,7 @@ DeviceInfo device_of_rank(std::string_view name) {
 
 }  // namespace
 
-ModelFile open_model(const Settings& settings) {
+ModelFile open_any_model(const Settings& settings) {
     const ModelSettings& model = settings.model;
     if (model.path.empty() && model.hub_name.empty()) fail("no model was named: give -m PATH or -hf OWNER/NAME");
     HubOptions hub = model.hub;
@@ -44,6 +45,12 @@ ModelFile open_model(const Settings& settings) {
     source.maps = model.maps;
     ModelFile file = ModelFile::open(source);
     require_language_model(file);
+    return file;
+}
+
+ModelFile open_model(const Settings& settings) {
+    ModelFile file = open_any_model(settings);
+    require_known_architecture(file);
     return file;
 }
 

@@ -7,6 +7,8 @@ namespace quern {
 
 /// Opens the language model that -m or -hf names, downloading it if need be.
 ModelFile open_model(const Settings& settings);
+/// The same, even if Quern does not run its architecture.
+ModelFile open_any_model(const Settings& settings);
 
 /// The engine's settings for that model, with -ngl applied, and with the kernels that the device has been found fit
 /// for.

@@ -30,7 +30,7 @@ int quantize_command(Arguments arguments) {
     settings.model.quantisation = find_recipe(operands.back()).name;
     const std::string& output = operands[operands.size() - 2];
 
-    const ModelFile model = open_model(settings);
+    const ModelFile model = open_any_model(settings);
     if (std::error_code absent; std::filesystem::equivalent(model.path(), output, absent)) {
         fail("{} is the input too; choose another name, so that the original is kept", output);
     }

@@ -26,7 +26,7 @@ constexpr uint64_t max_header_bytes = 256 * mebibyte;
 constexpr uint64_t max_tensor_values = uint64_t{1} << 48;
 
 std::string unsupported_type_name(uint32_t id) {
-    constexpr std::array<std::pair<uint32_t, std::string_view>, 10> names{{
+    constexpr std::array<std::pair<uint32_t, std::string_view>, 11> names{{
         {9, "Q8_1"},
         {15, "Q8_K"},
         {24, "I8"},
@@ -37,6 +37,7 @@ std::string unsupported_type_name(uint32_t id) {
         {31, "Q4_0_4_4"},
         {32, "Q4_0_4_8"},
         {33, "Q4_0_8_8"},
+        {43, "F8_E4M3 (the converter's --fp8-as-q8 avoids it)"},
     }};
     for (const auto& [number, name] : names) {
         if (number == id) return fmt::format("type {}", name);

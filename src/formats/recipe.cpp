@@ -69,10 +69,11 @@ TensorType type_for(const TensorInfo& tensor, const ModelFile& model, const Reci
     TensorType type = recipe.base;
     if (name == (model.find("output.weight") != nullptr ? "output.weight" : "token_embd.weight")) {
         type = recipe.head;
-    } else if (is_one_of(name, {"ssm_alpha", "ssm_beta", "eh_proj"})) {
-        // Tiny, and the first two set a decay whose error compounds along the sequence.
+    } else if (is_one_of(name, {"ssm_alpha", "ssm_beta", "ssm_beta_alpha", "ssm_ba", "eh_proj"})) {
+        // Tiny, and all but the last set a decay whose error compounds along the sequence.
         type = q8_0;
-    } else if (is_one_of(name, {"attn_v", "attn_qkv", "ffn_down", "ffn_down_exps", "ffn_down_shexp"})) {
+    } else if (is_one_of(name,
+                         {"attn_v", "attn_qkv", "attn_qkv_gate", "ffn_down", "ffn_down_exps", "ffn_down_shexp"})) {
         const int64_t layers = model.metadata().integer(fmt::format("{}.block_count", model.architecture()));
         if (in_sensitive_layer(name, std::clamp<int64_t>(layers, 0, INT32_MAX))) type = recipe.sensitive;
     }

@@ -13,6 +13,18 @@ namespace {
 
 constexpr int64_t largest_size = 1 << 24;
 constexpr std::array head_sizes{64, 96, 128, 256, 512};
+constexpr std::array<std::string_view, 5> architectures{"qwen35", "qwen35moe", "qwen3", "qwen2", "llama"};
+
+int64_t rows_of(const std::vector<Projection>& parts) {
+    int64_t rows = 0;
+    for (const Projection& part : parts) rows += part.rows;
+    return rows;
+}
+
+Ranges shifted(Ranges ranges, int64_t offset) {
+    for (Range& range : ranges) range.first += offset;
+    return ranges;
+}
 
 }  // namespace
 
@@ -58,8 +70,35 @@ Matrix Binder::matrix(int32_t layer, std::string_view name, int64_t columns, int
 }
 
 Matrix Binder::mixer_matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows, Part part) {
-    part.on_host = layer < std::min(layers_, weights_.placement().mixer_layers);
+    part.on_host = mixer_on_host(layer);
     return matrix(layer, name, columns, rows, part);
+}
+
+bool Binder::mixer_on_host(int32_t layer) const {
+    return layer < std::min(layers_, weights_.placement().mixer_layers);
+}
+
+std::vector<Matrix> Binder::projections(int32_t layer, std::string_view joined, const std::vector<Projection>& parts,
+                                        bool on_host, int64_t experts) {
+    const std::string joined_name = tensor_name(layer, joined) + ".weight";
+    std::vector<Matrix> matrices;
+    int64_t first_row = 0;
+    for (const Projection& part : parts) {
+        matrices.push_back(weights_.has(joined_name)
+                               ? weights_.matrix(joined_name, width_, rows_of(parts),
+                                                 {shifted(part.held, first_row), {}, on_host}, experts)
+                               : weights_.matrix(tensor_name(layer, part.name) + ".weight", width_, part.rows,
+                                                 {part.held, {}, on_host}, experts));
+        first_row += part.rows;
+    }
+    return matrices;
+}
+
+void Binder::require_all_bound(int32_t layer) const {
+    // A slice leaves out the tensors of which it has no part. The whole model is always bound too, for its plan.
+    if (weights_.share().by_tensor) return;
+    if (const TensorInfo* left = weights_.find_unbound(tensor_name(layer, "")))
+        fail("{} has the tensor {}, which Quern does not support", weights_.file().path(), printable(left->name));
 }
 
 Range Binder::slice(int32_t layer, int64_t count, int64_t columns,
@@ -81,6 +120,12 @@ op::NormWeights Binder::norm(int32_t layer, std::string_view name, int32_t count
 }
 
 Model Binder::frame() {
+    if (!metadata().find_flag(key("attention.causal")).value_or(true))
+        fail("{} is false, but Quern runs only causal models", key("attention.causal"));
+    for (const char* name : {"output.bias", "rope_factors_long.weight", "rope_factors_short.weight"}) {
+        if (weights_.has(name))
+            fail("{} has the tensor {}, which Quern does not support", weights_.file().path(), name);
+    }
     const int64_t vocabulary = weights_.file().tensor("token_embd.weight").rows();
     const Share& share = weights_.share();
     const bool tied = !weights_.has("output.weight");
@@ -107,7 +152,11 @@ op::Rope Binder::rope(bool adjacent_pairs) {
         fail("{} is {} for heads of {}", key("rope.dimension_count"), rope.channels, head_size_);
     }
     const auto scaling = metadata().find_text(key("rope.scaling.type")).value_or("linear");
-    const double factor = scaling == "none" ? 1 : metadata().find_number(key("rope.scaling.factor")).value_or(1);
+    const double older_factor = metadata().find_number(key("rope.scale_linear")).value_or(1);
+    const double factor =
+        scaling == "none" ? 1 : metadata().find_number(key("rope.scaling.factor")).value_or(older_factor);
+    if (metadata().find_number(key("rope.scaling.attn_factor")).value_or(1) != 1)
+        fail("the key {} is not supported", key("rope.scaling.attn_factor"));
     if (scaling != "linear" && factor != 1) fail("RoPE scaling of type {} is not supported", printable(scaling));
     const double base = metadata().find_number(key("rope.freq_base")).value_or(10000);
     if (!(base >= 1) || !std::isfinite(base)) fail("{} is {}", key("rope.freq_base"), base);
@@ -130,31 +179,45 @@ op::Rope Binder::rope(bool adjacent_pairs) {
     return rope;
 }
 
-Address Binder::attention_bias(const Layer& layer, int32_t index, Range kv_heads, int32_t all_kv_heads) {
-    constexpr std::array names{"attn_q.bias", "attn_k.bias", "attn_v.bias"};
-    const auto present = [&](const char* name) { return weights_.has(tensor_name(index, name)); };
-    if (std::none_of(names.begin(), names.end(), present)) return {};
-    std::vector<Weights::Floats> parts;
-    for (size_t i = 0; i < names.size(); ++i) {
-        const int32_t rows = layer.projections[i].rows;
-        const int64_t each = rows / kv_heads.count;
-        parts.push_back(present(names[i])
-                            ? weights_.later(tensor_name(index, names[i]), each * all_kv_heads, {kv_heads * each})
-                            : [rows] { return std::vector<float>(rows); });
+Address Binder::attention_bias(int32_t index, const std::vector<Projection>& parts) {
+    const std::string joined = tensor_name(index, "attn_qkv.bias");
+    std::vector<Weights::Floats> biases;
+    bool found = weights_.has(joined);
+    int64_t first_row = 0;
+    int64_t held_rows = 0;
+    for (const Projection& part : parts) {
+        const std::string name = tensor_name(index, part.name) + ".bias";
+        if (weights_.has(joined)) {
+            biases.push_back(weights_.later(joined, rows_of(parts), shifted(part.held, first_row)));
+        } else if (weights_.has(name)) {
+            biases.push_back(weights_.later(name, part.rows, part.held));
+            found = true;
+        } else {
+            biases.emplace_back([rows = part.held[0].count] { return std::vector<float>(rows); });
+        }
+        first_row += part.rows;
+        held_rows += part.held[0].count;
     }
-    return weights_.constant(layer.projected_width(), [parts] {
-        std::vector<float> joined;
-        for (const auto& part : parts) std::ranges::copy(part(), std::back_inserter(joined));
-        return joined;
+    if (!found) return {};
+    return weights_.constant(held_rows, [biases] {
+        std::vector<float> values;
+        for (const auto& bias : biases) std::ranges::copy(bias(), std::back_inserter(values));
+        return values;
     });
 }
 
-void Binder::bind_attention(Layer& layer, int32_t index, const op::Rope& rope, bool gated) {
-    // Some writers give this for each layer, with zeros for those without attention.
+int32_t Binder::kv_heads_of(int32_t index) const {
+    // Ollama lists the KV heads by layer, with zeros where there is no attention, and may leave out the MTP layer.
     const auto listed = metadata().integers(key("attention.head_count_kv"));
-    const bool own_entry =
-        listed.size() > 1 && index < std::ssize(listed) && listed[index] > 0 && listed[index] <= heads_;
-    const int32_t kv_heads = own_entry ? static_cast<int32_t>(listed[index]) : size("attention.head_count_kv", heads_);
+    if (listed.size() <= 1) return size("attention.head_count_kv", heads_);
+    const int64_t count = index < std::ssize(listed) ? listed[index] : std::ranges::max(listed);
+    if (count < 1 || count > heads_)
+        fail("{} is {} for layer {}, outside 1 to {}", key("attention.head_count_kv"), count, index, heads_);
+    return static_cast<int32_t>(count);
+}
+
+void Binder::bind_attention(Layer& layer, int32_t index, const op::Rope& rope, bool gated) {
+    const int32_t kv_heads = kv_heads_of(index);
     if (heads_ % kv_heads != 0) fail("{} query heads cannot share {} KV heads evenly", heads_, kv_heads);
     const int32_t group = heads_ / kv_heads;
     const int64_t queries = int64_t{group} * head_size_;
@@ -163,13 +226,14 @@ void Binder::bind_attention(Layer& layer, int32_t index, const op::Rope& rope, b
     layer.mixer_norm = norm(index, "attn_norm", width_);
     op::Attention attention{.heads = static_cast<int32_t>(own.count * group), .gated = gated, .rope = rope};
     if (own.count > 0) {
-        const auto project = [&](std::string_view name, int64_t each) {
-            return mixer_matrix(index, name, width_, each * kv_heads, {{own * each}});
+        const auto by_kv_head = [&](std::string_view name, int64_t each) {
+            return Projection{name, each * kv_heads, {own * each}};
         };
-        layer.projections = {project("attn_q", gated ? 2 * queries : queries), project("attn_k", head_size_),
-                             project("attn_v", head_size_)};
+        const std::vector parts{by_kv_head("attn_q", gated ? 2 * queries : queries), by_kv_head("attn_k", head_size_),
+                                by_kv_head("attn_v", head_size_)};
+        layer.projections = projections(index, "attn_qkv", parts, mixer_on_host(index));
         layer.mixer_output = mixer_matrix(index, "attn_output", queries * kv_heads, width_, {{}, {own * queries}});
-        attention.bias = attention_bias(layer, index, own, kv_heads);
+        attention.bias = attention_bias(index, parts);
     }
     if (const auto architecture = weights_.file().architecture();
         architecture.starts_with("qwen3") || architecture.starts_with("dflash")) {
@@ -182,15 +246,16 @@ void Binder::bind_attention(Layer& layer, int32_t index, const op::Rope& rope, b
 }
 
 void Binder::bind_ffn(Layer& layer, int32_t index, std::string_view norm_name) {
-    for (const char* name : {"attn_output.bias", "ffn_gate.bias", "ffn_up.bias", "ffn_down.bias"}) {
-        if (weights_.has(tensor_name(index, name))) fail("the tensor {} is not supported", tensor_name(index, name));
-    }
     layer.ffn_norm = norm(index, norm_name, width_);
     const bool on_host = index < std::min(layers_, weights_.placement().feed_forward_layers);
-    if (weights_.file().architecture() == "qwen35moe") return bind_experts(layer, index, on_host);
-    const int32_t inner = size("feed_forward_length");
-    const Range own = slice(index, inner, 1, {"ffn_down"});
-    if (own.count > 0) layer.ffn = feed_forward(index, "", inner, own, on_host);
+    if (weights_.file().architecture() == "qwen35moe") {
+        bind_experts(layer, index, on_host);
+    } else {
+        const int32_t inner = size("feed_forward_length");
+        const Range own = slice(index, inner, 1, {"ffn_down"});
+        if (own.count > 0) layer.ffn = feed_forward(index, "", inner, own, on_host);
+    }
+    require_all_bound(index);
 }
 
 op::FeedForward Binder::feed_forward(int32_t index, std::string_view suffix, int32_t inner, Range own, bool on_host) {
@@ -203,7 +268,9 @@ op::FeedForward Binder::feed_forward(int32_t index, std::string_view suffix, int
 void Binder::bind_experts(Layer& layer, int32_t index, bool on_host) {
     const int32_t count = size("expert_count");
     const int32_t used = size("expert_used_count");
-    const int32_t inner = size("expert_feed_forward_length");
+    // The key is optional.
+    const int64_t stored_inner = weights_.file().tensor(tensor_name(index, "ffn_down_exps.weight")).columns();
+    const int32_t inner = size("expert_feed_forward_length", static_cast<int32_t>(stored_inner));
     if (count > op::max_experts || used > std::min(count, op::max_used_experts)) {
         fail("the model uses {} of {} experts, and the limit is {} of {}", used, count, op::max_used_experts,
              op::max_experts);
@@ -214,30 +281,33 @@ void Binder::bind_experts(Layer& layer, int32_t index, bool on_host) {
     const Range own = slice(index, inner, 1, {"ffn_down_exps", "ffn_down_shexp"});
     if (own.count == 0) return;
     layer.ffn = feed_forward(index, "_shexp", inner, own, false);
-    const std::string joined = tensor_name(index, "ffn_gate_up_exps.weight");
-    const auto half = [&](const char* name, int32_t part) {
-        return weights_.has(joined)
-                   ? weights_.matrix(joined, width_, 2 * inner, {{{part * inner + own.first, own.count}}, {}, on_host},
-                                     count)
-                   : weights_.matrix(tensor_name(index, name), width_, inner, {{own}, {}, on_host}, count);
-    };
+    const std::vector<Matrix> halves = projections(
+        index, "ffn_gate_up_exps", {{"ffn_gate_exps", inner, {own}}, {"ffn_up_exps", inner, {own}}}, on_host, count);
     layer.mixture = Mixture{
         {.router = matrix(index, "ffn_gate_inp", width_, count),
          .shared_gate = matrix(index, "ffn_gate_inp_shexp", width_, 1),
          .used = used},
-        {half("ffn_gate_exps.weight", 0), half("ffn_up_exps.weight", 1),
+        {halves[0], halves[1],
          weights_.matrix(tensor_name(index, "ffn_down_exps.weight"), inner, width_, {{}, {own}, on_host}, count)}};
 }
 
-Model bind_model(Weights& weights) {
-    const std::string_view architecture = weights.file().architecture();
-    const bool dense = architecture == "qwen3" || architecture == "qwen2" || architecture == "llama";
-    if (!dense && architecture != "qwen35" && architecture != "qwen35moe") {
-        fail("{} has the architecture {}, but Quern runs qwen35, qwen35moe, qwen3, qwen2 and llama",
-             weights.file().path(), printable(architecture));
+void require_known_architecture(const ModelFile& file) {
+    const std::string_view architecture = file.architecture();
+    if (architecture.starts_with("dflash"))
+        fail("{} is a drafter, not a whole model: give it with -md, and the model with -m", file.path());
+    if (std::ranges::find(architectures, architecture) == architectures.end()) {
+        fail("{} has the architecture {}, but Quern runs qwen35, qwen35moe, qwen3, qwen2 and llama", file.path(),
+             printable(architecture));
     }
+}
+
+Model bind_model(Weights& weights) {
+    require_known_architecture(weights.file());
     Binder binder(weights);
-    return dense ? bind_dense(binder) : bind_qwen35(binder);
+    if (!weights.has("blk.0.attn_norm.weight") &&
+        weights.has(Binder::tensor_name(binder.layers(), "nextn.eh_proj.weight")))
+        fail("{} is a drafter, not a whole model: give it with -md, and the model with -m", weights.file().path());
+    return weights.file().architecture().starts_with("qwen35") ? bind_qwen35(binder) : bind_dense(binder);
 }
 
 }  // namespace quern

@@ -3,11 +3,20 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "models/model.h"
 #include "models/weights.h"
 
 namespace quern {
+
+/// One of several matrices that read the same input.
+struct Projection {
+    std::string_view name;
+    int64_t rows = 0;
+    /// The rows that this device holds.
+    Ranges held;
+};
 
 /// What the architectures share: their common keys, and the parts that they name alike.
 class Binder {
@@ -29,6 +38,12 @@ public:
     Matrix matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows, const Part& part = {});
     /// The same for a matrix of the mixer, which the placement may keep on the host.
     Matrix mixer_matrix(int32_t layer, std::string_view name, int64_t columns, int64_t rows, Part part);
+    /// A file has either a tensor for each of `parts`, or the tensor `joined` with all their rows in this order.
+    std::vector<Matrix> projections(int32_t layer, std::string_view joined, const std::vector<Projection>& parts,
+                                    bool on_host, int64_t experts = 1);
+    bool mixer_on_host(int32_t layer) const;
+    /// Fails on a tensor of the layer that nothing has asked for: without it the results would be silently wrong.
+    void require_all_bound(int32_t layer) const;
     /// The layers that the device holds.
     Range own_layers() const { return weights_.share().layers(layers_); }
     /// The device's part of `count` things, each of which is `columns` of the matrices that end their part of the
@@ -48,7 +63,8 @@ public:
 private:
     void bind_experts(Layer& layer, int32_t index, bool on_host);
     op::FeedForward feed_forward(int32_t index, std::string_view suffix, int32_t inner, Range own, bool on_host);
-    Address attention_bias(const Layer& layer, int32_t index, Range kv_heads, int32_t all_kv_heads);
+    Address attention_bias(int32_t index, const std::vector<Projection>& parts);
+    int32_t kv_heads_of(int32_t index) const;
 
     Weights& weights_;
     int32_t width_;

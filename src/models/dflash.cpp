@@ -1,6 +1,7 @@
 // DFlash: a few dense layers that guess a whole block in one pass. Their keys and values for the context all come from
 // one mix of the model's residuals.
 
+#include <algorithm>
 #include <map>
 
 #include "base/fail.h"
@@ -9,6 +10,19 @@
 
 namespace quern {
 namespace {
+
+/// Drafters for other families have parts that ours lacks. Without them it would run, and guess badly.
+void require_plain_backbone(const Binder& binder) {
+    const Metadata& metadata = binder.metadata();
+    for (const char* name : {"embedding_scale", "attention.value_scale"}) {
+        if (metadata.find_number(binder.key(name)).value_or(1) != 1)
+            fail("the key {} is not supported", binder.key(name));
+    }
+    if (metadata.find_text(binder.key("hidden_activation")).value_or("silu") != "silu")
+        fail("the key {} is not supported", binder.key("hidden_activation"));
+    if (std::ranges::count(metadata.integers(binder.key("attention.rope_pattern")), 0) > 0)
+        fail("the key {} is not supported", binder.key("attention.rope_pattern"));
+}
 
 class DFlash final : public Drafter {
 public:
@@ -59,7 +73,9 @@ public:
             binder.bind_attention(layer, index, rope, false);
             binder.bind_ffn(layer, index, old ? "post_attention_norm" : "ffn_norm");
             auto& attention = std::get<op::Attention>(layer.mixer);
-            attention.sees_whole_span = true;
+            attention.sees_whole_span = !metadata.find_flag(binder.key("attention.causal")).value_or(false);
+            if (const double scale = metadata.find_number(binder.key("attention.scale")).value_or(0); scale != 0)
+                attention.scale = static_cast<float>(scale);
             if (window > 0 && index < std::ssize(windowed) && windowed[index] != 0)
                 attention.window = binder.size("attention.sliding_window");
         }
@@ -99,6 +115,7 @@ private:
 
 std::unique_ptr<Drafter> bind_dflash(Weights& weights, const Model& model, const Matrix& head) {
     Binder binder(weights);
+    require_plain_backbone(binder);
     return std::make_unique<DFlash>(binder, model, head);
 }
 

@@ -2,6 +2,8 @@
 
 #include "models/drafter.h"
 
+#include <algorithm>
+
 #include "base/fail.h"
 #include "models/weights.h"
 
@@ -37,9 +39,8 @@ public:
 
 DrafterKind drafter_kind_of(const ModelFile& file) {
     if (file.architecture().starts_with("dflash")) return DrafterKind::dflash;
-    const int64_t blocks = file.metadata().find_integer(fmt::format("{}.block_count", file.architecture())).value_or(0);
-    return file.find(fmt::format("blk.{}.nextn.eh_proj.weight", blocks - 1)) != nullptr ? DrafterKind::mtp
-                                                                                        : DrafterKind::small_model;
+    const auto is_joiner = [](const TensorInfo& tensor) { return tensor.name.ends_with(".nextn.eh_proj.weight"); };
+    return std::ranges::any_of(file.tensors(), is_joiner) ? DrafterKind::mtp : DrafterKind::small_model;
 }
 
 std::unique_ptr<Drafter> bind_small_model(Weights& weights, const Model& model) {

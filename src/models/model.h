@@ -9,6 +9,7 @@
 
 namespace quern {
 
+class ModelFile;
 class Weights;
 
 struct Mixture {
@@ -62,6 +63,9 @@ struct Model {
     int32_t width() const { return embedding.columns; }
     int32_t vocabulary() const { return embedding.rows; }
 };
+
+/// An Error that names the file's architecture, unless Quern runs it.
+void require_known_architecture(const ModelFile& file);
 
 /// Checks the file against its architecture and places its weights, without loading them.
 Model bind_model(Weights& weights);

@@ -1,5 +1,7 @@
 // Qwen3.5, 3.6 and 3.8: Gated DeltaNet, with gated attention in every fourth layer.
 
+#include <algorithm>
+
 #include "base/fail.h"
 #include "device/delta_state.h"
 #include "models/binder.h"
@@ -34,35 +36,52 @@ void bind_delta_net(Binder& binder, Layer& layer, int32_t index) {
         return binder.weights().floats(Binder::tensor_name(index, name), count, part);
     };
     layer.heads = in_rounds(rounds, 1);
-    layer.projections = {
-        binder.mixer_matrix(index, "attn_qkv", width, channels, {in_rounds(2 + rounds, delta_head_size)}),
-        binder.mixer_matrix(index, "attn_gate", width, values, {in_rounds(rounds, delta_head_size)}),
-        binder.mixer_matrix(index, "ssm_alpha", width, value_heads, {layer.heads}),
-        binder.mixer_matrix(index, "ssm_beta", width, value_heads, {layer.heads})};
+    const bool on_host = binder.mixer_on_host(index);
+    const std::vector<Matrix> wide = binder.projections(index, "attn_qkv_gate",
+                                                        {{"attn_qkv", channels, in_rounds(2 + rounds, delta_head_size)},
+                                                         {"attn_gate", values, in_rounds(rounds, delta_head_size)}},
+                                                        on_host);
+    const std::vector<Matrix> beta_alpha =
+        binder.projections(index, "ssm_beta_alpha",
+                           {{"ssm_beta", value_heads, layer.heads}, {"ssm_alpha", value_heads, layer.heads}}, on_host);
+    layer.projections = {wide[0], wide[1], beta_alpha[1], beta_alpha[0]};
+    // Ollama writes it without the suffix.
+    const char* decay_bias = binder.weights().has(Binder::tensor_name(index, "ssm_dt")) ? "ssm_dt" : "ssm_dt.bias";
     layer.mixer = op::DeltaNet{.key_heads = static_cast<int32_t>(own.count),
                                .value_heads = static_cast<int32_t>(own.count * rounds),
                                .conv = floats("ssm_conv1d.weight", channels * delta_conv_taps,
                                               in_rounds(2 + rounds, delta_head_size * delta_conv_taps)),
                                .decay_rate = floats("ssm_a", value_heads, layer.heads),
-                               .decay_bias = floats("ssm_dt.bias", value_heads, layer.heads),
+                               .decay_bias = floats(decay_bias, value_heads, layer.heads),
                                .norm = binder.norm(index, "ssm_norm", delta_head_size)};
     layer.mixer_output = binder.mixer_matrix(index, "ssm_out", values, width, {{}, in_rounds(rounds, delta_head_size)});
+}
+
+bool is_recurrent(const Binder& binder, int32_t index) {
+    const auto listed = binder.metadata().integers(binder.key("attention.recurrent_layers"));
+    if (!listed.empty()) {
+        if (std::ssize(listed) < binder.layers()) {
+            fail("{} has {} entries for {} layers", binder.key("attention.recurrent_layers"), listed.size(),
+                 binder.layers());
+        }
+        return listed[index] != 0;
+    }
+    // Ollama marks these layers by giving them no KV heads.
+    const auto kv_heads = binder.metadata().integers(binder.key("attention.head_count_kv"));
+    if (std::ssize(kv_heads) >= binder.layers() && std::ranges::count(kv_heads, 0) > 0) return kv_heads[index] == 0;
+    return (index + 1) % binder.size("full_attention_interval", 4) != 0;
 }
 
 }  // namespace
 
 Model bind_qwen35(Binder& binder) {
+    if (!binder.metadata().find_flag(binder.key("ssm.v_head_reordered")).value_or(true))
+        fail("{} is false, which is not supported", binder.key("ssm.v_head_reordered"));
     Model model = binder.frame();
     const op::Rope rope = binder.rope(false);
-    const int32_t interval = binder.size("full_attention_interval", 4);
-    const auto listed = binder.metadata().integers(binder.key("attention.recurrent_layers"));
-    if (!listed.empty() && std::ssize(listed) < binder.layers()) {
-        fail("{} has {} entries for {} layers", binder.key("attention.recurrent_layers"), listed.size(),
-             binder.layers());
-    }
     for (int32_t index = model.first_layer; index < binder.own_layers().end(); ++index) {
         Layer& layer = model.layers.emplace_back();
-        if (listed.empty() ? (index + 1) % interval != 0 : listed[index] != 0) {
+        if (is_recurrent(binder, index)) {
             bind_delta_net(binder, layer, index);
         } else {
             binder.bind_attention(layer, index, rope, true);

@@ -44,6 +44,15 @@ Ranges sources_of(Range wanted, const Ranges& part, int64_t expert_rows) {
 
 }  // namespace
 
+const TensorInfo* Weights::find_unbound(std::string_view prefix) const {
+    for (const TensorInfo& tensor : file_.tensors()) {
+        // An input scale serves only to round activations to 4 bits, which Quern never does.
+        if (tensor.name.starts_with(prefix) && !tensor.name.ends_with(".input_scale") && !bound_.contains(&tensor))
+            return &tensor;
+    }
+    return nullptr;
+}
+
 const TensorInfo& Weights::checked(const std::string& name, int64_t columns, int64_t rows, int64_t experts) const {
     const TensorInfo& tensor = file_.tensor(name);
     if (tensor.columns() != columns || tensor.rows() != rows * experts || tensor.shape[1] != rows ||
@@ -58,6 +67,7 @@ const TensorInfo& Weights::checked(const std::string& name, int64_t columns, int
 Matrix Weights::place(PlacedMatrix placed) {
     const TensorInfo& tensor = *placed.tensor;
     placed.scales = file_.scales_of(tensor);
+    bound_.insert({&tensor, placed.scales});
     placed.matrix.rows = static_cast<int32_t>(tensor.rows() / tensor.shape[1] * count_of(placed.rows));
     placed.matrix.data = (placed.matrix.on_host ? host_arena_ : arena_).take(device_.matrix_bytes(placed.matrix));
     return matrices_.emplace_back(std::move(placed)).matrix;
@@ -103,8 +113,9 @@ Address Weights::floats(const std::string& name, int64_t count, const Ranges& pa
     return constant(count_of(joined(part, count)), later(name, count, part));
 }
 
-Weights::Floats Weights::later(const std::string& name, int64_t count, const Ranges& part) const {
+Weights::Floats Weights::later(const std::string& name, int64_t count, const Ranges& part) {
     const TensorInfo& tensor = file_.tensor(name);
+    bound_.insert(&tensor);
     if (tensor.values() != count) {
         fail("{} has {} values in the tensor {}, where its keys ask for {}", file_.path(), tensor.values(), name,
              count);

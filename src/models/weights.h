@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "device/arena.h"
@@ -45,6 +47,8 @@ public:
     const Device& device() const { return device_; }
     const Share& share() const { return share_; }
     bool has(const std::string& name) const { return file_.find(name) != nullptr; }
+    /// A tensor whose name starts so, and which nothing has asked for. Null if there is none.
+    const TensorInfo* find_unbound(std::string_view prefix) const;
 
     /// With experts it is that part of each one's matrix, one below the other.
     Matrix matrix(const std::string& name, int64_t columns, int64_t rows, const Part& part = {}, int64_t experts = 1);
@@ -55,7 +59,7 @@ public:
     /// A tensor of any shape with this many values, as f32.
     Address floats(const std::string& name, int64_t count, const Ranges& part = {});
     /// What reads the same, for values that are changed or joined before they become a `constant`.
-    Floats later(const std::string& name, int64_t count, const Ranges& part = {}) const;
+    Floats later(const std::string& name, int64_t count, const Ranges& part = {});
     Address constant(int64_t count, Floats values);
 
     Matrix computed(TensorType type, int32_t columns, int32_t rows, Floats values);
@@ -88,6 +92,7 @@ private:
     Arena& host_arena_;
     Placement placement_;
     Share share_;
+    std::set<const TensorInfo*> bound_;
     std::vector<PlacedMatrix> matrices_;
     std::vector<PlacedFloats> floats_;
     std::vector<std::pair<Matrix, Floats>> computed_;

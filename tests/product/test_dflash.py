@@ -3,14 +3,16 @@
 import subprocess
 
 import gguf
+import gguf_files
 import numpy as np
 import pytest
-from harness import BUILD, EXPECTED, TINY
+from harness import BUILD, EXPECTED, TINY, quern
 
 torch = pytest.importorskip("torch")
 oracle = pytest.importorskip("oracle")
 
 TAPS, BLOCK, MASK, WINDOW, HEADS, KV_HEADS, SIZE, INNER, BASE = [0, 3, 7], 8, 5, 12, 4, 2, 64, 96, 1e4
+CAUSAL_SCALE = 0.2
 OLD_NAMES = {"fc": "dflash_fc", "enc.output_norm": "dflash_hidden_norm", "ffn_norm": "post_attention_norm"}
 
 
@@ -30,7 +32,7 @@ def random_weights(model):
     }
 
 
-def write(path, weights, old):
+def write(path, weights, old, causal=False):
     writer = gguf.GGUFWriter(path, "dflash-draft" if old else "dflash")
     writer.add_block_count(2)
     writer.add_embedding_length(len(weights["output_norm"]))
@@ -43,6 +45,9 @@ def write(path, weights, old):
     writer.add_sliding_window(WINDOW)
     writer.add_sliding_window_pattern([True, False])
     writer.add_mask_token_id(MASK)
+    if causal:
+        writer.add_causal_attention(True)
+        writer.add_attention_scale(CAUSAL_SCALE)
     writer.add_uint32("dflash-draft.dflash.block_size" if old else "dflash.block_size", BLOCK)
     taps_key = "dflash-draft.dflash.target_layer_ids" if old else "dflash.target_layers"
     writer.add_array(taps_key, [tap + (not old) for tap in TAPS])
@@ -66,7 +71,7 @@ def turned(heads, positions):
     return torch.cat([pairs.real, pairs.imag], -1)
 
 
-def block_logits(model, weights, tokens):
+def block_logits(model, weights, tokens, causal):
     taps = []
     for index in TAPS:
         model.model.layers[index].register_forward_hook(lambda _layer, _inputs, output: taps.append(output[0]))
@@ -81,9 +86,11 @@ def block_logits(model, weights, tokens):
         queries = turned(norm((normed @ own["attn_q"].T).view(-1, HEADS, SIZE), own["attn_q_norm"]), positions[-BLOCK:])
         keys = turned(norm((seen @ own["attn_k"].T).view(-1, KV_HEADS, SIZE), own["attn_k_norm"]), positions)
         values = (seen @ own["attn_v"].T).view(-1, KV_HEADS, SIZE)
-        visible = positions[-BLOCK:, None] - positions < WINDOW if index == 0 else None
+        distances = positions[-BLOCK:, None] - positions
+        visible = (distances < (WINDOW if index == 0 else len(positions))) & (distances >= (0 if causal else -BLOCK))
+        scale = CAUSAL_SCALE if causal else None
         operands = (operand.transpose(0, 1)[None] for operand in (queries, keys, values))
-        mixed = torch.nn.functional.scaled_dot_product_attention(*operands, visible, enable_gqa=True)
+        mixed = torch.nn.functional.scaled_dot_product_attention(*operands, visible, scale=scale, enable_gqa=True)
         rows = rows + mixed[0].transpose(0, 1).flatten(1) @ own["attn_output"].T
         normed = norm(rows, own["ffn_norm"])
         rows = (
@@ -93,15 +100,23 @@ def block_logits(model, weights, tokens):
     return norm(rows[1:], weights["output_norm"]) @ weights["output"].T
 
 
-@pytest.mark.parametrize("old", [False, True])
-def test_a_block_agrees_with_pytorch(tmp_path, old):
+@pytest.mark.parametrize("old, causal", [(False, False), (True, False), (False, True)])
+def test_a_block_agrees_with_pytorch(tmp_path, old, causal):
     model = oracle.load(str(TINY))
     weights = random_weights(model)
-    write(tmp_path / "drafter.gguf", weights, old)
+    write(tmp_path / "drafter.gguf", weights, old, causal)
     tokens = EXPECTED["dense"][1]["tokens"][:60]
     with torch.no_grad():
-        right = block_logits(model, weights, tokens).numpy()
+        right = block_logits(model, weights, tokens, causal).numpy()
     command = [BUILD / "block_logits", TINY, tmp_path / "drafter.gguf", *map(str, tokens)]
     found = np.frombuffer(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout, np.float32)
     # The caches are f16, which rounds to 5 parts in 10,000.
     assert np.abs(found.reshape(right.shape) - right).max() < 0.005 * right.std()
+
+
+def test_a_key_of_another_familys_drafter_is_named(tmp_path):
+    write(tmp_path / "plain.gguf", random_weights(oracle.load(str(TINY))), False)
+    keys, tensors = gguf_files.read(tmp_path / "plain.gguf")
+    keys["dflash.embedding_scale"] = (16.0, gguf_files.Type.FLOAT32)
+    drafter = gguf_files.write(tmp_path / "scaled.gguf", keys, tensors)
+    assert "dflash.embedding_scale" in quern("run", "-m", TINY, "-md", drafter, "-p", "Hello", "-n", "1").stderr

@@ -4,6 +4,7 @@ import shutil
 import struct
 
 import gguf
+import gguf_files
 import numpy as np
 import pytest
 from harness import GREETING, ROOT, TINY, error_line, quern
@@ -12,20 +13,9 @@ Type = gguf.GGUFValueType
 
 
 def rewrite(path, keys=None, keep=lambda name: True, **options):
-    source = gguf.GGUFReader(TINY)
-    keys = keys or {}
-    writer = gguf.GGUFWriter(path, keys.get("general.architecture", ("qwen35",))[0], **options)
-    for name, field in source.fields.items():
-        if not name.startswith("GGUF.") and name != "general.architecture":
-            writer.add_key_value(name, *keys.get(name, (field.contents(), *field.types)))
-    for tensor in source.tensors:
-        if keep(tensor.name):
-            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    stored_keys, tensors = gguf_files.read(TINY)
+    kept = {name: tensor for name, tensor in tensors.items() if keep(name)}
+    return gguf_files.write(path, stored_keys | (keys or {}), kept, **options)
 
 
 def answer(path, *flags):
@@ -76,6 +66,7 @@ def patched(offset_from, offset, value):
         (lambda: patched(b"token_embd.weight", 4, struct.pack("<QQ", 2**40, 2**40)), "token_embd.weight"),
         (lambda: patched(b"token_embd.weight", 12, struct.pack("<Q", 0)), "token_embd.weight"),
         (lambda: patched(b"token_embd.weight", 20, struct.pack("<I", 15)), "Q8_K"),
+        (lambda: patched(b"token_embd.weight", 20, struct.pack("<I", 43)), "--fp8-as-q8"),
         (lambda: patched(b"token_embd.weight", 20, struct.pack("<I", 999)), "999"),
         (lambda: (ROOT / "tests/fixtures/tiny-mmproj-f16.gguf").read_bytes(), "vision projector"),
     ],

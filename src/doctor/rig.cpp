@@ -281,6 +281,7 @@ std::string first_difference(Device& device, const Check& check) {
     if (expected.empty()) return "the scenario has no results";
     for (size_t index = 0; index < expected.size(); ++index) {
         const size_t width = expected[index].width;
+        if (expected[index].values.empty()) return fmt::format("{} has no rows", expected[index].name);
         for (size_t first = 0; first < expected[index].values.size(); first += width) {
             const float* right = &expected[index].values[first];
             const float* found = &actual[index].values[first];
@@ -290,6 +291,9 @@ std::string first_difference(Device& device, const Check& check) {
                 squares += double{right[i]} * right[i];
                 squared_errors += (double{found[i]} - right[i]) * (double{found[i]} - right[i]);
             }
+            // An infinite size would allow any error.
+            if (!std::isfinite(squares))
+                return fmt::format("{}, row {} is not finite in the reference", expected[index].name, first / width);
             if (!(squared_errors <= tolerance * tolerance * squares)) {
                 return fmt::format("{}, row {} is off by {:.3g} of its size, where {:.3g} is allowed",
                                    expected[index].name, first / width, std::sqrt(squared_errors / squares), tolerance);

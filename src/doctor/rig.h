@@ -47,7 +47,8 @@ public:
     Matrix loaded(Matrix matrix, std::span<const std::byte> stored);
     /// Whether matrices from now on stay on the host.
     bool keeps_on_host = false;
-    op::NormWeights norm(int32_t width) { return {upload(random(width, 0.2F, 1)), 1e-6F}; }
+    /// A real model's epsilon is too small for a check to notice its absence.
+    op::NormWeights norm(int32_t width) { return {upload(random(width, 0.2F, 1)), 0.1F}; }
 
     /// Span i has slot `spans.size() - 1 - i`, and pages in a shuffled order. The shape has `padding` more rows.
     void set_batch(RowKind kind, const std::vector<SpanCase>& spans, int32_t padding = 0,
@@ -118,7 +119,8 @@ using Scenario = std::function<void(Rig&)>;
 std::vector<Table> results_on(Device& device, const Scenario& scenario);
 
 /// Each row must be within `tolerance` of the reference's in the Euclidean norm, and each value within six times its
-/// share of that, plus its own rounding.
+/// share of that, plus its own rounding. So whatever dominates a row hides the rest: give parts of unlike size tables
+/// of their own, and run a scenario that plants outliers without them too.
 struct Check {
     std::string name;
     Scenario scenario;

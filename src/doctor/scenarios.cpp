@@ -117,7 +117,10 @@ op::Attention describe(Rig& rig, const AttentionCase& test, bool filled) {
 
 void attend(Rig& rig, op::Attention attention, const AttentionCase& test, const std::vector<float>& inputs) {
     // As for an image, whose positions differ between components.
-    for (BatchRow& row : rig.batch_rows()) row.position[1] += 5;
+    for (BatchRow& row : rig.batch_rows()) {
+        row.position[1] += 5;
+        row.position[2] += 17;
+    }
     attention.input = rig.packed(ActivationRole::output, test.width(), inputs);
     attention.output = rig.activations(ActivationRole::input, test.heads * test.head_size);
     rig.add(attention);
@@ -164,6 +167,8 @@ DeltaMixer::DeltaMixer(Rig& rig, int32_t key_heads, int32_t value_heads, int32_t
         .norm = rig.norm(delta_head_size),
         .states = rig.upload(states),
         .slot_stride = value_heads * sizeof(DeltaHeadState)};
+    // About the mean square of a head's outputs, so that the norm does not undo a wrong scale of the queries.
+    delta_net.norm.epsilon = 1e-4F;
 }
 
 void DeltaMixer::run(Rig& rig) {
@@ -174,8 +179,17 @@ void DeltaMixer::run(Rig& rig) {
     delta_net.output = rig.activations(ActivationRole::input, delta_net.value_heads * delta_head_size);
     rig.add(delta_net);
     rig.watch("output", ActivationRole::input, delta_net.output);
-    rig.watch("states", delta_net.states, state_floats, heads);
     rig.run();
+    // They are compared apart, since the history would dwarf the memory of a head that forgets quickly.
+    Table memories{"memory", delta_head_size * delta_head_size};
+    Table histories{"history", state_floats - memories.width};
+    const std::vector<float> states = rig.download<float>(delta_net.states, size_t{1} * heads * state_floats);
+    for (auto state = states.begin(); state != states.end(); state += state_floats) {
+        memories.values.insert(memories.values.end(), state, state + memories.width);
+        histories.values.insert(histories.values.end(), state + memories.width, state + state_floats);
+    }
+    rig.results.push_back(std::move(memories));
+    rig.results.push_back(std::move(histories));
 }
 
 /// The chunked form rounds q, k, v, the state, two triangular matrices, two intermediates and the output twice.

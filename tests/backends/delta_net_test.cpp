@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <tuple>
+
 #include "support/devices.h"
 
 namespace quern::test {
@@ -20,6 +22,37 @@ TEST(DeltaNet, PromptsAroundChunkEdges) {
     expect_delta_net_conforms(RowKind::prompt, {{200, 3}}, 1, 1);
 }
 
+TEST(DeltaNet, QueriesAndKeysOfZerosGiveZeros) {
+    for (const RowKind kind : {RowKind::generated, RowKind::prompt}) {
+        expect_conforms(
+            [&](Rig& rig) {
+                rig.set_batch(kind, {{kind == RowKind::prompt ? 65 : 2, 0}});
+                DeltaMixer mixer(rig, 1, 1, 1);
+                mixer.delta_net.conv = rig.upload(std::vector<float>(size_t{3} * delta_head_size * delta_conv_taps));
+                mixer.run(rig);
+            },
+            0);
+    }
+}
+
+TEST(DeltaNet, SmallDecaysCountAfterATokenThatErasesTheState) {
+    expect_conforms(
+        [](Rig& rig) {
+            rig.set_batch(RowKind::prompt, {{65, 3}});
+            DeltaMixer mixer(rig, 1, 1, 1);
+            std::vector<float> inputs = rig.random(size_t{65} * mixer.width(), 1, 0.5F);
+            // The first token's a, which is the last value but one of its row.
+            inputs[mixer.width() - 2] = 0x1p40F;
+            mixer.delta_net.input = rig.packed(ActivationRole::output, mixer.width(), inputs);
+            mixer.delta_net.output = rig.activations(ActivationRole::input, delta_head_size);
+            mixer.delta_net.decay_rate = rig.upload(std::vector{-0.05F});
+            rig.add(mixer.delta_net);
+            rig.watch("output", ActivationRole::input, mixer.delta_net.output);
+            rig.run();
+        },
+        after_roundings(10));
+}
+
 TEST(DeltaNet, GeneratedRowsDoNotDependOnHowTheyAreBatched) {
     const auto after_batches_of = [](int32_t size) {
         const auto results = results_on(tested_device(), [&](Rig& rig) {
@@ -30,9 +63,11 @@ TEST(DeltaNet, GeneratedRowsDoNotDependOnHowTheyAreBatched) {
                 rig.continue_batch({size});
             }
         });
-        const Table& outputs = results[results.size() - 2];
-        return std::pair(std::vector(outputs.values.end() - outputs.width, outputs.values.end()),
-                         results.back().values);
+        const Table& outputs = results.end()[-3];
+        const Table& memories = results.end()[-2];
+        const Table& histories = results.back();
+        return std::tuple(std::vector(outputs.values.end() - outputs.width, outputs.values.end()), memories.values,
+                          histories.values);
     };
     const auto singly = after_batches_of(1);
     EXPECT_TRUE(after_batches_of(3) == singly);

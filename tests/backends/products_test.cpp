@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <cmath>
+
 #include "base/arithmetic.h"
 #include "support/devices.h"
 
@@ -46,22 +48,28 @@ TEST_P(EveryType, Embeds) {
         after_roundings(2));
 }
 
+void expect_projection_conforms(TensorType type, int32_t columns, const RowCase& rows, bool plants_outliers) {
+    SCOPED_TRACE(testing::Message() << rows.rows << (plants_outliers ? " rows with outliers" : " rows"));
+    expect_conforms(
+        [&](Rig& rig) {
+            rig.set_batch(rows.kind, {{rows.rows}}, rows.padding);
+            const std::vector<float> values = rig.random(size_t{1} * rig.rows() * columns);
+            const op::Project project{rig.packed(input, columns, plants_outliers ? with_outliers(values) : values),
+                                      {rig.matrix(type, 77, columns)},
+                                      1,
+                                      rig.activations(output, 77)};
+            rig.add(project);
+            rig.watch("output", output, project.output);
+            rig.run();
+        },
+        product_tolerance());
+}
+
 TEST_P(EveryType, Projects) {
     for (const RowCase& rows : row_cases) {
-        SCOPED_TRACE(rows.rows);
-        expect_conforms(
-            [&](Rig& rig) {
-                rig.set_batch(rows.kind, {{rows.rows}}, rows.padding);
-                const op::Project project{
-                    rig.packed(input, columns(), with_outliers(rig.random(size_t{1} * rig.rows() * columns()))),
-                    {rig.matrix(type(), 77, columns())},
-                    1,
-                    rig.activations(output, 77)};
-                rig.add(project);
-                rig.watch("output", output, project.output);
-                rig.run();
-            },
-            product_tolerance());
+        // An outlier hides the other columns of its row, and the first row has one. In a larger batch most have none.
+        expect_projection_conforms(type(), columns(), rows, true);
+        if (rows.kind == RowKind::generated) expect_projection_conforms(type(), columns(), rows, false);
     }
 }
 
@@ -90,6 +98,26 @@ TEST(Products, FeedForwardStreamedFromTheHost) {
         scenario(rig);
     };
     expect_conforms(check);
+}
+
+TEST(Products, MoreRowsThanOneBandOfBlocks) {
+    expect_projection_conforms(q8_0, 32, {RowKind::prompt, 2200, 104}, false);
+}
+
+TEST(Products, ANanReachesTheOutputOfItsRowAlone) {
+    if (tested_device().info().kind != DeviceKind::cpu) GTEST_SKIP() << "a GPU's compiler need not keep NaN";
+    const auto results = results_on(tested_device(), [](Rig& rig) {
+        rig.set_batch(RowKind::generated, {{2}});
+        std::vector<float> values = rig.random(128);
+        values[5] = std::nanf("");
+        const op::Project project{
+            rig.packed(input, 64, values), {rig.matrix(q4_0, 1, 64)}, 1, rig.activations(output, 1)};
+        rig.add(project);
+        rig.watch("output", output, project.output);
+        rig.run();
+    });
+    EXPECT_TRUE(std::isnan(results[0].values[0]));
+    EXPECT_TRUE(std::isfinite(results[0].values[1]));
 }
 
 TEST(Products, NormAddsItsAddendFirst) {

@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "support/devices.h"
 
 namespace quern::test {
@@ -7,6 +9,36 @@ namespace {
 
 using enum RowKind;
 using enum TensorType;
+
+TEST(Experts, RoutesTiedNegativeAndLargeLogits) {
+    constexpr int32_t width = 96;
+    constexpr int32_t experts = 5;
+    constexpr int32_t used = 3;
+    const std::vector<std::vector<float>> logits{{-3, -1, -2, -1, -4}, {64, 128, 128, 128, 128}};
+    // The softmax of -1, -1 and -2, and of three equals.
+    const op::Choice expected[2][used]{{{1, 0.4223F}, {3, 0.4223F}, {2, 0.1554F}},
+                                       {{1, 0.3333F}, {2, 0.3333F}, {3, 0.3333F}}};
+    Rig rig(tested_device());
+    rig.set_batch(generated, {{2}});
+    // The router just reads the first columns.
+    std::vector<float> inputs(size_t{2} * width);
+    for (ptrdiff_t row = 0; row < 2; ++row) std::ranges::copy(logits[row], inputs.begin() + row * width);
+    std::vector<float> picks(size_t{experts} * width);
+    for (size_t expert = 0; expert < experts; ++expert) picks[expert * (width + 1)] = 1;
+    const op::Route route{rig.packed(ActivationRole::input, width, inputs),
+                          rig.loaded({{}, f32, experts, width}, std::as_bytes(std::span(picks))),
+                          rig.matrix(f32, 1, width), used, rig.plain(2 * used + 2)};
+    rig.add(route);
+    rig.run();
+    const auto choices = rig.download<op::Choice>(route.choices, size_t{2} * (used + 1));
+    for (int32_t row = 0; row < 2; ++row) {
+        for (int32_t rank = 0; rank < used; ++rank) {
+            const op::Choice& choice = choices[row * (used + 1) + rank];
+            EXPECT_EQ(choice.expert, expected[row][rank].expert) << "row " << row << ", rank " << rank;
+            EXPECT_NEAR(choice.weight, expected[row][rank].weight, 1e-4) << "row " << row << ", rank " << rank;
+        }
+    }
+}
 
 TEST(Experts, FewRows) {
     for (const RowCase& rows : {RowCase{generated, 1, 0}, {generated, 5, 3}}) expect_conforms(experts_check({rows}));

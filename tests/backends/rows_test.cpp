@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "support/devices.h"
 
 namespace quern::test {
@@ -43,8 +45,11 @@ TEST(Rows, LayerNormAndBothGelus) {
                 const op::LayerNorm norm{rig.plain(width, rig.random(width * rows, 1, 5)),
                                          rig.upload(rig.random(width)), rig.norm(width), rig.upload(rig.random(width)),
                                          rig.activations(input, width)};
-                const op::Gelu gelu{rig.packed(output, width, rig.random(width * rows, 2)),
-                                    rig.upload(rig.random(width)), exact, rig.activations(input, width)};
+                // The two forms are only further apart than a rounding in the negative tail, where the first row lies.
+                std::vector<float> inputs = rig.random(width * rows, 2);
+                std::fill_n(inputs.begin(), width, -4.0F);
+                const op::Gelu gelu{rig.packed(output, width, inputs), rig.upload(rig.random(width, 0.25F)), exact,
+                                    rig.activations(input, width)};
                 rig.add(norm);
                 rig.add(gelu);
                 rig.watch("residual", norm.residual, width, rows);

@@ -32,11 +32,17 @@ std::vector<int32_t> draw_on(Device& device, const SampleCase& test) {
     for (int32_t i = 0; i < test.draws; ++i) {
         test.change(std::span(logits).subspan(size_t{1} * i * test.vocabulary, test.vocabulary));
         requests[i].position = i;
+        requests[i].first_adjustment = 1;
         requests[i].adjustments = static_cast<int32_t>(test.adjustments.size());
-        requests[i].mask = test.mask.empty() ? -1 : 0;
+        requests[i].mask = test.mask.empty() ? -1 : 1;
     }
-    const op::Sample sample{rig.upload(logits),           test.vocabulary,       rig.upload(requests),
-                            rig.upload(test.adjustments), rig.upload(test.mask), rig.plain(1)};
+    // Each table starts with another request's entry, which would decide every draw.
+    std::vector<LogitAdjustment> adjustments{{0, 0, 1000}};
+    adjustments.insert(adjustments.end(), test.adjustments.begin(), test.adjustments.end());
+    std::vector<uint32_t> masks(test.mask.size(), 1);
+    masks.insert(masks.end(), test.mask.begin(), test.mask.end());
+    const op::Sample sample{rig.upload(logits),      test.vocabulary,   rig.upload(requests),
+                            rig.upload(adjustments), rig.upload(masks), rig.plain(1)};
     rig.add(sample);
     rig.run();
     return rig.download<int32_t>(sample.tokens, test.draws);
@@ -78,6 +84,11 @@ TEST(Sample, PenaltiesAndBiases) {
     for (int32_t token = 0; token < test.vocabulary; token += 2) {
         test.adjustments.push_back({token, token % 3, token % 7 == 0 ? -infinity : static_cast<float>(token % 5)});
     }
+    same_draws(test);
+    // The repeat penalty multiplies a negative logit, where it divides a positive one.
+    test.change = [](std::span<float> logits) {
+        for (float& logit : logits) logit -= 32;
+    };
     same_draws(test);
 }
 

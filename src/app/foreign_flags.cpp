@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 
 #include "app/settings_table.h"
@@ -15,7 +16,7 @@ constexpr auto flags = std::to_array<ForeignFlag>({
     {satisfied, "-cb, --cont-batching, -kvu, --kv-unified, --no-context-shift, --cache-idle-slots"},
     {satisfied, "--metrics, --embedding, --embeddings, -bs, --backend-sampling, --no-skip-chat-parsing"},
     {satisfied, "-no-ag, --no-agent"},
-    {satisfied, "--no-ui-mcp-proxy, --no-webui-mcp-proxy, --log-timestamps, --log-prefix"},
+    {satisfied, "--no-ui-mcp-proxy, --no-webui-mcp-proxy, --log-timestamps, --log-prefix, --no-log-jsonl"},
     {satisfied, "-fa, --flash-attn", "[on|off|auto]"},
 
     {ignored, "-b, --batch-size", "N", "LLAMA_ARG_BATCH"},
@@ -28,14 +29,26 @@ constexpr auto flags = std::to_array<ForeignFlag>({
     {ignored, "-dt, --defrag-thold, --keep, --cache-reuse", "X"},
     {ignored, "-cms, --checkpoint-min-step, -sps, --slot-prompt-similarity", "N"},
     {ignored, "-fitc, --fit-ctx", "N"},
-    {ignored, "-ot, --override-tensor", "X"},
-    {ignored, "--mtmd-batch-max-tokens", "X"},
+    {ignored, "-lzm, --lazy-mode, --moe-cache-mib, --moe-cache-cpu-share, --kv-unified-per-slot", "X"},
+    {ignored, "--mtmd-batch-max-tokens, -mmdev, --mmproj-device", "X"},
     {ignored, "--mmproj-offload, --no-mmproj-offload"},
     {ignored, "--spec-draft-p-min, --draft-p-min, --spec-draft-p-split, --draft-p-split", "X"},
     {ignored, "-ngld, --gpu-layers-draft, --n-gpu-layers-draft, --spec-draft-ngl", "N"},
     {ignored, "-devd, --device-draft, --spec-draft-device, -td, --threads-draft, --spec-draft-threads", "X"},
     {ignored, "-ctkd, --cache-type-k-draft, --spec-draft-type-k, -ctvd, --cache-type-v-draft, --spec-draft-type-v",
      "X"},
+    {ignored, "-cd, --ctx-size-draft, --spec-draft-n-ubatch, --spec-draft-sampling", "X"},
+    {ignored, "-otd, --override-tensor-draft, --spec-draft-override-tensor", "X"},
+    {ignored, "-cmoed, --cpu-moe-draft, --spec-draft-cpu-moe"},
+    {ignored, "-ncmoed, --n-cpu-moe-draft, --spec-draft-n-cpu-moe, --spec-draft-ncmoe", "N"},
+    {ignored, "-tbd, --threads-batch-draft, --spec-draft-threads-batch", "N"},
+    {ignored, "-Cd, --cpu-mask-draft, --spec-draft-cpu-mask, -Crd, --cpu-range-draft, --spec-draft-cpu-range", "X"},
+    {ignored, "-Cbd, --cpu-mask-batch-draft, --spec-draft-cpu-mask-batch", "X"},
+    {ignored, "--cpu-strict-draft, --spec-draft-cpu-strict", "N"},
+    {ignored, "--cpu-strict-batch-draft, --spec-draft-cpu-strict-batch", "N"},
+    {ignored, "--prio-draft, --spec-draft-prio, --prio-batch-draft, --spec-draft-prio-batch", "N"},
+    {ignored, "--poll-draft, --spec-draft-poll, --poll-batch-draft, --spec-draft-poll-batch", "N"},
+    {ignored, "--spec-ngram-size-n, --spec-ngram-size-m, --spec-ngram-min-hits", "N"},
     {ignored, "--spec-ngram-mod-n-min, --spec-ngram-mod-n-max, --spec-ngram-mod-n-match", "N"},
     {ignored, "--spec-ngram-simple-size-n, --spec-ngram-simple-size-m, --spec-ngram-simple-min-hits", "N"},
     {ignored, "--spec-ngram-map-k-size-n, --spec-ngram-map-k-size-m, --spec-ngram-map-k-min-hits", "N"},
@@ -46,36 +59,45 @@ constexpr auto flags = std::to_array<ForeignFlag>({
     {ignored, "--path, --ui-config, --webui-config, --ui-config-file, --webui-config-file, --tags", "X"},
     {ignored, "--cors-methods, --cors-headers, --sse-ping-interval, --log-file, --log-prompts-dir", "X"},
     {ignored, "--log-colors", "[on|off|auto]"},
-    {ignored, "--no-log-prefix, --no-log-timestamps, -e, --escape, --no-escape"},
-    // These only adjust samplers that are refused below.
+    {ignored, "--no-log-prefix, --no-log-timestamps, --log-jsonl, -e, --escape, --no-escape"},
+    // These serve llama-server's web page, its router, or routes that Quern does not have.
+    {ignored, "--ui-mcp-proxy, --webui-mcp-proxy, --ui-mcp-proxy-allow-private-urls, -ag, --agent"},
+    {ignored, "--tools, --tools-runtime, --mcp-servers-config, --mcp-servers-json, --connect-code", "X"},
+    {ignored, "--allow-unauthenticated-tools, --connect, --media-allow-private-urls, --spm-infill"},
+    {ignored, "--models-max, --models-memory-margin", "N"},
+    {ignored, "--models-autoload, --no-models-autoload, --lora-init-without-apply"},
+    {ignored, "--video-fps, --video-timestamp-interval, --video-ffmpeg-dir, --tts-lang, --tts-voice", "X"},
+    // These only adjust what is refused: YaRN, and the samplers below.
+    {ignored, "--yarn-orig-ctx, --yarn-beta-slow, --yarn-beta-fast", "X"},
     {ignored, "--xtc-threshold, --dynatemp-exp, --mirostat-lr, --mirostat-ent, --adaptive-decay", "X"},
     {ignored, "--dry-base, --dry-allowed-length, --dry-penalty-last-n, --dry-sequence-breaker", "X"},
 
     {refused, "--typical, --typical-p", "X", "", "1"},
-    {refused, "--top-nsigma, --top-n-sigma, --adaptive-target", "X", "", "-1"},
+    {refused, "--top-nsigma, --top-n-sigma", "X", "", "-1|0"},
+    {refused, "--adaptive-target", "X", "", "-1"},
     {refused, "--xtc-probability, --dry-multiplier, --dynatemp-range, --mirostat", "X", "", "0"},
-    {refused, "--samplers, --sampler-seq, --sampling-seq", "LIST"},
-    {refused, "--rope-scaling", "TYPE", "LLAMA_ARG_ROPE_SCALING_TYPE"},
     {refused, "--rope-scale", "X", "LLAMA_ARG_ROPE_SCALE", "1"},
     {refused, "--rope-freq-base", "X", "LLAMA_ARG_ROPE_FREQ_BASE", "0"},
-    {refused, "--rope-freq-scale", "X", "LLAMA_ARG_ROPE_FREQ_SCALE", "0"},
-    {refused, "--yarn-orig-ctx", "N", "LLAMA_ARG_YARN_ORIG_CTX", "0"},
-    {refused, "--yarn-ext-factor, --yarn-attn-factor, --yarn-beta-slow, --yarn-beta-fast", "X", "", "-1"},
-    {refused, "--lora, --lora-scaled, --control-vector, --control-vector-scaled, --override-kv", "X"},
+    {refused, "--rope-freq-scale", "X", "LLAMA_ARG_ROPE_FREQ_SCALE", "0|1"},
+    {refused, "--yarn-ext-factor", "X", "LLAMA_ARG_YARN_EXT_FACTOR", "-1|0"},
+    {refused, "--yarn-attn-factor", "X", "LLAMA_ARG_YARN_ATTN_FACTOR", "-1|1"},
+    {refused, "--lora, --lora-scaled, --override-kv, --shard, --ple", "X"},
+    {refused, "--control-vector, --control-vector-scaled, --control-vector-layer-range", "X"},
+    {refused, "--spec-synth-len, --spec-synth-rates", "X"},
     {refused, "--context-shift", "", "LLAMA_ARG_CONTEXT_SHIFT", "off"},
     {refused, "--rerank, --reranking", "", "LLAMA_ARG_RERANKING", "off"},
-    {refused, "-sp, --special, --skip-chat-parsing, --spm-infill, -ag, --agent, --ui-mcp-proxy, --webui-mcp-proxy"},
+    {refused, "-sp, --special, --skip-chat-parsing"},
     {refused, "--embd-normalize", "N", "", "2"},
     {refused, "-mu, --model-url", "URL", "LLAMA_ARG_MODEL_URL"},
     {refused, "-mmu, --mmproj-url", "URL", "LLAMA_ARG_MMPROJ_URL"},
-    {refused, "-dr, --docker-repo, --rpc, --models-preset, --models-max", "X"},
-    {refused, "--tools, --tools-runtime, --mcp-servers-config, --mcp-servers-json", "X"},
+    {refused, "-dr, --docker-repo, --rpc, --models-preset", "X"},
 });
 
 bool means_the_same(std::string_view given, std::string_view neutral) {
     if (neutral == "off") return !parse_switch(given);
-    if (neutral.empty()) return false;
-    return parse_float(given, -1e9F, 1e9F) == parse_float(neutral, -1e9F, 1e9F);
+    return std::ranges::any_of(split_list(neutral, '|'), [&](std::string_view value) {
+        return parse_float(given, -1e9F, 1e9F) == parse_float(value, -1e9F, 1e9F);
+    });
 }
 
 }  // namespace

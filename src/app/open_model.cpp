@@ -1,5 +1,6 @@
 #include "app/open_model.h"
 
+#include "app/tensor_overrides.h"
 #include "base/fail.h"
 #include "base/log.h"
 #include "device/group/cluster.h"
@@ -25,6 +26,13 @@ bool holds_everything(const EngineSettings& engine, const ModelFile& file) {
     }
 }
 
+void refuse_scaled_rope(const ModelFile& file) {
+    const std::string prefix = fmt::format("{}.rope.scaling.", file.architecture());
+    if (file.metadata().find_text(prefix + "type") != "none" &&
+        file.metadata().find_number(prefix + "factor").value_or(1) != 1)
+        fail("--rope-scaling none: {} scales its RoPE, and Quern cannot turn that off", file.path());
+}
+
 /// The ranks on one machine take its cards in turn.
 DeviceInfo device_of_rank(std::string_view name) {
     std::vector<DeviceInfo> cards = name.empty() ? list_cards() : std::vector<DeviceInfo>{};
@@ -45,6 +53,7 @@ ModelFile open_any_model(const Settings& settings) {
     source.maps = model.maps;
     ModelFile file = ModelFile::open(source);
     require_language_model(file);
+    if (model.forbids_rope_scaling) refuse_scaled_rope(file);
     return file;
 }
 
@@ -60,6 +69,7 @@ EngineSettings unchecked_engine_settings(const Settings& settings, const ModelFi
     if (!engine.vision.path.empty()) engine.vision.required = true;
     if (engine.vision.path.empty() && settings.model.finds_projector) engine.vision.path = find_projector(file);
     if (engine.fit.gpu_layers == 0) engine.device = "CPU";
+    apply_tensor_overrides(settings.model.tensor_overrides, file, engine);
     if (!settings.model.draft_hub_name.empty()) {
         HubOptions hub = settings.model.hub;
         hub.file.clear();

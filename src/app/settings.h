@@ -22,6 +22,9 @@ struct ModelSettings {
     bool maps = true;
     /// Whether a vision encoder that no flag names is looked for.
     bool finds_projector = true;
+    bool forbids_rope_scaling = false;
+    /// llama.cpp's PATTERN=BUFFER rules, which mean something only once the file's tensors are known.
+    std::vector<std::string> tensor_overrides;
     /// How long a step of a GPU's first check may take; 0 skips the check.
     int32_t device_check_seconds = 120;
 };

@@ -3,11 +3,15 @@
 #include <array>
 #include <limits>
 
+#include "app/sampler_order.h"
+#include "app/tensor_overrides.h"
 #include "app/values.h"
+#include "base/ascii.h"
 #include "base/fail.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "base/units.h"
+#include "text/chat_template.h"
 
 namespace quern {
 namespace {
@@ -56,7 +60,8 @@ void add_logit_bias(Settings& s, Text v) {
 }
 
 void set_template(Settings& s, Text v) {
-    if (v.find('{') == Text::npos) fail("expected Jinja text, not '{}': there are no built-in templates", v);
+    if (ascii_upper(v) == "CHATML") v = chatml_template;
+    if (v.find('{') == Text::npos) fail("expected Jinja text or chatml, the only built-in template, not '{}'", v);
     s.chat.template_text = v;
 }
 
@@ -109,7 +114,9 @@ const auto model_settings = std::to_array<Setting>({
     {"--quantize, --quantise", "TYPE", "", "as stored",
      "Quantise while loading, to a type of 'quern quantize' such as Q8_0 or Q4_K_M. Meant for safetensors folders.",
      [](Settings& s, Text v) { s.model.quantisation = v; }},
-    {"-mm, --mmproj", "PATH", "LLAMA_ARG_MMPROJ", "the one beside the model", "The vision projector, for images.",
+    {"--rope-scaling", "none|linear", "LLAMA_ARG_ROPE_SCALING_TYPE", "the model's", "Neither changes a model: none refuses one that scales its RoPE. There is no YaRN.",
+     [](Settings& s, Text v) { s.model.forbids_rope_scaling = parse_choice(v, "none|linear") == "none"; }},
+    {"-mm, --mmproj", "PATH", "LLAMA_ARG_MMPROJ", "the model's own, if it lies beside it", "The vision projector, for images.",
      [](Settings& s, Text v) { s.engine.vision.path = v; }},
     {"--mmproj-auto", "", "LLAMA_ARG_MMPROJ_AUTO", "on", "Look for it beside the model, and download it with -hf. Off also drops an earlier --mmproj.",
      [](Settings& s, Text v) {
@@ -148,6 +155,11 @@ const auto compute_settings = std::to_array<Setting>({
      [](Settings& s, Text v) { s.engine.fit.host_expert_layers = parse_switch(v) ? std::optional(INT32_MAX) : std::nullopt; }},
     {"-ncmoe, --n-cpu-moe", "N", "LLAMA_ARG_N_CPU_MOE", "as few as must", "The same for the first N layers.",
      [](Settings& s, Text v) { s.engine.fit.host_expert_layers = parse_int(v); }},
+    {"-ncffn, --n-cpu-ffn", "N", "LLAMA_ARG_N_CPU_FFN", "as few as must", "The same for the feed-forward matrices of a model without experts.",
+     [](Settings& s, Text v) { s.engine.fit.host_dense_layers = parse_int(v); }},
+    {"-ot, --override-tensor", "PATTERN=CPU,...", "LLAMA_ARG_OVERRIDE_TENSOR", "",
+     "The same for as many weights as these regular expressions match, such as exps=CPU. May be repeated.",
+     [](Settings& s, Text v) { add_tensor_overrides(v, s.model.tensor_overrides); }},
     {"-fit, --fit", "[on|off]", "LLAMA_ARG_FIT", "on", "Whether weights may stay on the host unasked, to make a model fit.",
      [](Settings& s, Text v) { s.engine.fit.may_offload = parse_switch(v); }},
     {"-fitt, --fit-target", "MIB", "LLAMA_ARG_FIT_TARGET", "256, or 1024 with a display", "Memory to leave free on each device. It may be a list.",
@@ -165,7 +177,7 @@ const auto compute_settings = std::to_array<Setting>({
     {"-ub, --ubatch-size", "N", "LLAMA_ARG_UBATCH", "the device's choice", "Prompt tokens read in one step.",
      [](Settings& s, Text v) { s.engine.prompt_rows = parse_int(v, 0, 1 << 16); }},
     {"-ctk, --cache-type-k", "TYPE", "LLAMA_ARG_CACHE_TYPE_K", "f16, or q8_0 for room",
-     "How attention's keys are stored: f32, f16, bf16, q8_0, q5_1, q5_0, q4_1 or q4_0.",
+     "How attention's keys are stored: f32, f16, bf16, q8_0, q5_1, q5_0, q4_1 or q4_0. iq4_nl means q4_0.",
      [](Settings& s, Text v) { s.engine.key_type = parse_kv_type(v); }},
     {"-ctv, --cache-type-v", "TYPE", "LLAMA_ARG_CACHE_TYPE_V", "f16, or q8_0 for room", "The same for its values.",
      [](Settings& s, Text v) { s.engine.value_type = parse_kv_type(v); }},
@@ -186,15 +198,15 @@ const auto speculation_settings = std::to_array<Setting>({
     {"--spec-type", "TYPE,...", "LLAMA_ARG_SPEC_TYPE", "auto",
      "Where drafts come from: auto, none, draft-mtp, draft-dflash, draft-simple or ngram-simple. They never change a token.",
      [](Settings& s, Text v) { parse_speculation(v, s.engine.speculation); }},
-    {"-md, --model-draft, --spec-draft-model", "PATH", "LLAMA_ARG_SPEC_DRAFT_MODEL", "",
+    {"-md, --model-draft, --spec-draft-model", "PATH", "LLAMA_ARG_SPEC_DRAFT_MODEL", "the model's own, if it lies beside it",
      "An mtp-*.gguf file, a DFlash drafter, or a small model with the same vocabulary.",
      [](Settings& s, Text v) { s.engine.speculation.draft_path = v; s.model.draft_hub_name.clear(); }},
     {"-hfd, -hfrd, --hf-repo-draft, --spec-draft-hf", "OWNER/NAME[:QUANT]", "LLAMA_ARG_SPEC_DRAFT_HF_REPO", "", "The same from Hugging Face.",
      [](Settings& s, Text v) { s.model.draft_hub_name = v; }},
-    {"--spec-draft-n-max, --draft, --draft-n, --draft-max", "N", "LLAMA_ARG_SPEC_DRAFT_N_MAX", "15",
+    {"--spec-draft-n-max, --draft, --draft-n, --draft-max", "N", "LLAMA_ARG_DRAFT_MAX, LLAMA_ARG_SPEC_DRAFT_N_MAX", "15",
      "The most drafts in a round. More than 15 means 15.",
      [](Settings& s, Text v) { s.engine.speculation.most_drafts = std::min(parse_int(v), most_draft_tokens); }},
-    {"--spec-draft-n-min, --draft-min, --draft-n-min", "N", "LLAMA_ARG_SPEC_DRAFT_N_MIN", "0",
+    {"--spec-draft-n-min, --draft-min, --draft-n-min", "N", "LLAMA_ARG_DRAFT_MIN, LLAMA_ARG_SPEC_DRAFT_N_MIN", "0",
      "Make this many drafts even where they seem not to pay.",
      [](Settings& s, Text v) { s.engine.speculation.least_drafts = parse_int(v); }},
     {"--spec-history", "auto|full|sparse", "", "auto",
@@ -210,22 +222,27 @@ const auto sampling_settings = std::to_array<Setting>({
     {"-n, --predict, --n-predict", "N", "LLAMA_ARG_N_PREDICT", "-1",
      "The most tokens in a reply; -1 goes on until the context is full.",
      [](Settings& s, Text v) { s.chat.sampling.max_tokens = std::max(-1, parse_int(v, -2)); }},
-    {"--temp, --temperature", "X", "", "the model's", "0 always takes the likeliest token.",
+    {"--temp, --temperature", "X", "LLAMA_ARG_TEMPERATURE", "the model's", "0 always takes the likeliest token.",
      [](Settings& s, Text v) { s.chat.sampling.temperature = parse_float(v, -1, 100); }},
     {"--top-k", "N", "LLAMA_ARG_TOP_K", "the model's", "Draw from the N likeliest tokens; 0 keeps all.",
      [](Settings& s, Text v) { s.chat.sampling.top_k = parse_int(v, -1); }},
-    {"--top-p", "X", "", "the model's", "Draw from the likeliest tokens that hold this share of the probability.",
+    {"--top-p", "X", "LLAMA_ARG_TOP_P", "the model's", "Draw from the likeliest tokens that hold this share of the probability.",
      [](Settings& s, Text v) { s.chat.sampling.top_p = parse_float(v, 0, 1); }},
-    {"--min-p", "X", "", "the model's", "Drop tokens less likely than X times the likeliest.",
+    {"--min-p", "X", "LLAMA_ARG_MIN_P", "the model's", "Drop tokens less likely than X times the likeliest.",
      [](Settings& s, Text v) { s.chat.sampling.min_p = parse_float(v, 0, 1); }},
-    {"--repeat-penalty", "X", "", "the model's", "Divide the logits of recent tokens by X.",
+    {"--repeat-penalty", "X", "LLAMA_ARG_REPEAT_PENALTY", "the model's", "Divide the logits of recent tokens by X.",
      [](Settings& s, Text v) { s.chat.sampling.repeat_penalty = parse_float(v, 0.01F, 100); }},
-    {"--presence-penalty", "X", "", "the model's", "Subtract X from the logits of recent tokens.",
+    {"--presence-penalty", "X", "LLAMA_ARG_PRESENCE_PENALTY", "the model's", "Subtract X from the logits of recent tokens.",
      [](Settings& s, Text v) { s.chat.sampling.presence_penalty = parse_float(v, -100, 100); }},
-    {"--frequency-penalty", "X", "", "0", "Subtract X for each recent use of a token.",
+    {"--frequency-penalty", "X", "LLAMA_ARG_FREQUENCY_PENALTY", "0", "Subtract X for each recent use of a token.",
      [](Settings& s, Text v) { s.chat.sampling.frequency_penalty = parse_float(v, -100, 100); }},
     {"--repeat-last-n", "N", "", "64", "How many tokens count as recent; -1 means all.",
      [](Settings& s, Text v) { s.chat.sampling.penalty_window = parse_int(v, -1); }},
+    {"--samplers", "NAME;...", "", "penalties;top_k;top_p;min_p;temperature",
+     "The samplers that run. An order that would give other results than the default's is refused.",
+     [](Settings& s, Text v) { s.chat.sampling.samplers = parse_sampler_names(v); }},
+    {"--sampler-seq, --sampling-seq", "LETTERS", "", "ekpmt", "The same with a letter for each.",
+     [](Settings& s, Text v) { s.chat.sampling.samplers = parse_sampler_letters(v); }},
     {"-s, --seed", "N", "", "-1", "Makes replies repeatable; -1 takes a new seed for each.", set_seed},
     {"-l, --logit-bias", "TOKEN+X", "", "", "Add to a token's logit, as in 15043+1 or 15043-inf. May be repeated.",
      add_logit_bias},
@@ -264,9 +281,9 @@ const auto chat_settings = std::to_array<Setting>({
      "Keep the reasoning of earlier turns in the prompt, if the template can.",
      [](Settings& s, Text v) { s.chat.reasoning.preserve = parse_switch(v); }, "--no-reasoning-preserve"},
     {"--reasoning-format", "auto|deepseek|none", "LLAMA_ARG_THINK", "auto",
-     "none leaves the reasoning in the content; the others report it apart.",
-     [](Settings& s, Text v) { s.chat.extract_reasoning = parse_choice(v, "auto|deepseek|none") != "none"; }},
-    {"--chat-template", "JINJA", "LLAMA_ARG_CHAT_TEMPLATE", "the model's", "A Jinja chat template.", set_template},
+     "none leaves the reasoning in the content; the others report it apart. deepseek-legacy means deepseek.",
+     [](Settings& s, Text v) { s.chat.extract_reasoning = parse_choice(v, "auto|deepseek|deepseek-legacy|none") != "none"; }},
+    {"--chat-template", "JINJA", "LLAMA_ARG_CHAT_TEMPLATE", "the model's", "A Jinja chat template, or chatml.", set_template},
     {"--chat-template-file", "PATH", "LLAMA_ARG_CHAT_TEMPLATE_FILE", "", "The same from a file.",
      [](Settings& s, Text v) { s.chat.template_text = file_text(v); }},
     {"--chat-template-kwargs", "JSON", "LLAMA_ARG_CHAT_TEMPLATE_KWARGS", "", "An object of variables for the template.",
@@ -324,9 +341,9 @@ const auto server_settings = std::to_array<Setting>({
      [](Settings& s, Text v) { s.server.timeout_seconds = parse_int(v, 1); }},
     {"--slots", "", "LLAMA_ARG_ENDPOINT_SLOTS", "on", "Serve GET /slots.",
      [](Settings& s, Text v) { s.server.slots_route = parse_switch(v); }, "--no-slots"},
-    {"--slot-save-path", "PATH", "", "", "A folder in which POST /slots may save and restore sequences.",
+    {"--slot-save-path", "PATH", "LLAMA_ARG_SLOT_SAVE_PATH", "", "A folder in which POST /slots may save and restore sequences.",
      [](Settings& s, Text v) { s.server.slot_folder = v; }},
-    {"--ui, --webui", "", "LLAMA_ARG_WEBUI", "on", "Serve the console at /, and its routes under /api.",
+    {"--ui, --webui", "", "LLAMA_ARG_WEBUI, LLAMA_ARG_UI", "on", "Serve the console at /, and its routes under /api.",
      [](Settings& s, Text v) { s.server.console = parse_switch(v); }, "--no-ui, --no-webui"},
     {"--models-dir", "FOLDER", "LLAMA_ARG_MODELS_DIR", "", "A folder in which the console finds models. It may be repeated.",
      [](Settings& s, Text v) { s.server.model_folders.emplace_back(v); }},

@@ -18,7 +18,7 @@ struct Setting {
     /// The value's name, or its choices as "a|b", in brackets if it may be left out. Empty for a switch, which is set
     /// to "on" or "off".
     std::string_view value;
-    std::string_view variable;      ///< in the environment, or empty
+    std::string_view variable;      ///< in the environment: none, or several between commas
     std::string_view default_text;  ///< for people; the value itself is in Settings
     std::string_view help;
     /// Throws an Error that says what was expected.
@@ -33,14 +33,14 @@ struct ForeignFlag {
     enum class Treatment : uint8_t {
         satisfied,  ///< it asks for what Quern does anyway
         ignored,    ///< it cannot change a result, so it costs a warning
-        refused,    ///< it would change results, unless its value is `neutral`
+        refused,    ///< it would change results, unless its value is among `neutral`
     };
 
     Treatment treatment;
     std::string_view spellings;
     std::string_view value = {};  ///< as in Setting
     std::string_view variable = {};
-    std::string_view neutral = {};
+    std::string_view neutral = {};  ///< as "a|b"
 
     /// `name` is the spelling or variable by which it was given.
     void apply(std::string_view name, std::string_view given) const;

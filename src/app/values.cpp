@@ -1,11 +1,12 @@
 #include "app/values.h"
 
+#include <algorithm>
 #include <charconv>
 #include <string>
 
 #include "base/ascii.h"
 #include "base/fail.h"
-#include "device/kv_layout.h"
+#include "base/log.h"
 
 namespace quern {
 namespace {
@@ -63,8 +64,11 @@ void parse_speculation(std::string_view text, SpeculationSettings& settings) {
     settings.drafter = DrafterKind::none;
     settings.from_context = false;
     for (const std::string_view item : split_list(text).empty() ? std::vector{text} : split_list(text)) {
+        const bool unsupported = !find_choice(item, "draft-dflash2|draft-dspark|draft-eagle3|draft-lilicorr").empty();
+        if (unsupported) log::warning("Quern cannot run {} yet, and takes it as auto", item);
         const std::string_view name =
-            ascii_upper(item).starts_with("NGRAM-")
+            unsupported ? "auto"
+            : ascii_upper(item).starts_with("NGRAM-")
                 ? "ngram-simple"
                 : parse_choice(item, "auto|none|draft-mtp|draft-dflash|draft-simple|ngram-simple");
         settings.from_context = settings.from_context || name == "auto" || name == "ngram-simple";
@@ -79,13 +83,13 @@ void parse_speculation(std::string_view text, SpeculationSettings& settings) {
 }
 
 TensorType parse_kv_type(std::string_view text) {
-    std::string names;
-    for (const auto& info : tensor_types) {
-        if (!is_kv_type(info.type)) continue;
-        if (ascii_upper(info.name) == ascii_upper(text)) return info.type;
-        names.append(names.empty() ? "" : "|").append(info.name);
+    // llama.cpp has this type too. Quern's attention cannot read it, and q4_0 takes exactly as much room.
+    if (ascii_upper(text) == "IQ4_NL") {
+        log::warning("a cache of iq4_nl is stored as q4_0, which is as large");
+        return TensorType::q4_0;
     }
-    fail("expected one of {}, not '{}'", names, text);
+    const std::string_view name = parse_choice(text, "f32|f16|bf16|q8_0|q5_1|q5_0|q4_1|q4_0");
+    return std::ranges::find(tensor_types, name, &TensorTypeInfo::name)->type;
 }
 
 SplitSettings::Mode parse_split_mode(std::string_view text) {

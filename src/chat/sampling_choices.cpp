@@ -17,6 +17,7 @@ SamplingChoices SamplingChoices::over(SamplingChoices fallback) const {
     for (const auto member : {&Own::top_k, &Own::penalty_window, &Own::max_tokens}) take(member);
     take(&Own::seed);
     take(&Own::ignore_eos);
+    take(&Own::samplers);
     if (!logit_bias.empty()) fallback.logit_bias = logit_bias;
     if (!stop.empty()) fallback.stop = stop;
     return fallback;
@@ -24,14 +25,15 @@ SamplingChoices SamplingChoices::over(SamplingChoices fallback) const {
 
 Sampling SamplingChoices::decided() const {
     std::random_device source;
+    const Samplers used = samplers.value_or(Samplers{});
     // Where nobody says otherwise, llama-server's defaults.
-    return {.temperature = temperature.value_or(0.8F),
-            .top_k = top_k.value_or(40),
-            .top_p = top_p.value_or(0.95F),
-            .min_p = min_p.value_or(0.05F),
-            .repeat_penalty = repeat_penalty.value_or(1),
-            .frequency_penalty = frequency_penalty.value_or(0),
-            .presence_penalty = presence_penalty.value_or(0),
+    return {.temperature = used.temperature ? temperature.value_or(0.8F) : 1,
+            .top_k = used.top_k ? top_k.value_or(40) : 0,
+            .top_p = used.top_p ? top_p.value_or(0.95F) : 1,
+            .min_p = used.min_p ? min_p.value_or(0.05F) : 0,
+            .repeat_penalty = used.penalties ? repeat_penalty.value_or(1) : 1,
+            .frequency_penalty = used.penalties ? frequency_penalty.value_or(0) : 0,
+            .presence_penalty = used.penalties ? presence_penalty.value_or(0) : 0,
             .penalty_window = penalty_window.value_or(64),
             .seed = seed ? *seed : source(),
             .biases = logit_bias};
@@ -49,7 +51,7 @@ SamplingChoices recommended_sampling(const ModelFile& file, bool thinking) {
                            .repeat_penalty = number("penalty_repeat")};
     if (!file.architecture().starts_with("qwen3")) return stated;
     // Qwen's model cards give values for each mode; a file states only those for thinking.
-    const bool hybrid = file.architecture() == "qwen35";
+    const bool hybrid = file.architecture().starts_with("qwen35");
     if (thinking) return stated.over({.temperature = hybrid ? 1.0F : 0.6F, .top_k = 20, .top_p = 0.95F, .min_p = 0});
     return {.temperature = 0.7F, .top_k = 20, .top_p = 0.8F, .min_p = 0, .presence_penalty = hybrid ? 1.5F : 0};
 }

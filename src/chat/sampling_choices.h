@@ -9,6 +9,15 @@
 
 namespace quern {
 
+/// Which steps of sampling run. One that does not ignores its settings.
+struct Samplers {
+    bool penalties = true;
+    bool top_k = true;
+    bool top_p = true;
+    bool min_p = true;
+    bool temperature = true;
+};
+
 /// Sampling as a request, the command line or a model states it. What is absent is left to the next of those.
 struct SamplingChoices {
     std::optional<float> temperature;
@@ -24,6 +33,7 @@ struct SamplingChoices {
     std::optional<bool> ignore_eos;
     std::vector<TokenBias> logit_bias;
     std::vector<std::string> stop;
+    std::optional<Samplers> samplers;
 
     /// These, with the fallback's where they are silent.
     SamplingChoices over(SamplingChoices fallback) const;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "app/open_model.h"
+#include "app/tensor_overrides.h"
 #include "app/values.h"
 #include "base/fail.h"
 #include "base/log.h"
@@ -152,6 +153,8 @@ std::vector<Flag> flags_of(Sweep& sweep) {
                      [](Settings& s, int32_t n) { s.engine.fit.gpu_layers = n < 0 ? std::nullopt : std::optional(n); }),
         numeric_axis("-ncmoe, --n-cpu-moe", "Layers whose experts stay on the host.", sweep.experts, 0,
                      [](Settings& s, int32_t n) { s.engine.fit.host_expert_layers = n; }),
+        {"-ot, --override-tensor", "PATTERN=CPU;...", "As for 'quern serve', with semicolons between rules.",
+         [&](Text v) { for (const Text rule : split_list(v, ';')) add_tensor_overrides(rule, sweep.base.model.tensor_overrides); }},
         numeric_axis("-t, --threads", "CPU threads. Default: one for each core.", sweep.threads, 0,
                      [](Settings& s, int32_t n) { s.engine.device_options.threads = std::min(n, 1024); }),
         numeric_axis("-ub, --ubatch-size", "Prompt tokens in one step. Default: the device's choice.", sweep.batches, 0,

@@ -65,6 +65,7 @@ int dispatch(Arguments arguments) {
         return 0;
     }
     if (given("--list-devices")) return dispatch(std::vector<std::string>{"devices"});
+    if (first == "-cl" || first == "--cache-list") return dispatch(std::vector<std::string>{"models"});
     const bool named = !first.starts_with('-');
     for (const auto& command : commands) {
         if (command.name == (named ? first : "serve")) return command.run(arguments.subspan(named ? 1 : 0));

@@ -12,7 +12,7 @@ namespace quern::cli {
 namespace {
 
 void apply_variable(const std::string& variable, const std::function<void(std::string_view)>& set) {
-    const auto value = variable.empty() ? std::nullopt : environment_variable(variable.c_str());
+    const auto value = environment_variable(variable.c_str());
     if (!value) return;
     try {
         set(*value);
@@ -55,8 +55,10 @@ std::string list_of(ForeignFlag::Treatment treatment, std::string_view introduct
     auto list = fmt::format("\n{}\n\n", introduction);
     for (const auto& flag : foreign_flags()) {
         if (flag.treatment != treatment) continue;
-        list += fmt::format("- `{}`{}\n", flag.spellings,
-                            flag.neutral.empty() ? "" : fmt::format(", unless {}", flag.neutral));
+        std::string unless;
+        for (const auto value : split_list(flag.neutral, '|'))
+            unless += fmt::format("{} {}", unless.empty() ? ", unless" : " or", value);
+        list += fmt::format("- `{}`{}\n", flag.spellings, unless);
     }
     return list;
 }
@@ -131,12 +133,13 @@ void add_settings(std::vector<Flag>& flags, Settings& settings, std::initializer
                 setting.set(settings, value);
                 if (given != nullptr && belongs_to_model(group, setting)) note_choice(*given, setting, value);
             };
-            apply_variable(std::string(setting.variable), set);
+            for (const auto variable : split_list(setting.variable)) apply_variable(std::string(variable), set);
             flags.push_back({setting.spellings, setting.value, help_of(setting), set, title_of(group)});
             if (setting.negations.empty()) continue;
             const auto turn_off = [set](std::string_view) { set("off"); };
-            if (setting.variable.starts_with(prefix)) {
-                apply_variable(fmt::format("{}NO_{}", prefix, setting.variable.substr(prefix.size())), turn_off);
+            for (const auto variable : split_list(setting.variable)) {
+                if (variable.starts_with(prefix))
+                    apply_variable(fmt::format("{}NO_{}", prefix, variable.substr(prefix.size())), turn_off);
             }
             flags.push_back({setting.negations, "", "", turn_off});
         }
@@ -145,7 +148,8 @@ void add_settings(std::vector<Flag>& flags, Settings& settings, std::initializer
 
 void add_foreign_flags(std::vector<Flag>& flags) {
     for (const auto& flag : foreign_flags()) {
-        apply_variable(std::string(flag.variable), [&](std::string_view value) { flag.apply(flag.variable, value); });
+        for (const auto variable : split_list(flag.variable))
+            apply_variable(std::string(variable), [&](std::string_view value) { flag.apply(variable, value); });
         for (const auto name : split_list(flag.spellings)) {
             flags.push_back({name, flag.value, "", [&flag, name](std::string_view value) { flag.apply(name, value); }});
         }

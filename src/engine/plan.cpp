@@ -66,11 +66,14 @@ private:
         });
     }
 
+    std::optional<int32_t> asked_host_layers() const {
+        return has_experts_ ? fit_.host_expert_layers : fit_.host_dense_layers;
+    }
+
     Placement asked_placement() const {
         if (!can_offload()) return {};
         const int32_t whole = std::max(0, layers_ - fit_.gpu_layers.value_or(layers_));
-        const Placement asked{
-            std::max(whole, has_experts_ ? std::min(layers_, fit_.host_expert_layers.value_or(0)) : 0), whole};
+        const Placement asked{std::max(whole, std::min(layers_, asked_host_layers().value_or(0))), whole};
         if (asked.offloads() && lineup_.by_tensor)
             fail("-sm tensor keeps no weights on the host; leave out -ngl and --cpu-moe, or split by layer");
         return asked;
@@ -92,8 +95,7 @@ private:
                 if (best.reach >= fitter_.comfortable) return best;
             }
         }
-        const bool placed =
-            fit_.gpu_layers || (has_experts_ && fit_.host_expert_layers) || !fit_.may_offload || lineup_.by_tensor;
+        const bool placed = fit_.gpu_layers || asked_host_layers() || !fit_.may_offload || lineup_.by_tensor;
         if (settings_.context == 0 && best.reach >= std::min(wanted_, tolerable_context)) return best;
         if (placed || !on_cards()) return fitter_.attempt(arrangement, TensorType::q8_0, true);
         // Drafts gain most where a step is slow.
@@ -174,7 +176,7 @@ private:
         say(settings_.slots == 0 || settings_.prompt_rows == 0,
             fmt::format("{} slots and batches of {}: {}", capacity.slots, capacity.prompt_rows,
                         own.shrunk ? "no more leave room for the context" : "what suits the device"));
-        say(own.drafting.kind != draftings_.front().kind, "the MTP layer is left out, to make room for the context");
+        say(own.drafting.kind != draftings_.front().kind, "the drafter is left out, to make room for the context");
         say(projector_ && !settings_.vision.required,
             own.projector ? fmt::format("images through {}: it belongs to the model", settings_.vision.path)
                           : "images are left out, to make room for the context; --mmproj insists");
@@ -197,9 +199,10 @@ private:
                             : *display ? "drives a"
                                        : "drives no"));
         }
-        say(!can_offload() && (fit_.host_expert_layers > 0 || (fit_.gpu_layers > 0 && fit_.gpu_layers < layers_)),
+        say(!can_offload() && (asked_host_layers() > 0 || (fit_.gpu_layers > 0 && fit_.gpu_layers < layers_)),
             "-ngl and --cpu-moe have no effect: the CPU is among the devices");
         say(fit_.host_expert_layers > 0 && !has_experts_, "--cpu-moe has no effect: the model has no experts");
+        say(fit_.host_dense_layers > 0 && has_experts_, "--n-cpu-ffn has no effect: the model has experts");
     }
 
     const ModelFile& file_;

@@ -50,6 +50,8 @@ struct FitSettings {
     std::optional<int32_t> gpu_layers;
     /// Layers whose experts stay on the host (`--n-cpu-moe`), counted from the first.
     std::optional<int32_t> host_expert_layers;
+    /// The same for the feed-forward matrices of a model without experts (`--n-cpu-ffn`).
+    std::optional<int32_t> host_dense_layers;
     /// Whether weights that no flag places may stay on the host.
     bool may_offload = true;
     /// The bytes left free on each device, in the order of their names. The last holds for the rest.

@@ -122,12 +122,7 @@ TokenizedPrompt tokenize_prompt(const Tokenizer& tokenizer, const RenderedPrompt
 }
 
 std::string chat_template_source(const ModelFile& file) {
-    return std::string(
-        file.metadata()
-            .find_text("tokenizer.chat_template")
-            .value_or(
-                "{% for m in messages %}{{ '<|im_start|>' ~ m.role ~ '\\n' ~ m.content ~ '<|im_end|>\\n' }}{% endfor %}"
-                "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"));
+    return std::string(file.metadata().find_text("tokenizer.chat_template").value_or(chatml_template));
 }
 
 }  // namespace quern

@@ -73,7 +73,11 @@ private:
     std::shared_ptr<const Parsed> parsed_;
 };
 
-/// The file's `tokenizer.chat_template`, or a plain ChatML template if it has none.
+inline constexpr std::string_view chatml_template =
+    "{% for m in messages %}{{ '<|im_start|>' ~ m.role ~ '\\n' ~ m.content ~ '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
+
+/// The file's `tokenizer.chat_template`, or ChatML if it has none.
 std::string chat_template_source(const ModelFile& file);
 
 }  // namespace quern

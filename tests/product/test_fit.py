@@ -126,3 +126,28 @@ def test_mlock_locks_the_model_or_says_why_not():
         assert int(status.split("VmLck:")[1].split()[0]) * 1024 > TINY.stat().st_size
     except RuntimeError as refusal:
         assert "ulimit -l" in str(refusal)
+
+
+@pytest.mark.parametrize(
+    "patterns, layers",
+    [
+        (["exps=CPU"], 40),
+        ([".ffn_.*_exps.=CPU"], 40),
+        ([".ffn_(up|down)_exps.=CPU"], 28),
+        ([r"blk\.(1[0-9]|[23][0-9])\.ffn_.*_exps\.=CPU"], 30),
+        ([r"blk\.[0-4]\.ffn_.*=CUDA0,blk\.[5-7]\.=CUDA0", r"blk\.[0-3]?[0-9]\..*exps=CUDA_Host"], 32),
+    ],
+)
+def test_override_patterns_keep_experts_on_the_host(hollow, patterns, layers):
+    flags = [hollow("35b-a3b", "q4_k_m"), "--card", 16384, "-ngl", 99]
+    found = plan(*flags, *(word for pattern in patterns for word in ("-ot", pattern)))
+    assert found["host_feed_forward_layers"] == layers
+    assert found["devices"][0]["breakdown"] == plan(*flags, "-ncmoe", layers)["devices"][0]["breakdown"]
+
+
+def test_override_patterns_keep_dense_matrices_on_the_host(hollow):
+    flags = [hollow("27b", "q4_k_m"), "--card", 16384, "-ngl", 99]
+    assert plan(*flags, "-ot", r"blk\.[1-3][0-9]\.ffn_(up|gate|down)=CPU")["host_feed_forward_layers"] == 30
+    assert plan(*flags, "-ncffn", 30)["host_feed_forward_layers"] == 30
+    result = quern("fit", "-m", *flags, "-ot", "exps=CPU,attn_q=CPU")
+    assert "-ot has no effect" in result.stderr and "attn_q" in result.stderr

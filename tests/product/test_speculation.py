@@ -41,4 +41,4 @@ def test_replies_are_those_of_plain_decoding(plain, flags):
 
 
 def test_an_unknown_type_is_refused():
-    assert "draft-mtp" in error_line("serve", "-m", TINY, "--spec-type", "draft-eagle3")
+    assert "draft-mtp" in error_line("serve", "-m", TINY, "--spec-type", "draft-wrong")

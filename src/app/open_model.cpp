@@ -1,5 +1,6 @@
 #include "app/open_model.h"
 
+#include "app/drafter_search.h"
 #include "app/tensor_overrides.h"
 #include "base/fail.h"
 #include "base/log.h"
@@ -47,6 +48,7 @@ ModelFile open_any_model(const Settings& settings) {
     if (model.path.empty() && model.hub_name.empty()) fail("no model was named: give -m PATH or -hf OWNER/NAME");
     HubOptions hub = model.hub;
     hub.with_projector = model.finds_projector && settings.engine.vision.path.empty();
+    hub.drafters = drafters_to_download(settings);
     ModelSource source = model.path.empty() ? fetch_model(model.hub_name, hub) : ModelSource{model.path};
     if (!model.quantisation.empty()) source.quantisation = model.quantisation;
     source.threads = settings.engine.device_options.threads;
@@ -64,18 +66,14 @@ ModelFile open_model(const Settings& settings) {
 }
 
 EngineSettings unchecked_engine_settings(const Settings& settings, const ModelFile& file) {
+    refuse_drafter_as_model(file);
     EngineSettings engine = settings.engine;
     engine.speculation.maps = engine.vision.maps = settings.model.maps;
     if (!engine.vision.path.empty()) engine.vision.required = true;
     if (engine.vision.path.empty() && settings.model.finds_projector) engine.vision.path = find_projector(file);
     if (engine.fit.gpu_layers == 0) engine.device = "CPU";
     apply_tensor_overrides(settings.model.tensor_overrides, file, engine);
-    if (!settings.model.draft_hub_name.empty()) {
-        HubOptions hub = settings.model.hub;
-        hub.file.clear();
-        hub.with_projector = false;
-        engine.speculation.draft_path = fetch_model(settings.model.draft_hub_name, hub).path;
-    }
+    engine.speculation = usable_speculation(engine.speculation, settings.model, file);
     return engine;
 }
 

@@ -25,14 +25,13 @@ std::unique_ptr<Runner> load(const ModelFile& file, const Settings& settings, in
     engine.logit_rows = scored_rows;
     if (engine.prompt_rows == 0) engine.prompt_rows = scored_rows;
     engine.cache.checkpoints = 0;
-    engine.speculation = SpeculationSettings::none();
     return std::make_unique<Runner>(file, engine);
 }
 
 }  // namespace
 
 int eval_command(Arguments arguments) {
-    Settings settings;
+    Settings settings{.model = {.finds_projector = false}, .engine = {.speculation = SpeculationSettings::none()}};
     bench::QualityMethod method;
     std::string text_path;
     std::optional<AtomicFile> saved;

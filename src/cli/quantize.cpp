@@ -12,7 +12,7 @@
 namespace quern::cli {
 
 int quantize_command(Arguments arguments) {
-    Settings settings;
+    Settings settings{.model = {.finds_projector = false}, .engine = {.speculation = SpeculationSettings::none()}};
     const std::string description = fmt::format(
         "Writes a GGUF file or a safetensors folder as one GGUF file, which llama.cpp loads too.\nTYPE is one of {}.",
         recipe_names());

@@ -59,6 +59,9 @@ public:
         const Capacity& capacity = runner.capacity();
         if (capacity.context < 2) fail("a context needs at least 2 tokens");
         if (settings.warm_up) warm_up(runner);
+        if (runner.drafting().kind == DrafterKind::none &&
+            drafting_choices(file, settings.speculation).front().kind != DrafterKind::none)
+            log::warning("the drafter is left out for room, which slows generating; a smaller -c or file may keep it");
         info = {.device = runner.device().info(),
                 .architecture = std::string(file.architecture()),
                 .vocabulary = runner.model().vocabulary(),

@@ -1,9 +1,9 @@
 #include "engine/networks.h"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "base/fail.h"
+#include "formats/side_files.h"
 
 namespace quern {
 namespace {
@@ -13,19 +13,6 @@ constexpr double most_full_history_cost = 0.03;
 const TensorInfo* head_of(const ModelFile& file) {
     const TensorInfo* own = file.find("output.weight");
     return own != nullptr ? own : file.find("token_embd.weight");
-}
-
-std::string side_file_beside(const ModelFile& file) {
-    std::vector<std::string> found;
-    for (const auto& entry :
-         std::filesystem::directory_iterator(std::filesystem::absolute(file.path()).parent_path())) {
-        const std::string name = entry.path().filename().string();
-        if (name.starts_with("mtp-") && name.ends_with(".gguf")) found.push_back(entry.path().string());
-    }
-    if (found.size() != 1)
-        fail("{} has no MTP layer, and {} mtp-*.gguf files lie beside it; name one with -md", file.path(),
-             found.size());
-    return found[0];
 }
 
 void check_vocabularies(const ModelFile& file, const ModelFile& small) {
@@ -45,13 +32,15 @@ std::vector<DraftingChoice> drafting_choices(const ModelFile& file, const Specul
     if (settings.drafter == DrafterKind::none || settings.most_drafts == 0 ||
         (!settings.drafter && path.empty() && !has_own))
         return {{}};
-    if (path.empty() && settings.drafter == DrafterKind::mtp && !has_own) path = side_file_beside(file);
+    if (path.empty() && settings.drafter == DrafterKind::mtp && !has_own) fail("{} has no MTP layer", file.path());
     if (path.empty() && settings.drafter && settings.drafter != DrafterKind::mtp)
         fail("--spec-type {} needs a file: give -md", name_of(*settings.drafter));
 
     DraftingChoice choice{DrafterKind::mtp};
     if (!path.empty()) {
         const ModelFile& own = choice.file.emplace(ModelFile::open(ModelSource{.path = path, .maps = settings.maps}));
+        if (const std::string_view kind = unsupported_drafter_kind(own); !kind.empty())
+            fail("{} is a drafter of the kind {}, which Quern cannot run yet", path, kind);
         choice.kind = drafter_kind_of(own);
         // A whole model drafts as itself, whatever else it has.
         if (choice.kind == DrafterKind::mtp && own.find("blk.0.attn_norm.weight") != nullptr &&
@@ -68,7 +57,7 @@ std::vector<DraftingChoice> drafting_choices(const ModelFile& file, const Specul
         8 * head->bytes() > 5 * static_cast<uint64_t>(head->values())) {
         choices.insert(choices.begin(), choice)->coarse_head = true;
     }
-    if (!settings.drafter && path.empty()) choices.emplace_back();
+    if (!settings.drafter && (path.empty() || settings.draft_path_found)) choices.emplace_back();
     return choices;
 }
 

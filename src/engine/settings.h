@@ -34,6 +34,8 @@ struct SpeculationSettings {
     std::optional<DrafterKind> drafter;
     bool from_context = true;
     std::string draft_path;
+    /// Whether no flag named that file, so that it may be left out for room, as the model's own MTP layer may.
+    bool draft_path_found = false;
     int32_t most_drafts = most_draft_tokens;
     /// So many are made even where they seem not to pay.
     int32_t least_drafts = 0;

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "formats/gguf_names.h"
 #include "formats/model_file.h"
 
 namespace quern {
@@ -14,18 +17,22 @@ struct HubOptions {
     std::string token;
     /// --offline. HF_HUB_OFFLINE also sets it.
     bool offline = false;
+    /// The file is chosen among those of the first of these roles that the repository has.
+    std::vector<GgufRole> roles{GgufRole::model};
     /// Whether a GGUF repository's mmproj file comes too.
     bool with_projector = true;
+    /// The first of these kinds of drafter that Quern can run comes too. A model's own MTP layer counts as one.
+    std::vector<GgufRole> drafters;
     std::string_view why_offline = "downloads are turned off";
 };
 
-/// Finds `owner/name[:quant]` in the Hugging Face cache and downloads what is missing, with progress on standard
-/// error. In a GGUF repository `quant` chooses the file; for safetensors it means "quantise on load".
+/// Finds `owner/name[:quant]` in the caches and downloads what is missing, with progress on standard error. In a GGUF
+/// repository `quant` chooses the file; for safetensors it means "quantise on load". Whatever goes wrong with the hub,
+/// a cached copy is returned if there is one. A projector or a drafter that cannot be had is only a warning.
 ModelSource fetch_model(std::string_view name, const HubOptions& options = {});
 
-std::string hub_cache_folder();
-/// Whether the name is that of a language model's GGUF file, or of its first part.
-bool is_model_gguf(const std::string& path);
+/// Hugging Face's, into which downloads go, and then llama.cpp's and LM Studio's. They need not exist.
+std::vector<std::filesystem::path> model_cache_folders();
 
 struct HubEntry {
     std::string name;

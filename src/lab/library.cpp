@@ -5,7 +5,7 @@
 
 #include "base/fail.h"
 #include "base/paths.h"
-#include "base/system.h"
+#include "formats/gguf_names.h"
 #include "formats/gguf_reader.h"
 #include "formats/hub.h"
 #include "formats/printable.h"
@@ -39,15 +39,14 @@ std::string name_of_checkpoint(const fs::path& folder) {
 Library::Library(const std::vector<std::string>& chosen_folders) {
     for (const std::string& folder : chosen_folders)
         folders_.push_back((fs::absolute(folder) / "").lexically_normal().parent_path());
-    const fs::path home = home_folder();
-    for (const fs::path& cache :
-         {fs::path(hub_cache_folder()),
-          fs::path(environment_variable("LLAMA_CACHE").value_or(user_cache_folder() + "/llama.cpp")),
-          home / ".lmstudio" / "models", home / ".cache" / "lm-studio" / "models"})
-        folders_.push_back((fs::absolute(cache) / "").lexically_normal().parent_path());
+    for (const fs::path& cache : model_cache_folders()) folders_.push_back(cache);
 }
 
 std::vector<LibraryModel> Library::models() const {
+    return files_of({GgufRole::model});
+}
+
+std::vector<LibraryModel> Library::files_of(const std::vector<GgufRole>& roles) const {
     std::map<fs::path, LibraryModel> found;
     for (const fs::path& folder : folders_) {
         std::error_code error;
@@ -60,7 +59,7 @@ std::vector<LibraryModel> Library::models() const {
             if (entry.depth() >= most_depth) entry.disable_recursion_pending();
             const fs::path& path = entry->path();
             if (!entry->is_regular_file(error)) continue;
-            if (is_model_gguf(path.string())) {
+            if (std::ranges::count(roles, role_of(path.string())) > 0) {
                 LibraryModel& model = own[path] = {path.string(), path.filename().string()};
                 for (const fs::path& part : parts_of(path)) model.bytes += fs::file_size(part);
             } else if (path.extension() == ".safetensors" && fs::exists(path.parent_path() / "tokenizer.json")) {
@@ -86,7 +85,8 @@ void Library::require_inside(const std::string& path) const {
 }
 
 void Library::remove(const std::string& path) const {
-    if (std::ranges::count(models(), path, &LibraryModel::path) == 0 || fs::is_directory(path))
+    const auto files = files_of({GgufRole::model, GgufRole::mtp, GgufRole::dflash, GgufRole::other_drafter});
+    if (std::ranges::count(files, path, &LibraryModel::path) == 0 || fs::is_directory(path))
         fail("{} is not a GGUF model in the model folders", printable(path, 300));
     for (const fs::path& part : parts_of(path)) {
         const fs::path content = fs::canonical(part);

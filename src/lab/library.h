@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "formats/gguf_names.h"
+
 namespace quern::lab {
 
 struct LibraryModel {
@@ -22,10 +24,12 @@ public:
     std::vector<LibraryModel> models() const;
     /// An Error unless the path lies in one of the folders.
     void require_inside(const std::string& path) const;
-    /// A GGUF file of `models`, with its parts and, in Hugging Face's cache, their content.
+    /// A GGUF file of `models`, or a drafter, with its parts and, in Hugging Face's cache, their content.
     void remove(const std::string& path) const;
 
 private:
+    std::vector<LibraryModel> files_of(const std::vector<GgufRole>& roles) const;
+
     std::vector<std::filesystem::path> folders_;
 };
 

@@ -149,6 +149,8 @@ private:
         for (const Json& device : plan["devices"]) essence.push_back(device["name"]);
         const Choices all = merged(changes, fixed_);
         const auto value = [&](const char* key) { return all.contains(key) ? all.at(key) : ""; };
+        if (changes.contains("spec-type") && value("spec-type") == "draft-mtp" && plan["drafter"] != "draft-mtp")
+            fail("the model has no MTP layer");
         essence.push_back(
             {value("split-mode"), value("spec-type"), value("spec-type") == "none" ? "" : value("spec-draft-n-max")});
         if (std::ranges::count(planned_, essence) > 0) fail("its plan was tried already");

@@ -165,7 +165,9 @@ TEST(Speculation, LargeSideFileDraftsAsTheModelsOwnLayerDoes) {
     write_tensors_of(tiny_model, scratch.path("mtp-tiny.gguf"), is_mtp);
     write_tensors_of(tiny_model, scratch.path("tiny.gguf"), std::not_fn(is_mtp));
     Engine whole = tiny_engine(drafting(DrafterKind::mtp, 3));
-    Engine parted(ModelFile::open(scratch.path("tiny.gguf")), drafting(DrafterKind::mtp, 3));
+    EngineSettings with_side_file = drafting(DrafterKind::mtp, 3);
+    with_side_file.speculation.draft_path = scratch.path("mtp-tiny.gguf");
+    Engine parted(ModelFile::open(scratch.path("tiny.gguf")), with_side_file);
     const Request request = greedy(text_tokens(0, 200), 60);
     EXPECT_EQ(generate(parted, request).finish.timings.accepted_drafts,
               generate(whole, request).finish.timings.accepted_drafts);

@@ -1,5 +1,8 @@
+import threading
+
 import pytest
 from harness import Server
+from stand_in_hub import Hub
 
 
 @pytest.fixture(autouse=True)
@@ -16,3 +19,16 @@ def server(tmp_path_factory):
         running = Server("-c", "4096", "--temp", "0", "--cache-disk", "0")
     with running:
         yield running
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with Hub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url + "/")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("HOME", str(tmp_path))
+        for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "LLAMA_CACHE"):
+            monkeypatch.delenv(name, raising=False)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()

@@ -1,62 +1,24 @@
-"""-hf against a stand-in for the hub on loopback. Like some mirrors, it lists a branch but not a commit."""
+"""-hf against a stand-in for the hub."""
 
 import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
 
 import pytest
 from harness import GREETING, TINY, Server, error_line, quern, wait_for
+from stand_in_hub import COMMIT, MODEL, NAMES
 
-COMMIT = "c" * 40
-MODEL = TINY.read_bytes()
 HASH = hashlib.sha256(MODEL).hexdigest()
-NAMES = ["mmproj-Q4_0.gguf", "tiny-BF16.gguf", "a folder/tiny-Q4_0.gguf"]
+CHANGED = MODEL[:-1] + bytes([MODEL[-1] ^ 1])
 RUN = ("run", "-p", "Hello", "--temp", "0", "-hf")
+DOWNLOAD = ("models", "download", "o/tiny")
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        hub.seen.append((self.path, self.headers.get("Range"), self.headers.get("Authorization")))
-        status, sent = 200, None
-        if "search=" in self.path:
-            body = json.dumps([{"id": "o/tiny", "downloads": 7}]).encode()
-        elif "/o/tiny/" not in self.path or f"/tree/{COMMIT}" in self.path:
-            status, body = 404, b"{}"
-        elif "/revision/" in self.path:
-            body = json.dumps({"sha": COMMIT}).encode()
-        elif "/tree/" in self.path:
-            entry = {"type": "file", "oid": "0" * 40, "size": len(MODEL), "lfs": {"oid": HASH}}
-            body = json.dumps([{**entry, "path": name} for name in hub.names]).encode()
-        else:
-            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
-            status, body, sent, hub.cut = 206 if start else 200, hub.contents[start:], hub.cut, None
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body[:sent])
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.seen, server.names, server.contents, server.cut = [], NAMES, MODEL, None
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("HF_ENDPOINT", server.url + "/")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
-            monkeypatch.delenv(name, raising=False)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-def downloads(hub):
-    return [request for request in hub.seen if "/resolve/" in request[0]]
+def downloaded(*arguments):
+    result = quern(*arguments)
+    assert result.returncode == 0, result.stderr
+    with open(result.stdout.strip(), "rb") as file:
+        return file.read()
 
 
 def test_a_download_resumes_happens_once_and_starts_offline(hub, tmp_path, monkeypatch):
@@ -65,7 +27,7 @@ def test_a_download_resumes_happens_once_and_starts_offline(hub, tmp_path, monke
     assert quern(*RUN, "o/tiny").stdout.strip() == GREETING
     assert quern(*RUN, "o/tiny:q4_0").stdout.strip() == GREETING
     path = f"/o/tiny/resolve/{COMMIT}/a%20folder/tiny-Q4_0.gguf"
-    assert downloads(hub) == [(path, None, "Bearer secret"), (path, "bytes=1000000-", "Bearer secret")]
+    assert hub.downloads() == [(path, None, "Bearer secret"), (path, "bytes=1000000-", "Bearer secret")]
     cache = tmp_path / "hf/hub/models--o--tiny"
     assert (cache / "refs/main").read_text() == COMMIT
     assert (cache / "snapshots" / COMMIT / NAMES[2]).resolve() == cache / "blobs" / HASH
@@ -109,7 +71,7 @@ def test_a_proxy_is_used(hub, monkeypatch):
 
 
 def test_a_damaged_download_is_not_kept(hub, tmp_path):
-    hub.contents = MODEL[:-1] + bytes([MODEL[-1] ^ 1])
+    hub.damaged = CHANGED
     assert "hash differs" in error_line(*RUN, "o/tiny")
     assert not list((tmp_path / "hf").rglob("blobs/*"))
 
@@ -119,6 +81,111 @@ def test_mistakes_get_one_line(hub):
     assert "tiny-BF16.gguf" in error_line(*RUN, "o/tiny:F16")
     assert "OWNER/NAME" in error_line(*RUN, "tiny")
     assert "not been downloaded" in error_line(*RUN, "o/tiny", "--offline")
-    hub.names = ["../tiny-Q4_0.gguf"]
+    hub.files = {"../tiny-Q4_0.gguf": MODEL}
     assert "as a path" in error_line(*RUN, "o/tiny")
-    assert not downloads(hub)
+    assert not hub.downloads()
+
+
+def test_a_mirror_may_know_only_the_branch_and_pass_on_another_hosts_links(hub):
+    hub.page_size, hub.url_in_links = 1, hub.url.replace("127.0.0.1", "localhost")
+    hub.refusal = lambda path: COMMIT in path and (404, {})
+    assert downloaded(*DOWNLOAD) == MODEL
+
+
+@pytest.mark.parametrize("status", [401, 403, 404, 429, 500, 503, 200])
+def test_a_cached_model_starts_whatever_the_hub_answers(hub, status):
+    quern(*DOWNLOAD)
+    hub.refusal = lambda _path: (status, {"Retry-After": 50})
+    result = quern(*RUN, "o/tiny")
+    assert result.stdout.strip() == GREETING
+    assert "using the cached copy" in result.stderr and "waiting" not in result.stderr
+
+
+@pytest.mark.parametrize("files", [{NAMES[2]: CHANGED}, {"README.md": b"It has moved."}])
+def test_a_cached_model_starts_when_its_successor_cannot_be_had(hub, files):
+    quern(*DOWNLOAD)
+    hub.commit, hub.files = "d" * 40, files
+    hub.refusal = lambda path: "/resolve/" in path and (403, {})
+    assert downloaded(*DOWNLOAD) == MODEL
+
+
+def test_a_model_of_an_earlier_commit_starts_offline(hub):
+    quern(*DOWNLOAD)
+    hub.commit = "d" * 40
+    assert downloaded("models", "download", "o/tiny:BF16") == MODEL
+    assert quern(*RUN, "o/tiny:Q4_0", "--offline").stdout.strip() == GREETING
+
+
+def test_a_projector_that_cannot_be_had_is_a_warning(hub):
+    hub.files[NAMES[0]] = b"another content"
+    hub.refusal = lambda path: "mmproj" in path and (403, {})
+    result = quern(*DOWNLOAD)
+    assert result.returncode == 0 and f"without {NAMES[0]}: the hub answered 403" in result.stderr
+
+
+@pytest.mark.parametrize("route, status", [("/revision/", 429), ("/tree/", 503), ("/resolve/", 429)])
+def test_a_short_retry_after_is_waited_out(hub, route, status):
+    asked = []
+
+    def busy_for_two_seconds(path):
+        if route in path:
+            asked.append(time.monotonic())
+            return asked[-1] < asked[0] + 2 and (status, {"Retry-After": 2})
+
+    hub.refusal = busy_for_two_seconds
+    assert downloaded(*DOWNLOAD) == MODEL
+    assert len(asked) == 2
+
+
+def test_a_long_retry_after_is_reported(hub):
+    hub.refusal = lambda _path: (429, {"Retry-After": 3600})
+    assert "429, and asks for a wait of 3600 s" in error_line(*DOWNLOAD)
+    assert len(hub.seen) == 1
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        f"llama/models--o--tiny/snapshots/{'b' * 40}/tiny-Q4_0.gguf",
+        "llama/o_tiny_tiny-Q4_0.gguf",
+        ".lmstudio/models/o/tiny/tiny-Q4_0.gguf",
+        ".cache/lm-studio/models/o/tiny/tiny-Q4_0.gguf",
+    ],
+)
+def test_other_caches_are_used_before_downloading(hub, tmp_path, monkeypatch, place):
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama"))
+    copy = tmp_path / place
+    copy.parent.mkdir(parents=True)
+    copy.write_bytes(MODEL)
+    assert quern(*RUN, "o/tiny", "--offline").stdout.strip() == GREETING
+    assert downloaded(*DOWNLOAD) == MODEL
+    assert hub.downloads() == []
+    copy.unlink()
+    assert downloaded(*DOWNLOAD) == MODEL
+
+
+def test_a_stale_copy_of_the_same_size_is_not_taken(hub, tmp_path):
+    copy = tmp_path / "cache/llama.cpp/o_tiny_a folder_tiny-Q4_0.gguf"
+    copy.parent.mkdir(parents=True)
+    copy.write_bytes(CHANGED)
+    assert downloaded(*DOWNLOAD) == MODEL
+    assert copy.read_bytes() == CHANGED
+
+
+def test_a_new_commit_does_not_download_an_unchanged_file_into_a_cache_without_links(hub, tmp_path):
+    """As on Windows, the earlier snapshot holds the file itself."""
+    earlier = tmp_path / "hf/hub/models--o--tiny/snapshots" / ("b" * 40) / NAMES[2]
+    earlier.parent.mkdir(parents=True)
+    earlier.write_bytes(MODEL)
+    assert downloaded(*DOWNLOAD) == earlier.read_bytes() == MODEL
+    assert hub.downloads() == []
+
+
+def test_only_models_are_offered_as_models(hub):
+    models = ["X-NEO-IMATRIX-MAX-Q4_K_M.gguf", "X-IQ2_M-imatrix.gguf", "X-Imatrix-BF16.gguf", "X-MTP-Q8_0.gguf"]
+    matrices = ["imatrix_unsloth.gguf", "X-imatrix.gguf", "X-f16.imatrix.gguf", "imatrix-X-Q8_0.gguf"]
+    drafters = ["MTP/mtp-X-Q4_0.gguf", "dflash-X-Q4_0.gguf", "dspark-X.gguf", "eagle3-X.gguf", "X-DFlash2-Q8_0.gguf"]
+    hub.files = dict.fromkeys(models + matrices + drafters, b"x")
+    assert [line.split()[-1] for line in quern("models", "files", "o/tiny").stdout.splitlines()] == models
+    hub.files = dict.fromkeys(drafters, b"x")
+    assert "only drafters" in error_line(*RUN, "o/tiny:Q4_0")

@@ -1,31 +1,27 @@
-// Chooses which of a repository's files make up the model.
+// Gets a model from the hub with its side files, or else from a cache.
 
 #include <algorithm>
 #include <cctype>
+#include <chrono>
+#include <map>
+#include <optional>
 
 #include "base/ascii.h"
 #include "base/fail.h"
+#include "base/files.h"
 #include "base/log.h"
 #include "base/system.h"
 #include "formats/gguf_reader.h"
 #include "formats/hub.h"
+#include "formats/hub/caches.h"
 #include "formats/hub/http.h"
 #include "formats/hub/repository.h"
+#include "formats/hub/selection.h"
 #include "formats/printable.h"
-#include "formats/recipe.h"
+#include "formats/side_files.h"
 
 namespace quern {
 namespace {
-
-using hub::RemoteFile;
-using Files = std::vector<RemoteFile>;
-
-Files files_where(const Files& files, const auto& wanted) {
-    Files found;
-    std::copy_if(files.begin(), files.end(), std::back_inserter(found),
-                 [&](const RemoteFile& file) { return wanted(file.path); });
-    return found;
-}
 
 const std::string& checked_name(const std::string& name) {
     const auto allowed = [](unsigned char letter) {
@@ -37,97 +33,117 @@ const std::string& checked_name(const std::string& name) {
     return name;
 }
 
-/// Whether the name, less its part numbers, ends in the quantisation as a word: Q4_K is not Q4_K_M, nor F16 BF16.
-bool has_quantisation(const std::string& path, const std::string& quantisation) {
-    const auto split = SplitName::parse(path);
-    const std::string stem = ascii_upper(split ? split->stem : path.substr(0, path.rfind('.')));
-    const size_t at = stem.rfind(quantisation);
-    if (at == std::string::npos || (at > 0 && std::isalnum(static_cast<unsigned char>(stem[at - 1])) != 0))
-        return false;
-    return at + quantisation.size() == stem.size() || stem[at + quantisation.size()] == '-' ||
-           stem[at + quantisation.size()] == '.';
+bool is_offline(const HubOptions& options) {
+    const std::string flag = ascii_upper(environment_variable("HF_HUB_OFFLINE").value_or("0"));
+    return options.offline || flag == "1" || flag == "TRUE" || flag == "YES" || flag == "ON";
 }
 
-std::string choose_gguf(const Files& models, const std::string& quantisation, std::string_view repository) {
-    const auto preferences = quantisation.empty() ? std::vector<std::string>{"Q4_K_M", "Q4_0", "Q8_0"}
-                                                  : std::vector{ascii_upper(quantisation)};
-    for (const std::string& preference : preferences) {
-        const Files found =
-            files_where(models, [&](const std::string& path) { return has_quantisation(path, preference); });
-        const auto shorter = [](const RemoteFile& a, const RemoteFile& b) { return a.path.size() < b.path.size(); };
-        if (!found.empty()) return std::min_element(found.begin(), found.end(), shorter)->path;
-    }
-    if (quantisation.empty() && models.size() == 1) return models.front().path;
-    std::string names;
-    for (const RemoteFile& model : models) names += (names.empty() ? "" : ", ") + model.path;
-    fail("{} has no {} file; name one of these with :QUANT or --hf-file: {}", repository, preferences.front(),
-         printable(names, 1500));
+ModelSource source_in(const hub::CachedCopy& copy, const hub::Selection& selection, const hub::Wanted& wanted) {
+    if (selection.gguf.empty()) return {copy.folder.string(), wanted.quantisation};
+    return {copy.path_of(selection.gguf).string()};
 }
 
-std::string choose_projector(const Files& files) {
-    const Files all = files_where(files, [](const std::string& path) {
-        return ascii_upper(path).find("MMPROJ") != std::string::npos && path.ends_with(".gguf") &&
-               path.find('/') == std::string::npos;
-    });
-    for (const char* type : {"F16", "BF16"}) {
-        const Files found = files_where(all, [&](const std::string& path) { return has_quantisation(path, type); });
-        if (!found.empty()) return found.front().path;
-    }
-    return all.empty() ? "" : all.front().path;
-}
+struct CacheSearch {
+    std::optional<ModelSource> found;
+    /// What the first copy lacks, if there are copies but none will do.
+    std::string shortfall;
+};
 
-bool belongs_to_checkpoint(const std::string& path) {
-    if (path.starts_with("model") && path.find('/') == std::string::npos)
-        return path.ends_with(".safetensors") || path == "model.safetensors.index.json";
-    return path == "config.json" || path == "generation_config.json" || path == "tokenizer.json" ||
-           path == "tokenizer_config.json" || path == "chat_template.jinja";
-}
-
-/// Leaves in `listing` only what is needed. The source's path is relative to the snapshot.
-ModelSource choose(hub::Listing& listing, std::string_view repository, const std::string& quantisation,
-                   const HubOptions& options) {
-    std::string file = options.file;
-    const std::string projector = options.with_projector ? choose_projector(listing.files) : "";
-    const Files models = files_where(listing.files, is_model_gguf);
-    if (file.empty() && models.empty()) {
-        listing.files = files_where(listing.files, belongs_to_checkpoint);
-        if (files_where(listing.files, [](const std::string& path) {
-                return path.ends_with(".safetensors");
-            }).empty()) {
-            fail("{} holds neither GGUF nor safetensors weights", repository);
+CacheSearch search_caches(const std::string& repository, const hub::Wanted& wanted) {
+    CacheSearch search;
+    for (const hub::CachedCopy& copy : hub::cached_copies(repository)) {
+        hub::Wanted as_cached = wanted;
+        if (!copy.prefix.empty()) std::ranges::replace(as_cached.file, '/', '_');
+        try {
+            const ModelSource source =
+                source_in(copy, hub::select_model(copy.files, as_cached, "the cached copy of " + repository), wanted);
+            // A checkpoint's download may have stopped between two shards.
+            if (is_file(source.path + "/model.safetensors.index.json")) ModelFile::open(source.path);
+            return {source};
+        } catch (const Error& error) {
+            if (search.shortfall.empty()) search.shortfall = error.what();
         }
-        if (!quantisation.empty()) find_recipe(quantisation);
-        return {"", quantisation};
     }
-    if (file.empty()) file = choose_gguf(models, quantisation, repository);
-    const auto split = SplitName::parse(file);
-    listing.files = files_where(listing.files, [&](const std::string& path) {
-        const auto other = SplitName::parse(path);
-        return path == file || path == projector ||
-               (split && other && other->stem == split->stem && other->count == split->count);
-    });
-    if (std::ranges::count(listing.files, file, &RemoteFile::path) == 0) fail("{} has no file {}", repository, file);
-    return {file};
+    return search;
 }
+
+class Download {
+public:
+    explicit Download(const hub::Repository& repository) : repository_(repository), listing_(repository.list()) {
+        for (const hub::RemoteFile& file : listing_.files) paths_.push_back(file.path);
+        // Weights come last, so a snapshot that has them has the small files too.
+        std::ranges::stable_sort(listing_.files, {}, &hub::RemoteFile::size);
+    }
+
+    ModelSource get_model(const hub::Wanted& wanted, const HubOptions& options) const {
+        const hub::Selection selection = hub::select_model(paths_, wanted, repository_.name());
+        get(selection.files);
+        repository_.set_main(listing_.commit);
+        const ModelSource source = source_in({repository_.snapshot(listing_.commit)}, selection, wanted);
+        if (selection.gguf.empty()) return source;
+        if (options.with_projector) get_side_file(GgufRole::projector, selection.gguf);
+        get_drafter(options.drafters, selection.gguf);
+        return source;
+    }
+
+private:
+    void get(const hub::Paths& paths) const {
+        for (const hub::RemoteFile& file : listing_.files) {
+            if (std::ranges::count(paths, file.path) > 0) repository_.download(listing_.commit, file);
+        }
+    }
+
+    /// Returns its path in the repository, or nothing.
+    std::string get_side_file(GgufRole role, const std::string& model) const {
+        const hub::Paths parts = hub::select_side_file(paths_, role, model);
+        try {
+            get(parts);
+            return parts.empty() ? "" : parts.front();
+        } catch (const std::exception& error) {
+            log::warning("going on without {}: {}", printable(parts.front(), 200), error.what());
+            return {};
+        }
+    }
+
+    /// A damaged file counts as failing the test. Whoever loads it reports the damage.
+    bool header_passes(const std::string& path, bool (*test)(const ModelFile&)) const {
+        try {
+            return test(ModelFile::open((repository_.snapshot(listing_.commit) / path).string()));
+        } catch (const Error&) {
+            return false;
+        }
+    }
+
+    void get_drafter(const std::vector<GgufRole>& roles, const std::string& model) const {
+        const auto is_supported = [](const ModelFile& file) { return unsupported_drafter_kind(file).empty(); };
+        for (const GgufRole role : roles) {
+            if (role == GgufRole::mtp && header_passes(model, has_mtp_layer)) return;
+            const std::string drafter = get_side_file(role, model);
+            if (!drafter.empty() && header_passes(drafter, is_supported)) return;
+        }
+        const hub::Paths other = hub::select_side_file(paths_, GgufRole::other_drafter, model);
+        if (!roles.empty() && !other.empty())
+            log::warning("{} is not downloaded: Quern cannot run that kind of drafter", printable(other.front(), 200));
+    }
+
+    const hub::Repository& repository_;
+    hub::Listing listing_;
+    hub::Paths paths_;
+};
 
 }  // namespace
 
-bool is_model_gguf(const std::string& path) {
-    const std::string name = ascii_upper(std::filesystem::path(path).filename().string());
-    const auto split = SplitName::parse(path);
-    return name.ends_with(".GGUF") && name.find("MMPROJ") == std::string::npos &&
-           name.find("IMATRIX") == std::string::npos && !name.starts_with("MTP-") && (!split || split->number == 1);
-}
-
 std::vector<HubEntry> list_hub_models(const std::string& repository, const std::string& token) {
-    const Files files = hub::Repository(checked_name(repository), token).list_remote().files;
+    const std::vector<hub::RemoteFile> files = hub::Repository(checked_name(repository), token).list().files;
     std::map<std::string, uint64_t> sizes;
-    for (const RemoteFile& file : files) {
+    for (const hub::RemoteFile& file : files) {
         const auto split = SplitName::parse(file.path);
         sizes[split ? split->part(1) : file.path] += file.size;
     }
     std::vector<HubEntry> models;
-    for (const RemoteFile& file : files_where(files, is_model_gguf)) models.push_back({file.path, sizes[file.path]});
+    for (const hub::RemoteFile& file : files) {
+        if (role_of(file.path) == GgufRole::model) models.push_back({file.path, sizes[file.path]});
+    }
     return models;
 }
 
@@ -143,28 +159,29 @@ std::string fetch_url(const std::string& url, uint64_t most_bytes) {
 
 ModelSource fetch_model(std::string_view name, const HubOptions& options) {
     name = trim_white_space(name);
-    const std::string repository_name(name.substr(0, name.find(':')));
-    const std::string quantisation(name.substr(std::min(name.size(), repository_name.size() + 1)));
-    const hub::Repository repository(checked_name(repository_name), options.token);
-    const std::string flag = ascii_upper(environment_variable("HF_HUB_OFFLINE").value_or("0"));
-    const bool offline = options.offline || flag == "1" || flag == "TRUE" || flag == "YES" || flag == "ON";
-    std::string why_offline(offline ? options.why_offline : "");
-    hub::Listing listing;
-    try {
-        if (why_offline.empty()) listing = repository.list_remote();
-    } catch (const hub::Unreachable& error) {
-        why_offline = fmt::format("the hub cannot be reached ({})", error.what());
+    const std::string repository = checked_name(std::string(name.substr(0, name.find(':'))));
+    const hub::Wanted wanted{std::string(name.substr(std::min(name.size(), repository.size() + 1))), options.file,
+                             options.roles};
+    const CacheSearch cached = search_caches(repository, wanted);
+    std::string reason(options.why_offline);
+    if (!is_offline(options)) {
+        try {
+            // With a copy at hand, a busy hub is not worth the wait.
+            const hub::Repository remote(repository, options.token,
+                                         cached.found ? std::chrono::seconds(0) : hub::Repository::default_patience);
+            return Download(remote).get_model(wanted, options);
+        } catch (const hub::Unreachable& error) {
+            reason = fmt::format("the hub cannot be reached ({})", error.what());
+        } catch (const std::exception& error) {
+            if (!cached.found) throw;
+            reason = error.what();
+        }
     }
-    if (!why_offline.empty()) {
-        listing = repository.list_cached();
-        if (listing.files.empty()) fail("{} has not been downloaded, and {}", repository_name, why_offline);
-        log::info("using the cached copy of {}, since {}", repository_name, why_offline);
-    }
-    ModelSource source =
-        choose(listing, (why_offline.empty() ? "" : "the cached copy of ") + repository_name, quantisation, options);
-    if (why_offline.empty()) repository.download(listing.commit, listing.files);
-    source.path = repository.snapshot(listing.commit).string() + (source.path.empty() ? "" : "/") + source.path;
-    return source;
+    if (!cached.found && !cached.shortfall.empty()) fail("{}, and {}", reason, cached.shortfall);
+    if (!cached.found) fail("{} has not been downloaded, and {}", repository, reason);
+    log::write(is_offline(options) ? log::Level::info : log::Level::warning,
+               fmt::format("using the cached copy of {}, since {}", repository, reason));
+    return *cached.found;
 }
 
 }  // namespace quern

@@ -3,6 +3,7 @@
 #include <curl/curl.h>
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <exception>
 #include <memory>
@@ -86,8 +87,13 @@ HttpReply request(const std::string& url, const std::string& token, uint64_t off
     const CURLcode result = curl_easy_perform(handle);
     if (transfer.failure) std::rethrow_exception(transfer.failure);
     if (result != CURLE_OK) throw Unreachable(reason[0] != '\0' ? reason.data() : curl_easy_strerror(result));
-    if (body == nullptr && (transfer.status() == 429 || transfer.status() >= 500))
-        throw Unreachable(fmt::format("the server answered {}", transfer.status()));
+    if (body == nullptr && (transfer.status() == 429 || transfer.status() >= 500)) {
+        curl_off_t wait = 0;
+        curl_easy_getinfo(handle, CURLINFO_RETRY_AFTER, &wait);
+        throw Unreachable(fmt::format("the server answered {}{}", transfer.status(),
+                                      wait > 0 ? fmt::format(", and asks for a wait of {} s", wait) : ""),
+                          std::chrono::seconds(std::max<curl_off_t>(wait, 0)));
+    }
     return {transfer.status(), next_page(handle)};
 }
 

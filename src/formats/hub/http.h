@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -12,7 +13,11 @@ namespace quern::hub {
 /// No answer came, or it broke off. Trying again may help.
 class Unreachable : public Error {
 public:
-    using Error::Error;
+    explicit Unreachable(const std::string& reason, std::chrono::seconds wait = {})
+        : Error(reason), retry_after(wait) {}
+
+    /// How long the server asked to be left alone. Zero if it did not say.
+    std::chrono::seconds retry_after;
 };
 
 struct HttpReply {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <thread>
 
 #include "base/ascii.h"
@@ -17,7 +18,7 @@
 #include "base/system.h"
 #include "base/units.h"
 #include "formats/hub.h"
-#include "formats/hub/http.h"
+#include "formats/hub/caches.h"
 #include "formats/printable.h"
 
 namespace quern::hub {
@@ -28,10 +29,6 @@ namespace fs = std::filesystem;
 constexpr size_t largest_listing = 64 * mebibyte;
 constexpr int most_pages = 100;
 constexpr int attempts_without_progress = 3;
-
-fs::path hub_home() {
-    return environment_variable("HF_HOME").value_or(user_cache_folder() + "/huggingface");
-}
 
 std::string find_token(std::string given) {
     if (given.empty()) given = environment_variable("HF_TOKEN").value_or("");
@@ -80,11 +77,51 @@ bool has_hash(const std::string& path, const RemoteFile& file) {
     return hex == file.hash;
 }
 
+/// The same content under another commit, or in another program's cache.
+std::optional<fs::path> find_cached_content(const std::string& repository, const RemoteFile& file) {
+    for (const CachedCopy& copy : cached_copies(repository)) {
+        for (const std::string& name : copy.files) {
+            const fs::path content = fs::canonical(copy.path_of(name));
+            if (fs::file_size(content) != file.size) continue;
+            // A blob is named by its hash, which spares reading it.
+            const bool is_blob = content.parent_path().filename() == "blobs";
+            if (!is_blob && file.size > gibibyte) log::info("checking {}", content.string());
+            if (is_blob ? content.filename() == file.hash : has_hash(content.string(), file)) return content;
+        }
+    }
+    return std::nullopt;
+}
+
+/// Windows allows symbolic links only to administrators, and hard links only within a volume.
+void link_to_content(const fs::path& content, const fs::path& link, std::error_code& error) {
+    if (!on_windows) return fs::create_symlink(content, link, error);
+    fs::create_hard_link(content, link, error);
+    if (!error) return;
+    const fs::path partial = link.string() + ".incomplete";
+    if (fs::copy_file(content, partial, fs::copy_options::overwrite_existing, error)) fs::rename(partial, link, error);
+}
+
 }  // namespace
 
-Repository::Repository(std::string name, std::string token)
-    : name_(std::move(name)), token_(find_token(std::move(token))), endpoint_(hub_endpoint()) {
-    folder_ = fs::path(hub_cache_folder()) / ("models--" + std::string(name_).replace(name_.find('/'), 1, "--"));
+Repository::Repository(std::string name, std::string token, std::chrono::seconds patience)
+    : name_(std::move(name)),
+      token_(find_token(std::move(token))),
+      patience_(patience),
+      endpoint_(hub_endpoint()),
+      folder_(repository_folder(model_cache_folders().front(), name_)) {}
+
+HttpReply Repository::get(const std::string& url, uint64_t offset,
+                          const std::function<void(long, std::string_view)>& receive) const {
+    for (std::chrono::seconds left = patience_;;) {
+        try {
+            return http_get(url, token_, offset, receive);
+        } catch (const Unreachable& error) {
+            if (error.retry_after.count() == 0 || error.retry_after > left) throw;
+            log::info("the hub is busy; waiting {} s, as it asks", error.retry_after.count());
+            std::this_thread::sleep_for(error.retry_after);
+            left -= error.retry_after;
+        }
+    }
 }
 
 void Repository::require_success(long status) const {
@@ -95,16 +132,17 @@ void Repository::require_success(long status) const {
 
 std::string Repository::get_text(const std::string& url, std::string& next_page) const {
     std::string text;
-    const HttpReply reply = http_get(url, token_, 0, [&](long /*status*/, std::string_view part) {
+    const HttpReply reply = get(url, 0, [&](long /*status*/, std::string_view part) {
         if (text.append(part).size() > largest_listing) fail("the hub's list of files is too long");
     });
     require_success(reply.status);
-    // The token must not follow a link to another host.
-    next_page = reply.next_page.starts_with(endpoint_ + "/") ? reply.next_page : "";
+    // A mirror may pass on the hub's own link, and the token must not follow it to another host.
+    const size_t route = reply.next_page.find("/api/models/");
+    next_page = route == std::string::npos ? "" : endpoint_ + reply.next_page.substr(route);
     return text;
 }
 
-Listing Repository::list_remote() const {
+Listing Repository::list() const {
     const auto get_json = [&](const std::string& url, std::string& next) {
         const std::string text = get_text(url, next);
         if (trim_white_space(text).starts_with('<')) throw Unreachable("it answered with a web page");
@@ -130,18 +168,6 @@ Listing Repository::list_remote() const {
     }
 }
 
-Listing Repository::list_cached() const {
-    Listing listing;
-    if (!is_file((folder_ / "refs/main").string())) return listing;
-    listing.commit = trim_white_space(read_text_file((folder_ / "refs/main").string()));
-    if (!fs::is_directory(snapshot(listing.commit))) return listing;
-    for (const auto& entry : fs::recursive_directory_iterator(snapshot(listing.commit))) {
-        if (entry.is_regular_file())
-            listing.files.push_back({entry.path().lexically_relative(snapshot(listing.commit)).generic_string()});
-    }
-    return listing;
-}
-
 void Repository::download_blob(const std::string& commit, const RemoteFile& file, const fs::path& blob) const {
     const fs::path locks = folder_.parent_path() / ".locks" / folder_.filename();
     fs::create_directories(locks);
@@ -157,7 +183,9 @@ void Repository::download_blob(const std::string& commit, const RemoteFile& file
         fail("{} takes {}, but {} has {} free", printable(file.path), format_bytes(file.size),
              folder_.parent_path().string(), format_bytes(free));
     }
-    const std::string url = fmt::format("{}/{}/resolve/{}/{}", endpoint_, name_, commit, escape_path(file.path));
+    const auto url_at = [&](std::string_view revision) {
+        return fmt::format("{}/{}/resolve/{}/{}", endpoint_, name_, revision, escape_path(file.path));
+    };
     ProgressBar bar(printable(file.path), file.size, format_bytes);
     for (uint64_t furthest = partial.size(), failures = 0; partial.size() < file.size;) {
         std::string reason = "the server sent too little";
@@ -171,8 +199,12 @@ void Repository::download_blob(const std::string& commit, const RemoteFile& file
                     fail("the hub sent more than the {} bytes of {}", file.size, printable(file.path));
                 bar.show(partial.size());
             };
-            require_success(http_get(url, token_, partial.size(), receive).status);
+            long status = get(url_at(commit), partial.size(), receive).status;
+            // A mirror may know only the branch. The hash tells whether that is the listed file.
+            if (status == 404) status = get(url_at("main"), partial.size(), receive).status;
+            require_success(status);
         } catch (const Unreachable& error) {
+            if (error.retry_after.count() > 0) throw;
             reason = error.what();
         }
         failures = partial.size() > furthest ? 0 : failures + 1;
@@ -189,20 +221,31 @@ void Repository::download_blob(const std::string& commit, const RemoteFile& file
     fs::rename(partial.path(), blob);
 }
 
-void Repository::download(const std::string& commit, const std::vector<RemoteFile>& files) const {
-    for (const RemoteFile& file : files) {
-        const fs::path link = snapshot(commit) / file.path;
-        if (fs::is_regular_file(link)) continue;
-        const fs::path blob = folder_ / "blobs" / file.hash;
-        if (!fs::is_regular_file(blob)) download_blob(commit, file, blob);
-        fs::create_directories(link.parent_path());
-        std::error_code exists;
-        // Windows allows links only to administrators, so there the cache holds the files themselves.
-        on_windows ? fs::rename(blob, link, exists)
-                   : fs::create_symlink(blob.lexically_relative(link.parent_path()), link, exists);
-        if (!fs::is_regular_file(link)) fail("cannot link {}: {}", link.string(), exists.message());
+void Repository::download(const std::string& commit, const RemoteFile& file) const {
+    const fs::path link = snapshot(commit) / file.path;
+    if (fs::is_regular_file(link)) return;
+    const fs::path blob = folder_ / "blobs" / file.hash;
+    const std::optional<fs::path> elsewhere =
+        fs::is_regular_file(blob) ? std::nullopt : find_cached_content(name_, file);
+    if (!elsewhere && !fs::is_regular_file(blob)) download_blob(commit, file, blob);
+    fs::create_directories(link.parent_path());
+    // The file that it led to has been deleted from its cache.
+    if (fs::is_symlink(link) && !fs::exists(link)) fs::remove(link);
+    // No failure if another process was faster.
+    std::error_code error;
+    if (elsewhere) {
+        link_to_content(*elsewhere, link, error);
+    } else if (on_windows) {
+        // As with `huggingface_hub` where it cannot link, the snapshot holds the file itself.
+        fs::rename(blob, link, error);
+    } else {
+        fs::create_symlink(blob.lexically_relative(link.parent_path()), link, error);
     }
-    if (list_cached().commit == commit) return;
+    if (!fs::is_regular_file(link)) fail("cannot link {}: {}", link.string(), error.message());
+}
+
+void Repository::set_main(const std::string& commit) const {
+    if (main_commit(folder_) == commit) return;
     fs::create_directories(folder_ / "refs");
     AtomicFile reference((folder_ / "refs/main").string());
     reference.write(commit);
@@ -210,10 +253,6 @@ void Repository::download(const std::string& commit, const std::vector<RemoteFil
 }
 
 }  // namespace quern::hub
-
-std::string quern::hub_cache_folder() {
-    return environment_variable("HF_HUB_CACHE").value_or((hub::hub_home() / "hub").string());
-}
 
 std::vector<quern::HubEntry> quern::search_hub(const std::string& words, const std::string& token) {
     std::string text;

@@ -1,9 +1,14 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
+
+#include "formats/hub/http.h"
 
 namespace quern::hub {
 
@@ -22,23 +27,30 @@ struct Listing {
 /// One model on the hub, and its folder in the cache that the `huggingface_hub` package shares.
 class Repository {
 public:
-    Repository(std::string name, std::string token);
+    static constexpr std::chrono::seconds default_patience{60};
 
+    /// `patience` is how long one request may wait in all, when the hub asks for that with Retry-After.
+    Repository(std::string name, std::string token, std::chrono::seconds patience = default_patience);
+
+    const std::string& name() const { return name_; }
     /// Of the main branch. Throws Unreachable if the hub does not answer.
-    Listing list_remote() const;
-    /// What earlier downloads left, with paths only.
-    Listing list_cached() const;
+    Listing list() const;
     std::filesystem::path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
-    /// Downloads what the cache lacks, and makes that commit its main branch.
-    void download(const std::string& commit, const std::vector<RemoteFile>& files) const;
+    /// Puts the file into that snapshot. It is downloaded only if no cache has its content.
+    void download(const std::string& commit, const RemoteFile& file) const;
+    /// Notes in the cache that this commit is the main branch.
+    void set_main(const std::string& commit) const;
 
 private:
+    HttpReply get(const std::string& url, uint64_t offset,
+                  const std::function<void(long status, std::string_view part)>& receive) const;
     std::string get_text(const std::string& url, std::string& next_page) const;
     void require_success(long status) const;
     void download_blob(const std::string& commit, const RemoteFile& file, const std::filesystem::path& blob) const;
 
     std::string name_;
     std::string token_;
+    std::chrono::seconds patience_;
     std::string endpoint_;
     std::filesystem::path folder_;
 };

@@ -1,0 +1,203 @@
+"""Which drafter and which projector a model gets, from a folder or from the hub."""
+
+import json
+import re
+
+import gguf
+import numpy as np
+import pytest
+from harness import GREETING, TINY, Server, error_line, quern
+
+PROJECTOR = TINY.with_name("tiny-mmproj-f16.gguf")
+MTP_LAYER = "blk.8."
+
+
+def finish(writer, path):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.read_bytes()
+
+
+def rewritten(source, path, keeps=lambda _name: True, changes=None):
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, (changes or {}).get(key, field.contents()), *field.types[:2])
+    for tensor in reader.tensors:
+        if keeps(tensor.name):
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    return finish(writer, path)
+
+
+def dflash(path, width, extra=None):
+    writer = gguf.GGUFWriter(path, "dflash")
+    sizes = {"block_count": 1, "block_size": 8, "embedding_length": width, "feed_forward_length": 64}
+    for key, size in (sizes | {"attention.head_count": 1, "attention.key_length": 64}).items():
+        writer.add_uint32(f"dflash.{key}", size)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_mask_token_id(3)
+    writer.add_array("dflash.target_layers", [2])
+    shapes = {"fc": (width, width), "blk.0.attn_output": (width, 64), "blk.0.ffn_down": (width, 64)}
+    shapes |= dict.fromkeys(["enc.output_norm", "output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"], (width,))
+    shapes |= dict.fromkeys(["blk.0.attn_q_norm", "blk.0.attn_k_norm", *([extra] if extra else [])], (64,))
+    shapes |= {f"blk.0.{name}": (64, width) for name in ("attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up")}
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", np.full(shape, 0.01, np.float32))
+    return finish(writer, path)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    path = tmp_path_factory.mktemp("side") / "file.gguf"
+    width = gguf.GGUFReader(TINY).fields["qwen35.embedding_length"].contents()
+    no_mtp = {"qwen35.block_count": 8, "qwen35.nextn_predict_layers": 0}
+    return {
+        "whole": TINY.read_bytes(),
+        "trunk": rewritten(TINY, path, lambda name: not name.startswith(MTP_LAYER), no_mtp),
+        "mtp": rewritten(TINY, path, lambda name: name.startswith(MTP_LAYER)),
+        "dflash": dflash(path, width),
+        "too wide": dflash(path, 2 * width),
+        "DFlash2": dflash(path, width, "selector_hidden"),
+        "DSpark": dflash(path, width, "markov_w1"),
+        "damaged": b"GGUF and no more",
+        "projector": PROJECTOR.read_bytes(),
+        "another's projector": rewritten(PROJECTOR, path, changes={"general.name": "Other 20M"}),
+    }
+
+
+def place(folder, files, kinds):
+    for name, kind in kinds.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(files[kind])
+    return folder / next(iter(kinds))
+
+
+def run(*flags):
+    result = quern("run", "-p", "Hello", "--temp", 0, "-dev", "CPU", "-c", 512, *flags)
+    assert result.stdout.strip() == GREETING, result.stderr
+    return [line for line in result.stderr.splitlines() if "warning" in line]
+
+
+def plan(*flags):
+    result = quern("fit", "-dev", "CPU", "-c", 512, "-o", "json", *flags)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout) | {"log": result.stderr}
+
+
+GGML_ORG = {
+    "tiny-Q4_0.gguf": "trunk",
+    "dflash-tiny-Q4_0.gguf": "DFlash2",
+    "mtp-tiny-BF16.gguf": "damaged",
+    "mtp-tiny-Q4_0.gguf": "mtp",
+}
+WITH_DFLASH = {"tiny-Q4_0.gguf": "trunk", "dflash-tiny-Q8_0.gguf": "dflash"}
+
+
+@pytest.mark.parametrize(
+    "kinds, flags, fetched, drafter",
+    [
+        (GGML_ORG, [], ["mtp-tiny-Q4_0.gguf"], "draft-mtp"),
+        (GGML_ORG, ["-hfd", "o/tiny"], ["mtp-tiny-Q4_0.gguf"], "draft-mtp"),
+        (GGML_ORG, ["--spec-type", "none"], [], "none"),
+        ({"tiny-Q4_0.gguf": "trunk", "MTP/mtp-tiny-Q4_0.gguf": "mtp"}, [], ["MTP/mtp-tiny-Q4_0.gguf"], "draft-mtp"),
+        (WITH_DFLASH, [], ["dflash-tiny-Q8_0.gguf"], "draft-dflash"),
+        (GGML_ORG | {"tiny-Q4_0.gguf": "whole"}, [], [], "draft-mtp"),
+        (GGML_ORG | WITH_DFLASH | {"tiny-Q4_0.gguf": "whole"}, ["--spec-type", "ngram-simple"], [], "none"),
+    ],
+)
+def test_hf_fetches_the_best_drafter_and_no_other(hub, files, kinds, flags, fetched, drafter):
+    hub.files = {name: files[kind] for name, kind in kinds.items()}
+    assert run("-hf", "o/tiny", *flags) == []
+    assert hub.downloaded_names() == ["tiny-Q4_0.gguf", *fetched]
+    assert plan("-hf", "o/tiny", *flags)["drafter"] == drafter
+
+
+def test_dflash2_under_dflashs_name_is_named_and_mtp_stands_in(hub, files):
+    hub.files = {name: files[kind] for name, kind in GGML_ORG.items()}
+    flags = ["-hf", "o/tiny", "--spec-type", "draft-dflash"]
+    assert "DFlash2" in run(*flags)[0]
+    assert plan(*flags)["drafter"] == "draft-mtp"
+
+
+def test_a_downloaded_model_keeps_its_drafter_under_m(hub, files):
+    hub.files = {"tiny-Q4_0.gguf": files["trunk"], "MTP/mtp-base-Q4_0.gguf": files["mtp"]}
+    assert plan("-m", quern("models", "download", "o/tiny").stdout.strip())["drafter"] == "draft-mtp"
+
+
+def test_a_drafter_that_cannot_be_fetched_is_a_warning(hub, files):
+    hub.files = {"tiny-Q4_0.gguf": files["trunk"], "mtp-tiny-Q4_0.gguf": files["mtp"]}
+    hub.refusal = lambda path: "mtp-" in path and (403, {})
+    assert re.search("mtp-tiny-Q4_0.gguf.*403", run("-hf", "o/tiny")[0])
+    assert re.search("o/absent.*404", run("-m", TINY, "-hfd", "o/absent")[0])
+
+
+def test_a_repository_without_the_mtp_layer_is_a_warning(hub, files):
+    hub.files = {"tiny-Q4_0.gguf": files["trunk"]}
+    [warning] = run("-hf", "o/tiny")
+    assert "MTP-GGUF" in warning
+    assert run("-hf", "o/tiny", "--spec-type", "none") == []
+
+
+@pytest.mark.parametrize("kind", ["DFlash2", "DSpark", "damaged", "too wide"])
+def test_a_drafter_that_cannot_be_loaded_is_a_warning(tmp_path, files, kind):
+    model = place(tmp_path, files, {"tiny.gguf": "trunk", "d.gguf": kind})
+    [warning] = run("-m", model, "-md", tmp_path / "d.gguf")
+    assert "d.gguf" in warning and (kind == "damaged" or kind.split()[-1] in warning)
+    assert plan("-m", model, "-md", tmp_path / "d.gguf")["drafter"] == "none"
+    assert plan("-m", TINY, "-md", tmp_path / "d.gguf")["drafter"] == "draft-mtp"
+
+
+@pytest.mark.parametrize("kind", ["draft-dflash2", "draft-dspark", "draft-eagle3", "draft-dflash", "draft-simple"])
+def test_a_kind_of_drafter_that_is_not_there_is_a_warning(kind):
+    found = plan("-m", TINY, "--spec-type", kind)
+    assert found["drafter"] == "draft-mtp" and re.search(f"warning.*{kind}", found["log"])
+
+
+def test_a_drafter_beside_the_model_is_taken_if_it_is_named_after_it(tmp_path, files):
+    model = place(tmp_path, files, {"tiny-20M-Q4_0.gguf": "trunk", "mtp-other-20M-Q4_0.gguf": "mtp"})
+    found = plan("-m", model)
+    assert found["drafter"] == "none" and re.search("warning.*mtp-other-20M", found["log"])
+    assert plan("-m", model, "--spec-type", "draft-mtp")["drafter"] == "draft-mtp"
+    place(tmp_path, files, {"MTP/mtp-Tiny-20M-Q8_0.gguf": "mtp"})
+    found = plan("-m", model)
+    assert found["drafter"] == "draft-mtp" and "mtp-Tiny-20M" in found["log"] and "warning" not in found["log"]
+
+
+def test_a_drafter_that_nobody_named_gives_way_to_the_context_with_a_warning(tmp_path, files):
+    model = place(tmp_path, files, {"tiny.gguf": "trunk", "mtp-tiny.gguf": "mtp"})
+    flags = ["-m", model, "-c", 32768, "-ctk", "f32", "-ctv", "f32", "-np", 1, "-ub", 64]
+    with_drafter = plan(*flags)
+    assert with_drafter["drafter"] == "draft-mtp"
+    host = with_drafter["devices"][0]
+    needed = host["planned_bytes"] - host["breakdown"]["prompt_cache"]
+    # The drafter has one of the three attention layers.
+    limit = (needed - host["breakdown"]["kv_cache"] // 6) >> 20
+    with Server(*flags, "--memory-limit", limit, "--cache-disk", 0, model=None) as server:
+        assert re.search("warning.*left out for room", server.log())
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dflash", "DFlash2"])
+def test_a_drafter_is_not_taken_for_a_model(tmp_path, files, kind):
+    assert "is a drafter" in error_line("run", "-m", place(tmp_path, files, {"tiny.gguf": kind}), "-p", "Hello")
+
+
+@pytest.mark.parametrize(
+    "model, name, kind, taken",
+    [
+        ("Qwen3.6-20M-UD-Q4_K_XL.gguf", "mmproj-Qwen3.6-20M-Q8_0.gguf", "another's projector", True),
+        ("Qwen3.6-20M-UD-Q4_K_XL.gguf", "mmproj-Qwen3.5-20M-Q8_0.gguf", "projector", False),
+        ("renamed.gguf", "mmproj-F16.gguf", "projector", True),
+        ("renamed.gguf", "mmproj-model-f16.gguf", "another's projector", False),
+        ("o_a-GGUF_a-Q4_0.gguf", "o_a-GGUF_mmproj-F16.gguf", "projector", True),
+        ("o_a-GGUF_a-Q4_0.gguf", "o_b-GGUF_mmproj-F16.gguf", "projector", False),
+        ("models--o--a/snapshots/1/Q4_0/a.gguf", "models--o--a/snapshots/1/mmproj.gguf", "another's projector", True),
+    ],
+)
+def test_only_a_models_own_projector_is_taken(tmp_path, files, model, name, kind, taken):
+    path = place(tmp_path, files, {model: "whole", name: kind})
+    found = plan("-m", path)
+    assert (found["vision"], "named after another model" in found["log"]) == (taken, not taken)
+    assert plan("-m", path, "--mmproj", tmp_path / name)["vision"]

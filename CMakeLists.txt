@@ -49,11 +49,23 @@ if(QUERN_MPI)
     add_subdirectory(src/backends/mpi)
 endif()
 
+# In a unity build these stay separate files. As one unit, a library would bring all its code and all that it needs into
+# each plug-in, and the kernels would be inlined otherwise than they were measured. For Windows and the sanitizers,
+# the time saved counts for more.
+if(NOT WIN32 AND NOT QUERN_SANITIZERS)
+    foreach(target quern_base quern_device quern_gpu quern_cpu_AVX2 quern_cpu_AVX512 quern_cpu_NEON quern-cuda)
+        if(TARGET ${target})
+            set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
+        endif()
+    endforeach()
+endif()
+
 include(cmake/install.cmake)
 
 if(QUERN_TESTS)
     enable_testing()
     find_package(GTest REQUIRED)
+    include(cmake/device_tests.cmake)
     file(GLOB suites CONFIGURE_DEPENDS tests/*/CMakeLists.txt)
     foreach(suite ${suites})
         cmake_path(GET suite PARENT_PATH folder)

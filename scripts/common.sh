@@ -84,13 +84,16 @@ backend_cuda() {
     fi
 }
 
-# For this machine's AMD cards, or without one for the three that Quern is checked for.
+# The three that Quern is checked for. The tests share them out among their builds.
+default_amd_architectures="gfx1100;gfx1151;gfx1201"
+
+# For this machine's AMD cards, or without one for the default.
 backend_hip() {
     local rocm architectures
     for rocm in "${ROCM_PATH:-/opt/rocm}" "$toolchains/hip"; do
         [[ -f $rocm/include/hip/hip_runtime.h ]] || continue
         architectures=$("$rocm/llvm/bin/amdgpu-arch" 2>/dev/null | grep -Ex 'gfx(103|11.|12.).' | sort -u | paste -sd ';' || true)
-        options+=(-DQUERN_HIP=ON "-DQUERN_HIP_ROOT=$rocm" "-DQUERN_HIP_ARCHITECTURES=${architectures:-gfx1100;gfx1151;gfx1201}")
+        options+=(-DQUERN_HIP=ON "-DQUERN_HIP_ROOT=$rocm" "-DQUERN_HIP_ARCHITECTURES=${architectures:-$default_amd_architectures}")
         return
     done
     options+=(-DQUERN_HIP=OFF)

@@ -27,15 +27,16 @@ def flags_by_source(builds: list[str]) -> dict[str, list[str]]:
         return flag.startswith(("-I", "-D", "-std", "-isystem"))
 
     sources: dict[str, list[str]] = {}
+    covered: set[str] = set()
     for build in builds:
         for entry in json.loads((Path(build) / "compile_commands.json").read_text()):
-            if "quern-cuda" not in entry["command"]:
+            unit = entry["file"]
+            # A unity build's unit covers the sources that it includes, and reads their headers once.
+            members = set(re.findall(r'#include "(.+)"', Path(unit).read_text()) if "/Unity/" in unit else [unit])
+            if "quern-cuda" not in entry["command"] and not members <= covered:
+                covered |= members
                 words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
-                sources.setdefault(entry["file"], list(filter(kept, words)))
-    # A unity build's unit covers the sources that it includes, and reads their headers once.
-    for unit in [source for source in sources if "/Unity/" in source]:
-        for included in re.findall(r'#include "(.+)"', Path(unit).read_text()):
-            sources.pop(included, None)
+                sources[unit] = list(filter(kept, words))
     return sources
 
 

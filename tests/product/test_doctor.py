@@ -46,6 +46,7 @@ def test_right_kernels_are_kept(simulated):
     assert {own["level"] for own in kernels_of(simulated, "HIP-dpas").values()} == {"best"}
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("unit, families", [("rdna3", FAMILIES), ("dpas", ["wide_products", "attention"])])
 def test_a_disturbed_layout_fails_every_kernel_that_uses_it(simulated, unit, families):
     for family, own in kernels_of(simulated, f"HIP-{unit}-disturbed").items():
@@ -74,8 +75,8 @@ def test_a_damaged_verdict_only_costs_a_new_check(simulated, tmp_path):
 
 
 def test_a_hanging_kernel_is_replaced(simulated):
-    own = kernels_of(simulated, "HIP-hanging", "--device-check", 4)["attention"]
-    assert (own["level"], own["fault"][:15]) == ("plain", "it hung for 4 s")
+    own = kernels_of(simulated, "HIP-hanging", "--device-check", 8)["attention"]
+    assert (own["level"], own["fault"][:15]) == ("plain", "it hung for 8 s")
 
 
 @pytest.mark.parametrize("device, cause", [("HIP-lost", "was lost"), ("HIP-overstated", "cannot allocate")])
@@ -85,6 +86,7 @@ def test_a_failing_device_gives_a_clear_error(simulated, device, cause):
     assert cause in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.release
 def test_the_report_measures_the_cpu_and_says_what_each_missing_back_end_needs(monkeypatch):
     monkeypatch.setenv("VK_DRIVER_FILES", "/nonexistent.json")
     report = json.loads(quern("doctor", "-dev", "cpu", "-o", "json").stdout)

@@ -14,6 +14,8 @@ from harness import BUILD, GREETING, ROOT, TINY, TOOLS, quern, user
 from PIL import Image
 from serving import Server
 
+pytestmark = pytest.mark.release
+
 ZIPS = list(ROOT.glob("build-windows/quern-*.zip"))
 HIP = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "quern/toolchains/hip"
 

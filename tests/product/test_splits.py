@@ -50,6 +50,7 @@ def test_a_smaller_card_gets_less(tmp_path):
     assert 2 * small["planned_bytes"] < large["planned_bytes"]
 
 
+@pytest.mark.release
 def test_the_27b_slice_agrees_three_ways(tmp_path):
     model = synthetic(tmp_path / "m.gguf", "27b", "q4_k_m", "--layers", "4", "--vocab", "4096")
     request = {"prompt": list(range(300, 330)), "n_predict": 1, "n_probs": 4096 // 4}
@@ -96,6 +97,7 @@ class Ranks(Server):
         self.process.wait(timeout=60)
 
 
+@pytest.mark.release
 @needs_mpi
 @pytest.mark.parametrize("mode", ["layer", "tensor"])
 def test_two_ranks_give_the_bits_of_two_devices(mode):
@@ -106,6 +108,7 @@ def test_two_ranks_give_the_bits_of_two_devices(mode):
     assert ranks.process.returncode == 0
 
 
+@pytest.mark.release
 @needs_mpi
 @pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
 def test_ranks_in_separate_network_namespaces_answer_over_tcp(monkeypatch):
@@ -129,6 +132,7 @@ def test_ranks_in_separate_network_namespaces_answer_over_tcp(monkeypatch):
         ip(f"netns delete {name}")
 
 
+@pytest.mark.release
 @needs_mpi
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_silent_or_dead_rank_fails_the_request(fate):

@@ -10,8 +10,17 @@ target_link_libraries(quern-simulator PRIVATE quern_gpu)
 target_link_options(quern-simulator PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 target_compile_definitions(quern-simulator PRIVATE QUERN_GPU_PLATFORM="simulator/platform.h")
 target_compile_options(quern-simulator PRIVATE -O1 -fno-strict-aliasing -ffp-contract=off -Wno-maybe-uninitialized)
+# Each kernel is a unit of its own, as on the GPUs.
+set_target_properties(quern-simulator PROPERTIES UNITY_BUILD OFF)
 
+set(never ${QUERN_LONG_TESTS}:*BesideAnotherType/*)
 foreach(model mma rdna3 rdna4 dpas)
-    add_test(NAME backends_${model} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-             COMMAND test_backends --plugin $<TARGET_FILE:quern-simulator> --device HIP-${model} --gtest_filter=-*.Deep*:*.Large*:Sample.*:*BesideAnotherType/*)
+    set(device ARGUMENTS --plugin $<TARGET_FILE:quern-simulator> --device HIP-${model})
+    if(model STREQUAL rdna4)
+        # Sampling is the same on every model. Its searches wait at many barriers, which are slow here.
+        quern_device_run(backends backends_${model} -${never}:Sample.Every*:Sample.TheWhole*:Sample.Draws* ${device})
+    else()
+        quern_device_run(backends backends_${model} ${QUERN_SAMPLED_TESTS}-Sample.* ${device})
+        quern_device_run(backends backends_${model}_rest -${never}:${QUERN_SAMPLED_TESTS} RELEASE ${device})
+    endif()
 endforeach()

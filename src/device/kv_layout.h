@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "device/memory.h"
@@ -29,9 +30,15 @@ namespace quern {
 inline constexpr int32_t page_tokens = 64;
 inline constexpr int32_t kv_block_values = 32;
 
-/// Whether a cache may have this type: any but the K-quants.
+/// The types that a cache may have.
+inline constexpr std::array kv_types{TensorType::f32,  TensorType::f16,  TensorType::bf16, TensorType::q8_0,
+                                     TensorType::q5_1, TensorType::q5_0, TensorType::q4_1, TensorType::q4_0};
+
 constexpr bool is_kv_type(TensorType type) {
-    return type_info(type).block_values <= kv_block_values;
+    for (const TensorType known : kv_types) {
+        if (known == type) return true;
+    }
+    return false;
 }
 
 /// Byte offsets of a tile's planes. An absent plane is empty.

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/fail.h"
 #include "base/half.h"
-#include "device/kv_layout.h"
 
 namespace quern {
 namespace {
@@ -114,6 +114,12 @@ void load_block(TensorType type, const KvTileLayout& layout, const std::byte* ti
 }
 
 }  // namespace
+
+void require_kv_types(const KvCache& cache) {
+    for (const TensorType type : {cache.key_type, cache.value_type}) {
+        if (!is_kv_type(type)) fail("a KV cache cannot have the type {}", type_info(type).name);
+    }
+}
 
 void store_kv_row(TensorType type, int32_t head_size, std::byte* tile, int32_t token, const float* values) {
     const size_t first = static_cast<size_t>(token) * head_size;

@@ -1,6 +1,7 @@
 // Where GGUF keeps the bits of each table type.
 
 #include "formats/table_runs.h"
+#include "base/fail.h"
 
 #include <array>
 #include <cstring>
@@ -162,8 +163,11 @@ Bits block_run(TensorType type, Bytes block, ptrdiff_t part) {
         case TensorType::tq2_0:
             return crumb_run(block + 64,
                              [&](ptrdiff_t s) { return at(block + part / 4 * 32 + 4 * s) >> (part % 4 * 2); });
-        default:
+        case TensorType::q2_0:
+        case TensorType::pq2_0:
             return packed_crumb_run(block, part);
+        default:
+            fail("{} is not a table type", type_info(type).name);
     }
 }
 

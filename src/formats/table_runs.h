@@ -115,9 +115,15 @@ constexpr Format format_of(TensorType type) {
         case TensorType::q1_0: return {bits, Values::binary, 2};
         case TensorType::q2_0: return {crumbs, Values::ternary, 4};
         case TensorType::pq2_0: return {crumbs, Values::ternary, 2};
-        default: return {crumbs, Values::ternary, 1};
+        case TensorType::tq1_0: case TensorType::tq2_0:
+        // These are no table types. They are listed so that a new type does not compile without its case.
+        case TensorType::f32: case TensorType::f16: case TensorType::bf16: case TensorType::q4_0:
+        case TensorType::q4_1: case TensorType::q5_0: case TensorType::q5_1: case TensorType::q8_0:
+        case TensorType::q2_k: case TensorType::q3_k: case TensorType::q4_k: case TensorType::q5_k:
+        case TensorType::q6_k: break;
     }
     // clang-format on
+    return {crumbs, Values::ternary, 1};
 }
 
 /// Plain bytes, of which a device keeps a copy.

@@ -167,6 +167,7 @@ private:
 }  // namespace
 
 uint64_t attention_workspace(int32_t rows, const op::Attention& attention) {
+    require_kv_types(attention.cache);
     const int32_t results = std::max(rows, std::min(rows, max_generated_rows) * few_row_splits);
     return sizeof(float) * (rows + results) * attention.heads * (attention.cache.head_size + 2);
 }

@@ -53,6 +53,7 @@ void widen_tile(const AttentionTask& task, int tile, bool is_value, int tokens, 
     const std::byte* stored =
         task.pages + task.page_table[tile] * cache.page_bytes() + (is_value ? cache.key_tile_bytes() : 0);
     const int size = cache.head_size;
+    static_assert(kv_types.size() == 8, "each type needs its case; attention_workspace refuses all others");
     // clang-format off
     switch (is_value ? cache.value_type : cache.key_type) {
         case TensorType::f32: return widen_tile_as<TensorType::f32>(stored, size, tokens * size, values);

@@ -1,8 +1,11 @@
 // Flash attention straight from the cache. A block takes some queries of one KV head and the key tiles of one split,
 // and converts each tile to f16 in shared memory, where all those queries use it.
 
+#include <string>
+
 #include "backends/gpu/kernels/kv_tile.h"
 #include "backends/gpu/kernels/softmax.h"
+#include "base/error.h"
 
 namespace quern::gpu {
 namespace kernels {
@@ -223,8 +226,10 @@ Launch attend(const Attention& attention, const DeviceTraits& traits) {
             return attend_heads<128>(attention, traits);
         case 256:
             return attend_heads<256>(attention, traits);
-        default:
+        case 512:
             return attend_heads<512>(attention, traits);
+        default:
+            throw Error("attention has no kernel for heads of " + std::to_string(attention.cache.head_size));
     }
 }
 

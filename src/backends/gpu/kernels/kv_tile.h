@@ -156,6 +156,7 @@ QUERN_DEVICE void load_kv_tile(TensorType type, const KvTileLayout& layout, cons
             }
         }
     };
+    static_assert(kv_types.size() == 8, "each type needs its case; the recorder refuses all others");
     // clang-format off
     switch (type) {
         case TensorType::f32: return convert(StoredRun<TensorType::f32>{});

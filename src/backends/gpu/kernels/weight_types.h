@@ -38,9 +38,12 @@ QUERN_DEVICE void with_type(TensorType type, Action action) {
         case TensorType::q6_k: return call_with<TensorType::q6_k>(action);
         case TensorType::tq1_0: case TensorType::tq2_0: case TensorType::q2_0: case TensorType::pq2_0:
             return call_with<any_crumbs>(action);
-        default: return call_with<any_nibbles>(action);
+        case TensorType::iq4_nl: case TensorType::iq4_xs: case TensorType::iq3_s: case TensorType::iq3_xxs:
+        case TensorType::iq2_s: case TensorType::iq2_xs: case TensorType::iq2_xxs: case TensorType::iq1_m:
+        case TensorType::iq1_s: case TensorType::mxfp4: case TensorType::nvfp4: case TensorType::q1_0: break;
     }
     // clang-format on
+    call_with<any_nibbles>(action);
 }
 
 /// Calls `action` with the TypeTag of `type`, which is one of those that `family` stands for.
@@ -64,8 +67,13 @@ QUERN_DEVICE void with_table_type(TensorType type, Action action) {
             case iq2_xxs: return call_with<iq2_xxs>(action);
             case iq1_m: return call_with<iq1_m>(action);
             case iq1_s: return call_with<iq1_s>(action);
-            default: return call_with<q1_0>(action);
+            case q1_0:
+            // These never get here. They are listed so that a new type does not compile without its case.
+            case iq4_xs: case mxfp4: case nvfp4: case tq1_0: case tq2_0: case q2_0: case pq2_0: case f32: case f16:
+            case bf16: case q4_0: case q4_1: case q5_0: case q5_1: case q8_0: case q2_k: case q3_k: case q4_k:
+            case q5_k: case q6_k: break;
         }
+        call_with<q1_0>(action);
     }
     // clang-format on
 }

@@ -15,6 +15,67 @@
 /// clobber the segment's workspace. N(x; w) = w x / sqrt(mean(x^2) + epsilon), and SiLU(x) = x sigmoid(x).
 namespace quern::op {
 
+// The parts that operations share.
+
+struct NormWeights {
+    Address weight;  ///< [width]
+    float epsilon = 0;
+};
+
+/// matrix x + bias.
+struct Linear {
+    Matrix matrix;
+    Address bias;  ///< optional, [matrix.rows]; in the device's own memory even where the matrix is on the host
+    /// Where the matrix is on the host: the bias again, in a shared buffer, for batches that the CPU multiplies.
+    Address host_bias;
+};
+
+/// What lies between the two halves of an MLP. The gated ones join a gate g and a value u; the others take u alone.
+enum class Activation : int32_t {
+    swiglu,          ///< SiLU(g) u
+    clamped_swiglu,  ///< g sigmoid(swiglu_slope g) (u + 1), after g = min(g, limit) and u = clamp(u, -limit, limit)
+    geglu,           ///< gelu(g) u
+    relu_squared,    ///< max(u, 0)^2
+    gelu,            ///< u sigmoid(2 sqrt(2 / pi) (u + 0.044715 u^3)), which is the tanh form
+    exact_gelu,      ///< u P(u), where P is the normal distribution function
+    none,            ///< u
+};
+
+// The clamped SwiGLU is gpt-oss's, whose GGUF files do not state these.
+inline constexpr float swiglu_limit = 7;
+inline constexpr float swiglu_slope = 1.702F;
+
+constexpr bool is_gated(Activation activation) {
+    switch (activation) {
+        case Activation::swiglu:
+        case Activation::clamped_swiglu:
+        case Activation::geglu:
+            return true;
+        case Activation::relu_squared:
+        case Activation::gelu:
+        case Activation::exact_gelu:
+        case Activation::none:
+            break;
+    }
+    return false;
+}
+
+/// How an operation's result y joins the residual stream. A norm without a weight is left out:
+///
+///   stream = (stream + N(y; post_norm)) scale      normed = N(stream; next_norm)
+struct Residual {
+    Address stream;  ///< [rows][width of y]
+    NormWeights next_norm;
+    Activations normed;  ///< input role; written only with a next norm
+    NormWeights post_norm;
+    float scale = 1;
+
+    /// Whether y is added as it is, so that its terms may be added one by one, or by different operations.
+    constexpr bool only_adds() const { return !post_norm.weight && scale == 1; }
+};
+
+// The operations.
+
 /// residual[row] = table[row's token].
 struct Embed {
     Matrix table;
@@ -22,30 +83,21 @@ struct Embed {
     Address drafts;    ///< optional, int32_t[]: see BatchRow::token
 };
 
-struct NormWeights {
-    Address weight;  ///< [width]
-    float epsilon = 0;
-};
-
-/// residual += addend, if present; then, if there is a weight, output = N(residual; norm).
+/// A Residual on its own, for y = addend, or zero if that is absent. The width is `residual.normed.width`.
 struct Norm {
-    Address residual;
-    NormWeights norm;
-    Activations output;  ///< input role; its width always counts
+    Residual residual;
     Address addend;
 };
 
 inline constexpr int32_t max_parts = 8;
 
-/// residual += the parts, one after the other; spent = 0; then as in Norm. It ends an all-reduce: devices that give it
-/// the same parts hold the same bits. A part may lie in an imported buffer.
+/// The end of an all-reduce: y is the sum of the parts, taken in order, and spent = 0. Devices that give it the same
+/// parts hold the same bits. A part may lie in an imported buffer. The width is `residual.normed.width`.
 struct Reduce {
     Address parts[max_parts];
     int32_t count = 0;
     Address spent;
-    Address residual;
-    NormWeights norm;
-    Activations output;  ///< input role; its width always counts
+    Residual residual;
 };
 
 /// x = residual += shift, if present; then, if there is a weight, output = N(x - mean(x); norm) + bias.
@@ -57,18 +109,18 @@ struct LayerNorm {
     Activations output;  ///< input role; its width always counts
 };
 
-/// output = x P(x), where x = input + bias. P is the normal distribution function if `exact`, and otherwise
-/// sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)).
-struct Gelu {
+/// output = activation(input + bias). For a gated activation, a row of `input` is g and then u.
+struct Activate {
     Activations input;  ///< output role
-    Address bias;       ///< [width]
-    bool exact = false;
+    Address bias;       ///< optional, [input.width]
+    Activation activation = Activation::none;
     Activations output;  ///< input role
 };
 
 inline constexpr int32_t max_joined_matrices = 4;
 
-/// output = matrices[0] input, matrices[1] input, ... side by side. Types may differ.
+/// output = matrices[0] input, matrices[1] input, ... side by side. Types may differ. A bias is added by the operation
+/// that reads the output.
 struct Project {
     Activations input;  ///< input role
     Matrix matrices[max_joined_matrices];
@@ -76,21 +128,21 @@ struct Project {
     Activations output;  ///< output role; its width is the sum of the matrices' rows
 };
 
-/// output = SiLU(gate input) * (up input). The matrices have one shape; their types may differ.
+/// The first half of an MLP: output = activation(gate input, up input). Only a gated activation has a gate. The
+/// matrices have one shape, with a multiple of 32 rows; their types may differ.
 struct GateUp {
     Activations input;  ///< input role
-    Matrix gate;
-    Matrix up;
+    Linear gate;
+    Linear up;
     Activations output;  ///< input role
+    Activation activation = Activation::swiglu;
 };
 
-/// residual += matrix input; then, if `next_norm.weight` is present, normed = N(residual; next_norm).
+/// y = linear input joins the residual stream.
 struct ProjectAdd {
     Activations input;  ///< input role
-    Matrix matrix;
-    Address residual;  ///< [rows][matrix.rows]
-    NormWeights next_norm;
-    Activations normed;  ///< input role
+    Linear linear;
+    Residual residual;
 };
 
 inline constexpr int32_t max_experts = 1024;
@@ -101,39 +153,67 @@ struct Choice {
     float weight = 0;
 };
 
-/// A row chooses the `used` largest of `router input`, the largest first and the earlier of equals, and weights them by
-/// a softmax among themselves. Its last choice is the shared expert: number 0, weighted by sigmoid(shared_gate input).
+enum class Scoring : int32_t {
+    softmax,  ///< over all experts
+    sigmoid,
+};
+
+/// Added to the sum that renormalises the chosen scores, since sigmoids can all be zero.
+inline constexpr float least_score_sum = 1e-20F;
+
+/// How a row x chooses its experts and weights them:
+///
+///   1. logits = linear x, one for each expert, and scores = scoring(logits).
+///   2. It takes the `used` largest of scores + selection_bias, or of the logits if there is no such bias: the largest
+///      first, and the earlier of equals.
+///   3. A choice's weight is its score, divided by the sum of the chosen scores if it `renormalises`, and then
+///      multiplied by `scale` and by its expert's own scale.
+///   4. The shared expert's weight is sigmoid(shared_gate x), or 1 without that gate.
+struct Router {
+    Linear linear;
+    int32_t used = 0;
+    Scoring scoring = Scoring::softmax;
+    Address selection_bias;  ///< optional, [experts]
+    bool renormalises = true;
+    float scale = 1;
+    Address expert_scales;  ///< optional, [experts]
+    Matrix shared_gate;     ///< optional, one row
+
+    constexpr int32_t experts() const { return linear.matrix.rows; }
+};
+
+/// Each row's last choice is the shared expert, as number 0, whether or not the model has one.
 struct Route {
     Activations input;  ///< input role
-    Matrix router;
-    Matrix shared_gate;  ///< one row
-    int32_t used = 0;
-    Address choices;  ///< Choice[rows][used + 1]
+    Router router;
+    Address choices;  ///< Choice[rows][router.used + 1]
 };
 
-/// down (SiLU(gate x) * (up x)). Each matrix may hold several such networks, one below the other.
+/// An MLP: down activation(gate x, up x), as in GateUp. Its matrices and biases may hold several, one below the other.
 struct FeedForward {
-    Matrix gate;
-    Matrix up;
-    Matrix down;
+    Linear gate;
+    Linear up;
+    Linear down;
+    Activation activation = Activation::swiglu;
+
+    constexpr bool present() const { return static_cast<bool>(down.matrix.data); }
+    constexpr int32_t inner() const { return down.matrix.columns; }
 };
 
-/// residual += the sum of each choice's weight times its expert's output, in the order of the choices; then as in
-/// ProjectAdd. The routed experts or the shared one may be absent. All have one shape, and the input is wider than 64.
+/// y = the sum of each choice's weight times its expert's output, in the order of the choices, joins the residual
+/// stream. The routed experts or the shared one may be absent. The shared one has an inner width, an activation and
+/// biases of its own. A shared expert that reads another input, or has its own norm, is a GateUp and a ProjectAdd.
 struct Experts {
-    Activations input;  ///< input role; it may be `normed`
+    Activations input;  ///< input role, as wide as y; it may be `residual.normed`
     Address choices;
     int32_t count = 0;
     int32_t used = 0;
     FeedForward routed;
     FeedForward shared;
-    Address residual;
-    NormWeights next_norm;
-    Activations normed;  ///< input role
+    Residual residual;
 
-    constexpr int32_t first_choice() const { return routed.down.data ? 0 : used; }
-    constexpr int32_t end_choice() const { return shared.down.data ? used + 1 : used; }
-    constexpr int32_t inner() const { return (routed.down.data ? routed : shared).down.columns; }
+    constexpr int32_t first_choice() const { return routed.present() ? 0 : used; }
+    constexpr int32_t end_choice() const { return shared.present() ? used + 1 : used; }
 };
 
 /// Pair j of a head's first `channels` values turns by position[component of j] * frequencies[j], an f32 product:
@@ -293,7 +373,7 @@ private:
 
 using Operation = OneOf<op::Embed, op::Norm, op::Project, op::GateUp, op::ProjectAdd, op::Attention, op::DeltaNet,
                         op::Head, op::Sample, op::JoinHidden, op::Carry, op::Clear, op::Pack, op::Unpack, op::Route,
-                        op::Experts, op::Reduce, op::LayerNorm, op::Gelu>;
+                        op::Experts, op::Reduce, op::LayerNorm, op::Activate>;
 
 static_assert(std::is_trivially_copyable_v<Operation>);
 

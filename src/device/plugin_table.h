@@ -13,7 +13,7 @@
 namespace quern::plugin {
 
 /// Raise this with any change to the table, or to the layout or meaning of a type that crosses it.
-inline constexpr uint32_t version = 4;
+inline constexpr uint32_t version = 5;
 
 /// Catches a plug-in left over from a build with other types, when the version was not raised.
 inline constexpr uint32_t layout_digest = [] {

@@ -17,11 +17,11 @@ void feed_forward(Rig& rig, int32_t width, int32_t inner, const std::vector<Tens
     const Address residual = rig.plain(width, start);
     const Activations normed = rig.activations(input, width);
     const Activations hidden = rig.activations(input, inner);
-    rig.add(op::Norm{residual, rig.norm(width), normed});
-    rig.add(op::GateUp{normed, rig.matrix(types[0], inner, width), rig.matrix(types[1], inner, width), hidden});
+    rig.add(op::Norm{{residual, rig.norm(width), normed}});
+    rig.add(op::GateUp{normed, {rig.matrix(types[0], inner, width)}, {rig.matrix(types[1], inner, width)}, hidden});
     rig.watch("hidden", input, hidden);
     const Activations fresh = inputs.empty() ? hidden : rig.packed(input, inner, inputs);
-    rig.add(op::ProjectAdd{fresh, rig.matrix(types[2], width, inner), residual, rig.norm(width), normed});
+    rig.add(op::ProjectAdd{fresh, {rig.matrix(types[2], width, inner)}, {residual, rig.norm(width), normed}});
     rig.watch("residual", residual, width, rig.rows());
     rig.watch("normed", input, normed);
     const op::Project project{normed,
@@ -65,21 +65,24 @@ void mix_experts(Rig& rig, const ExpertsCase& test, int32_t all_rows) {
     std::vector<float> picks(size_t{1} * count * width);
     for (int64_t expert = 0; expert < count; ++expert) picks[expert * (width + 1)] = 1;
     const op::Route route{rig.packed(input, width, {inputs.end() - ptrdiff_t{rows.rows} * width, inputs.end()}),
-                          rig.loaded({{}, f32, count, width}, std::as_bytes(std::span(picks))),
-                          rig.matrix(f32, 1, width), used, rig.plain(2 * used + 2)};
+                          {.linear = {rig.loaded({{}, f32, count, width}, std::as_bytes(std::span(picks)))},
+                           .used = used,
+                           .shared_gate = rig.matrix(f32, 1, width)},
+                          rig.plain(2 * used + 2)};
     op::Experts experts{route.input, route.choices, count, used};
-    experts.shared = {rig.matrix(types[2], inner, width), rig.matrix(types[2], inner, width),
-                      rig.matrix(types[2], width, inner)};
+    experts.shared = {{rig.matrix(types[2], inner, width)},
+                      {rig.matrix(types[2], inner, width)},
+                      {rig.matrix(types[2], width, inner)}};
     rig.keeps_on_host = on_host;
-    experts.routed = {rig.matrix(types[0], count * inner, width), rig.matrix(types[0], count * inner, width),
-                      rig.matrix(types[1], count * width, inner)};
-    experts.residual = rig.plain(width, std::vector(size_t{1} * rows.rows * width, 0.0625F));
-    experts.next_norm = rig.norm(width);
-    experts.normed = route.input;
+    experts.routed = {{rig.matrix(types[0], count * inner, width)},
+                      {rig.matrix(types[0], count * inner, width)},
+                      {rig.matrix(types[1], count * width, inner)}};
+    experts.residual = {rig.plain(width, std::vector(size_t{1} * rows.rows * width, 0.0625F)), rig.norm(width),
+                        route.input};
     rig.add(route);
     rig.add(experts);
-    rig.watch("residual", experts.residual, width, rows.rows);
-    rig.watch("normed", input, experts.normed);
+    rig.watch("residual", experts.residual.stream, width, rows.rows);
+    rig.watch("normed", input, experts.residual.normed);
     rig.run();
 }
 

@@ -51,10 +51,12 @@ Workload feed_forward_load(int32_t rows, TensorType type, int32_t divisor) {
             3.0 * inner * static_cast<double>(stored_bytes(type, width)), 6.0 * rows * width * inner, [=](Rig& rig) {
                 rig.set_batch(kind_of(rows), {{rows}});
                 const Activations hidden = filler_rows(rig, input, inner);
-                rig.add(op::GateUp{filler_rows(rig, input, width), filler_matrix(rig, type, inner, width),
-                                   filler_matrix(rig, type, inner, width), hidden});
-                rig.add(op::ProjectAdd{hidden, filler_matrix(rig, type, width, inner),
-                                       rig.filler(sizeof(float) * rows * width)});
+                rig.add(op::GateUp{filler_rows(rig, input, width),
+                                   {filler_matrix(rig, type, inner, width)},
+                                   {filler_matrix(rig, type, inner, width)},
+                                   hidden});
+                rig.add(op::ProjectAdd{
+                    hidden, {filler_matrix(rig, type, width, inner)}, {rig.filler(sizeof(float) * rows * width)}});
             }};
 }
 

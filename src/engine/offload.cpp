@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/fail.h"
 #include "device/loader.h"
 
 namespace quern {
@@ -33,38 +34,60 @@ private:
     }
 
     void add(const op::GateUp& op) {
-        if (!op.gate.on_host) return add<op::GateUp>(op);
-        visit_cpu(op.input, op.output.width,
-                  {op::GateUp{input(op.input), on_cpu(op.gate), on_cpu(op.up), {owner_.output_, op.output.width}}});
+        if (!op.up.matrix.on_host) return add<op::GateUp>(op);
+        const Activations output{owner_.output_, op.output.width};
+        visit_cpu(op.input, output.width,
+                  {op::GateUp{input(op.input), on_cpu(op.gate), on_cpu(op.up), output, op.activation}});
         add(op::Pack{owner_.exchange_, ActivationRole::input, op.output});
     }
 
     void add(const op::ProjectAdd& op) {
-        if (!op.matrix.on_host) return add<op::ProjectAdd>(op);
-        const int32_t width = op.matrix.rows;
+        if (!op.linear.matrix.on_host) return add<op::ProjectAdd>(op);
+        const int32_t width = op.linear.matrix.rows;
         visit_cpu(
             op.input, width,
-            {op::Clear{owner_.output_, width}, op::ProjectAdd{input(op.input), on_cpu(op.matrix), owner_.output_}});
-        add(op::Norm{op.residual, op.next_norm, {op.normed.data, width}, owner_.exchange_});
+            {op::Clear{owner_.output_, width}, op::ProjectAdd{input(op.input), on_cpu(op.linear), {owner_.output_}}});
+        add_returned(op.residual, width);
     }
 
     void add(const op::Experts& op) {
-        if (!op.routed.down.on_host) return add<op::Experts>(op);
+        if (!op.routed.down.matrix.on_host) return add<op::Experts>(op);
         const int32_t width = op.input.width;
-        const op::FeedForward routed{on_cpu(op.routed.gate), on_cpu(op.routed.up), on_cpu(op.routed.down)};
-        add<op::Experts>({op.input, op.choices, op.count, op.used, {}, op.shared, op.residual});
+        const op::FeedForward routed{on_cpu(op.routed.gate), on_cpu(op.routed.up), on_cpu(op.routed.down),
+                                     op.routed.activation};
+        const auto add_shared_to = [&](Address sums) {
+            if (op.shared.present()) add<op::Experts>({op.input, op.choices, op.count, op.used, {}, op.shared, {sums}});
+        };
+        // A post-norm takes the sum of all experts, so the shared one then joins the CPU's result first.
+        if (!op.residual.post_norm.weight) add_shared_to(op.residual.stream);
         visit_cpu(op.input, width,
                   {op::Clear{owner_.output_, width},
-                   op::Experts{input(op.input), owner_.choices_, op.count, op.used, routed, {}, owner_.output_}},
+                   op::Experts{input(op.input), owner_.choices_, op.count, op.used, routed, {}, {owner_.output_}}},
                   {.choices = op.choices, .choice_count = op.used + 1});
-        add(op::Norm{op.residual, op.next_norm, op.normed, owner_.exchange_});
+        if (op.residual.post_norm.weight) add_shared_to(owner_.exchange_);
+        add_returned(op.residual, width);
+    }
+
+    /// What the CPU returned joins the residual stream.
+    void add_returned(op::Residual residual, int32_t width) {
+        residual.normed.width = width;
+        add(op::Norm{residual, owner_.exchange_});
     }
 
     Activations input(const Activations& on_gpu) const { return {owner_.input_, on_gpu.width}; }
 
+    Address on_cpu(Address shared) const {
+        return shared ? Address{owner_.on_cpu_.at(shared.buffer), shared.offset} : Address{};
+    }
+
     Matrix on_cpu(Matrix matrix) const {
-        matrix.data.buffer = owner_.on_cpu_.at(matrix.data.buffer);
+        matrix.data = on_cpu(matrix.data);
         return matrix;
+    }
+
+    op::Linear on_cpu(const op::Linear& linear) const {
+        if (linear.bias && !linear.host_bias) fail("a matrix on the host needs its bias there too");
+        return {on_cpu(linear.matrix), on_cpu(linear.host_bias)};
     }
 
     void visit_cpu(const Activations& sent, int32_t returned_width, const Pass& work, Stage stage = {}) {

@@ -260,9 +260,9 @@ void Binder::bind_ffn(Layer& layer, int32_t index, std::string_view norm_name) {
 
 op::FeedForward Binder::feed_forward(int32_t index, std::string_view suffix, int32_t inner, Range own, bool on_host) {
     const auto named = [&](std::string_view name) { return fmt::format("ffn_{}{}", name, suffix); };
-    return {matrix(index, named("gate"), width_, inner, {{own}, {}, on_host}),
-            matrix(index, named("up"), width_, inner, {{own}, {}, on_host}),
-            matrix(index, named("down"), inner, width_, {{}, {own}, on_host})};
+    return {{matrix(index, named("gate"), width_, inner, {{own}, {}, on_host})},
+            {matrix(index, named("up"), width_, inner, {{own}, {}, on_host})},
+            {matrix(index, named("down"), inner, width_, {{}, {own}, on_host})}};
 }
 
 void Binder::bind_experts(Layer& layer, int32_t index, bool on_host) {
@@ -277,18 +277,18 @@ void Binder::bind_experts(Layer& layer, int32_t index, bool on_host) {
     }
     if (size("expert_shared_feed_forward_length", inner) != inner)
         fail("the shared expert must be as large as the others");
-    if (width_ <= 64) fail("a model with experts must be wider than 64");
     const Range own = slice(index, inner, 1, {"ffn_down_exps", "ffn_down_shexp"});
     if (own.count == 0) return;
     layer.ffn = feed_forward(index, "_shexp", inner, own, false);
     const std::vector<Matrix> halves = projections(
         index, "ffn_gate_up_exps", {{"ffn_gate_exps", inner, {own}}, {"ffn_up_exps", inner, {own}}}, on_host, count);
     layer.mixture = Mixture{
-        {.router = matrix(index, "ffn_gate_inp", width_, count),
-         .shared_gate = matrix(index, "ffn_gate_inp_shexp", width_, 1),
-         .used = used},
-        {halves[0], halves[1],
-         weights_.matrix(tensor_name(index, "ffn_down_exps.weight"), inner, width_, {{}, {own}, on_host}, count)}};
+        {.router = {.linear = {matrix(index, "ffn_gate_inp", width_, count)},
+                    .used = used,
+                    .shared_gate = matrix(index, "ffn_gate_inp_shexp", width_, 1)}},
+        {{halves[0]},
+         {halves[1]},
+         {weights_.matrix(tensor_name(index, "ffn_down_exps.weight"), inner, width_, {{}, {own}, on_host}, count)}}};
 }
 
 void require_known_architecture(const ModelFile& file) {

@@ -86,13 +86,13 @@ public:
         const Activations tapped{memory.mixed, stack.width()};
         for (auto [tap, end] = mixers_.equal_range(layer); tap != end; ++tap) {
             pass.insert(pass.end(), {op::Pack{memory.own.residual, ActivationRole::input, tapped},
-                                     op::ProjectAdd{tapped, tap->second, memory.drafter.residual}});
+                                     op::ProjectAdd{tapped, {tap->second}, {memory.drafter.residual}}});
         }
     }
 
     void add_history(Pass& pass, const ForwardMemory& memory, bool /*verifies*/) const override {
         StackWriter writer(pass, memory, memory.drafter);
-        pass.emplace_back(op::Norm{memory.drafter.residual, context_norm_, writer.normed(stack.width())});
+        pass.emplace_back(op::Norm{{memory.drafter.residual, context_norm_, writer.normed(stack.width())}});
         for (const Layer& layer : stack.layers) writer.add_history(layer);
     }
 

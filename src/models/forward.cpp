@@ -1,7 +1,5 @@
 #include "models/forward.h"
 
-#include <utility>
-
 #include "device/delta_state.h"
 #include "models/drafter.h"
 
@@ -54,10 +52,10 @@ void StackWriter::add_sum(Kind op, bool empty, int32_t half) {
         return;
     }
     const ReduceMemory& places = memory_.reduce;
-    op::Reduce reduce{
-        {}, sliced_->count(), places.partials[1 - half], op.residual, std::exchange(op.next_norm, {}), op.normed};
+    op::Reduce reduce{{}, sliced_->count(), places.partials[1 - half], op.residual};
     std::copy_n(reads_peers_ ? places.peers[half] : places.inbox, reduce.count, reduce.parts);
-    op.residual = reduce.parts[sliced_->index] = places.partials[half];
+    reduce.parts[sliced_->index] = places.partials[half];
+    op.residual = {places.partials[half]};
     if (!empty) pass_.emplace_back(op);
     pass_.emplace_back(reduce);
 }
@@ -66,20 +64,25 @@ void StackWriter::add_rest(const Layer& layer, int32_t width, const op::NormWeig
     const Activations own = normed(width);
     add_sum(
         op::ProjectAdd{
-            {memory_.mixed, layer.mixer_output.columns}, layer.mixer_output, stack_.residual, layer.ffn_norm, own},
+            {memory_.mixed, layer.mixer_output.columns}, {layer.mixer_output}, {stack_.residual, layer.ffn_norm, own}},
         layer.projections.empty(), 0);
     if (layer.mixture) {
         op::Route route = layer.mixture->route;
         route.input = own;
         route.choices = memory_.choices;
         pass_.emplace_back(route);
-        return add_sum(op::Experts{own, route.choices, route.router.rows, route.used, layer.mixture->experts, layer.ffn,
-                                   stack_.residual, next_norm, own},
+        return add_sum(op::Experts{own,
+                                   route.choices,
+                                   route.router.experts(),
+                                   route.router.used,
+                                   layer.mixture->experts,
+                                   layer.ffn,
+                                   {stack_.residual, next_norm, own}},
                        false, 1);
     }
-    const Activations inner{memory_.mixed, layer.ffn.down.columns};
+    const Activations inner{memory_.mixed, layer.ffn.inner()};
     if (inner.width > 0) pass_.emplace_back(op::GateUp{own, layer.ffn.gate, layer.ffn.up, inner});
-    add_sum(op::ProjectAdd{inner, layer.ffn.down, stack_.residual, next_norm, own}, inner.width == 0, 1);
+    add_sum(op::ProjectAdd{inner, layer.ffn.down, {stack_.residual, next_norm, own}}, inner.width == 0, 1);
 }
 
 void StackWriter::add_embedding(const Model& model) {
@@ -89,7 +92,7 @@ void StackWriter::add_embedding(const Model& model) {
 void StackWriter::add_layers(const Model& model, bool whole, const std::function<void(size_t)>& before) {
     if (model.layers.empty()) return;
     if (sliced_ != nullptr) pass_.emplace_back(op::Clear{memory_.reduce.partials[0], model.width()});
-    pass_.emplace_back(op::Norm{stack_.residual, model.layers.front().mixer_norm, normed(model.width())});
+    pass_.emplace_back(op::Norm{{stack_.residual, model.layers.front().mixer_norm, normed(model.width())}});
     for (size_t index = 0; index < model.layers.size(); ++index) {
         const bool last = index + 1 == model.layers.size();
         if (before) before(model.first_layer + index);

@@ -13,8 +13,8 @@ int32_t Layer::projected_width() const {
 }
 
 double Layer::weight_count() const {
-    const double networks = mixture ? 1 + mixture->route.used : 1;
-    return (projected_width() + mixer_output.columns + 3 * networks * ffn.down.columns) * mixer_output.rows;
+    const double networks = mixture ? 1 + mixture->route.router.used : 1;
+    return (projected_width() + mixer_output.columns + 3 * networks * ffn.inner()) * mixer_output.rows;
 }
 
 int32_t Model::projected_width() const {
@@ -25,13 +25,13 @@ int32_t Model::projected_width() const {
 
 int32_t Model::mixed_width() const {
     int32_t width = 0;
-    for (const Layer& layer : layers) width = std::max({width, layer.mixer_output.columns, layer.ffn.down.columns});
+    for (const Layer& layer : layers) width = std::max({width, layer.mixer_output.columns, layer.ffn.inner()});
     return width;
 }
 
 int32_t Model::choices() const {
     const auto found = std::ranges::find_if(layers, [](const Layer& layer) { return layer.mixture.has_value(); });
-    return found == layers.end() ? 0 : found->mixture->route.used + 1;
+    return found == layers.end() ? 0 : found->mixture->route.router.used + 1;
 }
 
 int32_t Model::delta_layers() const {

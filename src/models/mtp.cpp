@@ -75,13 +75,13 @@ private:
                    const op::NormWeights& final_norm) const {
         const Address residual = memory.drafter.residual;
         const Activations joined{memory.mixed, joiner_.columns};
-        pass.insert(
-            pass.end(),
-            {op::Embed{stack.embedding, residual, memory.drafts},
-             op::JoinHidden{residual, embedded_norm_, memory.own.residual, carried, stride, final_norm, hidden_norm_,
-                            joined},
-             op::Clear{residual, stack.width()},
-             op::ProjectAdd{joined, joiner_, residual, stack.layers[0].mixer_norm, {memory.normed, stack.width()}}});
+        pass.insert(pass.end(),
+                    {op::Embed{stack.embedding, residual, memory.drafts},
+                     op::JoinHidden{residual, embedded_norm_, memory.own.residual, carried, stride, final_norm,
+                                    hidden_norm_, joined},
+                     op::Clear{residual, stack.width()},
+                     op::ProjectAdd{
+                         joined, {joiner_}, {residual, stack.layers[0].mixer_norm, {memory.normed, stack.width()}}}});
     }
 
     op::NormWeights model_norm_;

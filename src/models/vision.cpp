@@ -205,7 +205,7 @@ Pass VisionEncoder::patch_pass(const VisionMemory& memory) const {
     const Activations pixels{memory.mixed, patch_values};
     const Activations normed{memory.normed, width()};
     Pass pass{op::Pack{memory.passing, ActivationRole::input, pixels},
-              op::ProjectAdd{pixels, patch_embedding_, memory.residual}};
+              op::ProjectAdd{pixels, {patch_embedding_}, {memory.residual}}};
     // A product's bias is added by the norm that follows it.
     Address bias;
     const auto add_norm = [&](op::LayerNorm norm) {
@@ -215,7 +215,7 @@ Pass VisionEncoder::patch_pass(const VisionMemory& memory) const {
         pass.emplace_back(norm);
     };
     const auto add_output = [&](const Linear& output) {
-        pass.emplace_back(op::ProjectAdd{{memory.mixed, output.matrix.columns}, output.matrix, memory.residual});
+        pass.emplace_back(op::ProjectAdd{{memory.mixed, output.matrix.columns}, {output.matrix}, {memory.residual}});
         bias = output.bias;
     };
     for (const Block& block : blocks_) {
@@ -229,8 +229,9 @@ Pass VisionEncoder::patch_pass(const VisionMemory& memory) const {
         add_output(block.attention_output);
         add_norm(block.ffn_norm);
         const Activations inner{memory.projected, block.up.matrix.rows};
-        pass.insert(pass.end(), {op::Project{normed, {block.up.matrix}, 1, inner},
-                                 op::Gelu{inner, block.up.bias, false, {memory.mixed, inner.width}}});
+        pass.insert(pass.end(),
+                    {op::Project{normed, {block.up.matrix}, 1, inner},
+                     op::Activate{inner, block.up.bias, op::Activation::gelu, {memory.mixed, inner.width}}});
         add_output(block.down);
     }
     add_norm(final_norm_);
@@ -243,9 +244,9 @@ Pass VisionEncoder::cell_pass(const VisionMemory& memory) const {
     const int32_t output = merger_down_.matrix.rows;
     return {op::Pack{memory.residual, ActivationRole::input, {memory.normed, cell}},
             op::Project{{memory.normed, cell}, {merger_up_.matrix}, 1, {memory.projected, cell}},
-            op::Gelu{{memory.projected, cell}, merger_up_.bias, true, {memory.mixed, cell}},
+            op::Activate{{memory.projected, cell}, merger_up_.bias, op::Activation::exact_gelu, {memory.mixed, cell}},
             op::Clear{memory.passing, output},
-            op::ProjectAdd{{memory.mixed, cell}, merger_down_.matrix, memory.passing},
+            op::ProjectAdd{{memory.mixed, cell}, {merger_down_.matrix}, {memory.passing}},
             op::LayerNorm{.residual = memory.passing, .shift = merger_down_.bias, .output = {{}, output}}};
 }
 

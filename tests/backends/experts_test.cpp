@@ -26,8 +26,8 @@ TEST(Experts, RoutesTiedNegativeAndLargeLogits) {
     std::vector<float> picks(size_t{experts} * width);
     for (size_t expert = 0; expert < experts; ++expert) picks[expert * (width + 1)] = 1;
     const op::Route route{rig.packed(ActivationRole::input, width, inputs),
-                          rig.loaded({{}, f32, experts, width}, std::as_bytes(std::span(picks))),
-                          rig.matrix(f32, 1, width), used, rig.plain(2 * used + 2)};
+                          {{rig.loaded({{}, f32, experts, width}, std::as_bytes(std::span(picks)))}, used},
+                          rig.plain(2 * used + 2)};
     rig.add(route);
     rig.run();
     const auto choices = rig.download<op::Choice>(route.choices, size_t{2} * (used + 1));

@@ -124,11 +124,11 @@ TEST(Products, NormAddsItsAddendFirst) {
     expect_conforms(
         [](Rig& rig) {
             rig.set_batch(RowKind::generated, {{3}}, 1);
-            const op::Norm norm{rig.plain(96, rig.random(288)), rig.norm(96), rig.activations(input, 96),
+            const op::Norm norm{{rig.plain(96, rig.random(288)), rig.norm(96), rig.activations(input, 96)},
                                 rig.plain(96, rig.random(288))};
             rig.add(norm);
-            rig.watch("residual", norm.residual, 96, 3);
-            rig.watch("normed", input, norm.output);
+            rig.watch("residual", norm.residual.stream, 96, 3);
+            rig.watch("normed", input, norm.residual.normed);
             rig.run();
         },
         after_roundings(2));
@@ -140,8 +140,9 @@ TEST(Products, NormKeepsTheRangeOfF32) {
             rig.set_batch(RowKind::generated, {{3}});
             const Address residual = rig.plain(256, rig.random(768, 1e7F));
             const Activations normed = rig.activations(input, 256);
-            rig.add(op::ProjectAdd{rig.packed(input, 64, rig.random(192, 1e7F)), rig.matrix(q8_0, 256, 64), residual,
-                                   rig.norm(256), normed});
+            rig.add(op::ProjectAdd{rig.packed(input, 64, rig.random(192, 1e7F)),
+                                   {rig.matrix(q8_0, 256, 64)},
+                                   {residual, rig.norm(256), normed}});
             rig.watch("normed", input, normed);
             rig.run();
         },

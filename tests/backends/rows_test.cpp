@@ -21,14 +21,12 @@ TEST(Rows, AReductionAddsItsPartsAndClearsTheSpentOne) {
                 op::Reduce reduce{{},
                                   rows == 3 ? 3 : op::max_parts,
                                   random_rows(),
-                                  random_rows(),
-                                  rig.norm(width),
-                                  rig.activations(input, width)};
+                                  {random_rows(), rig.norm(width), rig.activations(input, width)}};
                 for (int32_t i = 0; i < reduce.count; ++i) reduce.parts[i] = random_rows();
                 rig.add(reduce);
-                rig.watch("residual", reduce.residual, width, rows);
+                rig.watch("residual", reduce.residual.stream, width, rows);
                 rig.watch("spent", reduce.spent, width, rows);
-                rig.watch("normed", input, reduce.output);
+                rig.watch("normed", input, reduce.residual.normed);
                 rig.run();
             },
             after_roundings(2));
@@ -36,7 +34,7 @@ TEST(Rows, AReductionAddsItsPartsAndClearsTheSpentOne) {
 }
 
 TEST(Rows, LayerNormAndBothGelus) {
-    for (const bool exact : {false, true}) {
+    for (const auto activation : {op::Activation::gelu, op::Activation::exact_gelu}) {
         expect_conforms(
             [&](Rig& rig) {
                 constexpr int32_t width = 1152;
@@ -48,8 +46,8 @@ TEST(Rows, LayerNormAndBothGelus) {
                 // The two forms are only further apart than a rounding in the negative tail, where the first row lies.
                 std::vector<float> inputs = rig.random(width * rows, 2);
                 std::fill_n(inputs.begin(), width, -4.0F);
-                const op::Gelu gelu{rig.packed(output, width, inputs), rig.upload(rig.random(width, 0.25F)), exact,
-                                    rig.activations(input, width)};
+                const op::Activate gelu{rig.packed(output, width, inputs), rig.upload(rig.random(width, 0.25F)),
+                                        activation, rig.activations(input, width)};
                 rig.add(norm);
                 rig.add(gelu);
                 rig.watch("residual", norm.residual, width, rows);

@@ -40,13 +40,17 @@ struct WorkspaceSize {
 
     uint64_t operator()(const op::Project& op) const { return product_workspace(shape.rows, op.input.width); }
     uint64_t operator()(const op::GateUp& op) const { return product_workspace(shape.rows, op.input.width); }
-    uint64_t operator()(const op::ProjectAdd& op) const { return product_workspace(shape.rows, op.input.width); }
+    uint64_t operator()(const op::ProjectAdd& op) const { return project_add_workspace(shape.rows, op); }
     uint64_t operator()(const op::Route& op) const { return route_workspace(shape.rows, op); }
     uint64_t operator()(const op::Experts& op) const { return experts_workspace(shape.rows, op); }
     uint64_t operator()(const op::Head& op) const { return product_workspace(shape.outputs, op.matrix.columns); }
     uint64_t operator()(const op::Attention& op) const { return attention_workspace(shape.rows, op); }
     uint64_t operator()(const op::Sample& op) const { return sizeof(float) * shape.outputs * op.vocabulary; }
-    uint64_t operator()(const auto& /*op*/) const { return 0; }
+    /// Those that need none are listed too, so that a new operation does not compile until it says what it needs.
+    uint64_t operator()(const OneOf<op::Embed, op::Norm, op::Reduce, op::LayerNorm, op::Activate, op::DeltaNet,
+                                    op::JoinHidden, op::Carry, op::Clear, op::Pack, op::Unpack>& /*op*/) const {
+        return 0;
+    }
 };
 
 class CpuDevice final : public HostDevice {

@@ -16,6 +16,13 @@ struct Group {
     int32_t rows;
 };
 
+/// The rows on one side of the experts' inner products: their inputs and outputs, or their hidden values.
+enum class Side : uint8_t { outer, inner };
+
+int32_t widest_inner(const op::Experts& op) {
+    return std::max(op.routed.inner(), op.shared.inner());
+}
+
 class Mixture {
 public:
     Mixture(const Context& context, const op::Experts& op)
@@ -35,31 +42,32 @@ public:
             [&](int32_t pair, int32_t expert) { rows_[places_[pair] = next[expert]++] = pair / (op.used + 1); });
         wide_ = reinterpret_cast<float*>(context.workspace);
         hidden_ = wide_ + rows_.size() * op.input.width;
-        runs_ = reinterpret_cast<QuantisedRun*>(hidden_ + rows_.size() * op.inner());
+        runs_ = reinterpret_cast<QuantisedRun*>(hidden_ + rows_.size() * widest_inner(op));
     }
 
     Work run() {
         const int32_t width = op_.input.width;
-        quantise(wide_, width, true);
-        for_each_tile(wide_, width, hidden_, op_.inner(),
-                      [&](const Group& group, const RowGroup& rows, int32_t tile, float* gates) {
-                          float* ups = gates + ptrdiff_t{group_rows} * tile_rows;
-                          multiply(&op::FeedForward::gate, group, rows, tile, gates);
-                          multiply(&op::FeedForward::up, group, rows, tile, ups);
-                          context_.kernels.swiglu(gates, ups, rows.rows * tile_rows);
+        quantise(Side::outer);
+        for_each_tile(Side::outer, Side::inner,
+                      [&](const op::FeedForward& own, const RowGroup& rows, int32_t tile, float* sums) {
+                          activated_tile(context_, own.activation, own.gate, own.up, tile, rows, sums);
                       });
-        quantise(hidden_, op_.inner(), false);
-        for_each_tile(hidden_, op_.inner(), wide_, width,
-                      [&](const Group& group, const RowGroup& rows, int32_t tile, float* sums) {
-                          multiply(&op::FeedForward::down, group, rows, tile, sums);
+        quantise(Side::inner);
+        for_each_tile(Side::inner, Side::outer,
+                      [&](const op::FeedForward& own, const RowGroup& rows, int32_t tile, float* sums) {
+                          linear_tile(context_, own.down, tile, rows, sums);
                       });
-        context_.pool.run(context_.row_count(), [&](int32_t row, int32_t /*thread*/) { mix(row); });
+        join_residual(context_, op_.residual, width, [&](int32_t row, float* sums) { mix(row, sums); });
 
-        Work work{"experts", 0, 6.0 * static_cast<double>(rows_.size()) * width * op_.inner()};
+        Work work{"experts"};
         for (const Group& group : groups_) {
             const op::FeedForward& own = network(group);
-            for (const Matrix* matrix : {&own.gate, &own.up, &own.down})
-                work.bytes += static_cast<double>(stored_bytes(matrix->type, uint64_t{1} * width * op_.inner()));
+            const uint64_t weights = uint64_t{1} * width * own.inner();
+            for (const op::Linear* linear : {&own.gate, &own.up, &own.down}) {
+                if (!linear->matrix.data) continue;
+                work.bytes += static_cast<double>(stored_bytes(linear->matrix.type, weights));
+                work.flops += 2.0 * group.rows * static_cast<double>(weights);
+            }
         }
         return work;
     }
@@ -77,52 +85,57 @@ private:
     const op::FeedForward& network(const Group& group) const {
         return group.expert == op_.count ? op_.shared : op_.routed;
     }
-    QuantisedRun* runs_of(const Group& group, int32_t columns) const {
-        return runs_ + int64_t{group.first} * (columns / 32);
+    int32_t width_of(const Group& group, Side side) const {
+        return side == Side::outer ? op_.input.width : network(group).inner();
+    }
+    /// Each pair has room for the widest row, and a group's rows lie together at the start of their room.
+    int32_t room(Side side) const { return side == Side::outer ? op_.input.width : widest_inner(op_); }
+    float* values_of(const Group& group, Side side) const {
+        return (side == Side::outer ? wide_ : hidden_) + int64_t{group.first} * room(side);
+    }
+    QuantisedRun* runs_of(const Group& group, Side side) const {
+        return runs_ + int64_t{group.first} * (room(side) / 32);
     }
 
-    void quantise(float* values, int32_t columns, bool from_input) const {
+    /// Outer rows are first gathered from the input.
+    void quantise(Side side) const {
         context_.pool.run(static_cast<int32_t>(groups_.size()), [&](int32_t index, int32_t /*thread*/) {
             const Group& group = groups_[index];
+            const int32_t columns = width_of(group, side);
             for (int32_t i = 0; i < group.rows; ++i) {
-                float* row = values + int64_t{group.first + i} * columns;
-                if (from_input) std::copy_n(context_.row(op_.input, rows_[group.first + i]), columns, row);
-                context_.kernels.quantise(row, columns, runs_of(group, columns) + i, group.rows);
+                float* row = values_of(group, side) + int64_t{i} * columns;
+                if (side == Side::outer) std::copy_n(context_.row(op_.input, rows_[group.first + i]), columns, row);
+                context_.kernels.quantise(row, columns, runs_of(group, side) + i, group.rows);
             }
         });
-    }
-
-    void multiply(Matrix op::FeedForward::*which, const Group& group, const RowGroup& rows, int32_t tile,
-                  float* sums) const {
-        const PackedMatrix matrix = context_.packed(network(group).*which);
-        context_.kernels.multiply(matrix, group.expert % op_.count * (matrix.tiles() / op_.count) + tile, rows, sums);
     }
 
     /// A task takes several tiles, which follow each other in memory, since one alone is too short to prefetch.
-    void for_each_tile(const float* input, int32_t columns, float* output, int32_t channels, const auto& make) const {
-        const int32_t tiles = channels / tile_rows;
-        const int32_t together = ceil_div(4096, columns);
-        const int32_t tasks = ceil_div(tiles, together);
+    /// `make` gets a tile's number among those of all experts.
+    void for_each_tile(Side input, Side output, const auto& make) const {
+        const int32_t together = ceil_div(4096, room(input));
+        const int32_t tasks = ceil_div(room(output) / tile_rows, together);
         context_.pool.run(static_cast<int32_t>(groups_.size()) * tasks, [&](int32_t index, int32_t thread) {
             const Group& group = groups_[index / tasks];
+            const RowGroup rows{values_of(group, input), runs_of(group, input), group.rows};
+            const int32_t channels = width_of(group, output);
+            const int32_t tiles = channels / tile_rows;
+            const int32_t first = index % tasks * together;
             float* sums = context_.scratch_of(thread);
-            for (int32_t tile = index % tasks * together; tile < std::min(tiles, (index % tasks + 1) * together);
-                 ++tile) {
-                make(group, RowGroup{input + int64_t{group.first} * columns, runs_of(group, columns), group.rows}, tile,
-                     sums);
+            for (int32_t tile = first; tile < std::min(tiles, first + together); ++tile) {
+                make(network(group), rows, group.expert % op_.count * tiles + tile, sums);
                 for (int64_t row = 0; row < group.rows; ++row)
                     std::copy_n(sums + row * tile_rows, tile_rows,
-                                output + (group.first + row) * channels + int64_t{tile} * tile_rows);
+                                values_of(group, output) + row * channels + int64_t{tile} * tile_rows);
             }
         });
     }
 
-    void mix(int32_t row) const {
+    void mix(int32_t row, float* sums) const {
         const int32_t width = op_.input.width;
-        float* residual = context_.row({op_.residual, width}, row);
         for (int32_t choice = op_.first_choice(); choice < op_.end_choice(); ++choice) {
             const int32_t pair = row * (op_.used + 1) + choice;
-            context_.kernels.add_scaled(residual, choices_[pair].weight, wide_ + int64_t{places_[pair]} * width, width);
+            context_.kernels.add_scaled(sums, choices_[pair].weight, wide_ + int64_t{places_[pair]} * width, width);
         }
     }
 
@@ -141,14 +154,12 @@ private:
 
 uint64_t experts_workspace(int32_t rows, const op::Experts& experts) {
     const int32_t pairs = rows * (experts.used + 1);
-    return sizeof(float) * pairs * (experts.input.width + experts.inner()) +
-           product_workspace(pairs, std::max(experts.input.width, experts.inner()));
+    return sizeof(float) * pairs * (experts.input.width + widest_inner(experts)) +
+           product_workspace(pairs, std::max(experts.input.width, widest_inner(experts)));
 }
 
 Work compute(const Context& context, const op::Experts& experts) {
-    const Work work = Mixture(context, experts).run();
-    if (experts.next_norm.weight) compute(context, op::Norm{experts.residual, experts.next_norm, experts.normed});
-    return work;
+    return Mixture(context, experts).run();
 }
 
 }  // namespace quern::cpu

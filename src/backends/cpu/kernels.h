@@ -6,6 +6,7 @@
 #include "device/delta_state.h"
 #include "device/host_tiles.h"
 #include "device/kv_layout.h"
+#include "device/operations.h"
 
 /// The pieces of work that are compiled for each instruction set. Each runs on one thread.
 namespace quern::cpu {
@@ -88,7 +89,8 @@ struct Kernels {
     void (*decode_row)(const PackedMatrix& matrix, int32_t row, float* values);
     // Counts are multiples of 32.
     void (*add_scaled)(float* values, float factor, const float* added, int32_t count);
-    void (*swiglu)(float* gates, const float* ups, int32_t count);
+    /// In place. Only a gated activation reads `ups`, and `values` are then its gates.
+    void (*activate)(op::Activation activation, float* values, const float* ups, int32_t count);
     void (*normalise)(const float* values, const float* weights, float epsilon, int32_t count, float* output);
     void (*apply_sigmoid_gate)(float* values, const float* gates, int32_t count);
     /// A query's result does not depend on the others.

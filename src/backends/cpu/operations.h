@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "backends/cpu/kernels.h"
@@ -44,7 +45,7 @@ Work compute(const Context& context, const op::Embed& embed);
 Work compute(const Context& context, const op::Norm& norm);
 Work compute(const Context& context, const op::Reduce& reduce);
 Work compute(const Context& context, const op::LayerNorm& norm);
-Work compute(const Context& context, const op::Gelu& gelu);
+Work compute(const Context& context, const op::Activate& activate);
 Work compute(const Context& context, const op::Project& project);
 Work compute(const Context& context, const op::GateUp& gate_up);
 Work compute(const Context& context, const op::ProjectAdd& project_add);
@@ -60,7 +61,17 @@ Work compute(const Context& context, const op::Attention& attention);
 Work compute(const Context& context, const op::DeltaNet& delta_net);
 Work compute(const Context& context, const op::Sample& sample);
 
+/// op::Residual for every row. `add_result(row, sums)` adds that row's y to `sums`.
+void join_residual(const Context& context, const op::Residual& residual, int32_t width,
+                   const std::function<void(int32_t, float*)>& add_result);
+/// sums[row][32] = a tile of the linear map, with its bias. The matrix has whole tiles.
+void linear_tile(const Context& context, const op::Linear& linear, int32_t tile, const RowGroup& group, float* sums);
+/// The same for activation(gate x, up x). `sums` has room for two tiles of group_rows.
+void activated_tile(const Context& context, op::Activation activation, const op::Linear& gate, const op::Linear& up,
+                    int32_t tile, const RowGroup& group, float* sums);
+
 uint64_t product_workspace(int32_t rows, int32_t columns);
+uint64_t project_add_workspace(int32_t rows, const op::ProjectAdd& project_add);
 uint64_t route_workspace(int32_t rows, const op::Route& route);
 uint64_t experts_workspace(int32_t rows, const op::Experts& experts);
 uint64_t attention_workspace(int32_t rows, const op::Attention& attention);

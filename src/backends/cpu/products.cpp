@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backends/cpu/operations.h"
 
@@ -73,7 +74,61 @@ Work project_into(const char* name, const Context& context, const Input& input, 
     return input.work(name, matrices);
 }
 
+/// Steps 1 to 3 of op::Router for one row. It overwrites the logits.
+void choose_experts(const Context& context, const op::Router& router, float* logits, op::Choice* choices) {
+    const int32_t experts = router.experts();
+    for (int32_t i = 0; i < experts && router.linear.bias; ++i) logits[i] += context.floats(router.linear.bias)[i];
+    const float largest = *std::max_element(logits, logits + experts);
+    float denominator = 1;
+    const auto score = [&](float logit) {
+        switch (router.scoring) {
+            case op::Scoring::sigmoid:
+                return 1 / (1 + std::exp(-logit));
+            case op::Scoring::softmax:
+                break;
+        }
+        return std::exp(logit - largest) / denominator;
+    };
+    // Renormalising cancels the softmax's denominator, unless the scores meet a bias first.
+    if (router.scoring == op::Scoring::softmax && (router.selection_bias || !router.renormalises)) {
+        denominator =
+            std::accumulate(logits, logits + experts, 0.0F, [&](float sum, float logit) { return sum + score(logit); });
+    }
+    float biased[op::max_experts];
+    float* merits = router.selection_bias ? biased : logits;
+    for (int32_t i = 0; i < experts && router.selection_bias; ++i)
+        biased[i] = score(logits[i]) + context.floats(router.selection_bias)[i];
+    float total = 0;
+    for (int32_t i = 0; i < router.used; ++i) {
+        const auto best = static_cast<int32_t>(std::max_element(merits, merits + experts) - merits);
+        choices[i] = {best, score(logits[best])};
+        total += choices[i].weight;
+        merits[best] = -INFINITY;
+    }
+    for (op::Choice& choice : std::span(choices, router.used)) {
+        if (router.renormalises) choice.weight /= total + op::least_score_sum;
+        choice.weight *= router.scale;
+        if (router.expert_scales) choice.weight *= context.floats(router.expert_scales)[choice.expert];
+    }
+}
+
 }  // namespace
+
+void linear_tile(const Context& context, const op::Linear& linear, int32_t tile, const RowGroup& group, float* sums) {
+    context.kernels.multiply(context.packed(linear.matrix), tile, group, sums);
+    if (!linear.bias) return;
+    const float* bias = context.floats(linear.bias) + int64_t{tile} * tile_rows;
+    for (int64_t row = 0; row < group.rows; ++row)
+        context.kernels.add_scaled(sums + row * tile_rows, 1, bias, tile_rows);
+}
+
+void activated_tile(const Context& context, op::Activation activation, const op::Linear& gate, const op::Linear& up,
+                    int32_t tile, const RowGroup& group, float* sums) {
+    float* ups = sums + ptrdiff_t{group_rows} * tile_rows;
+    linear_tile(context, is_gated(activation) ? gate : up, tile, group, sums);
+    if (is_gated(activation)) linear_tile(context, up, tile, group, ups);
+    context.kernels.activate(activation, sums, ups, group.rows * tile_rows);
+}
 
 uint64_t product_workspace(int32_t rows, int32_t columns) {
     return sizeof(QuantisedRun) * rows * (columns / 32);
@@ -97,54 +152,61 @@ Work compute(const Context& context, const op::Project& project) {
 }
 
 Work compute(const Context& context, const op::GateUp& gate_up) {
-    const PackedMatrix matrices[]{context.packed(gate_up.gate), context.packed(gate_up.up)};
+    const PackedMatrix matrices[]{context.packed(gate_up.up.matrix), context.packed(gate_up.gate.matrix)};
     const Input input(context, gate_up.input, context.row_count());
     float* const output = context.floats(gate_up.output.data);
-    input.for_each(matrices[0].tiles(), [&](const RowGroup& group, int64_t first_row, int32_t tile, float* gates) {
-        float* ups = gates + ptrdiff_t{group_rows} * tile_rows;
-        context.kernels.multiply(matrices[0], tile, group, gates);
-        context.kernels.multiply(matrices[1], tile, group, ups);
-        context.kernels.swiglu(gates, ups, group.rows * tile_rows);
+    input.for_each(matrices[0].tiles(), [&](const RowGroup& group, int64_t first_row, int32_t tile, float* sums) {
+        activated_tile(context, gate_up.activation, gate_up.gate, gate_up.up, tile, group, sums);
         for (int64_t row = 0; row < group.rows; ++row) {
-            std::copy_n(gates + row * tile_rows, tile_rows,
+            std::copy_n(sums + row * tile_rows, tile_rows,
                         output + (first_row + row) * gate_up.output.width + int64_t{tile} * tile_rows);
         }
     });
-    return input.work("gate_up", matrices);
+    return input.work("gate_up", std::span(matrices, is_gated(gate_up.activation) ? 2 : 1));
+}
+
+uint64_t project_add_workspace(int32_t rows, const op::ProjectAdd& project_add) {
+    const uint64_t kept = project_add.residual.post_norm.weight ? project_add.linear.matrix.rows : 0;
+    return product_workspace(rows, project_add.input.width) + sizeof(float) * rows * kept;
 }
 
 Work compute(const Context& context, const op::ProjectAdd& project_add) {
-    const PackedMatrix matrix = context.packed(project_add.matrix);
-    const Work work = project_into<true>("project_add", context, {context, project_add.input, context.row_count()},
-                                         {&matrix, 1}, context.floats(project_add.residual), matrix.rows);
-    if (project_add.next_norm.weight)
-        compute(context, op::Norm{project_add.residual, project_add.next_norm, project_add.normed});
+    const op::Residual& residual = project_add.residual;
+    const Address bias = project_add.linear.bias;
+    const PackedMatrix matrix = context.packed(project_add.linear.matrix);
+    const int32_t width = matrix.rows;
+    const Input input(context, project_add.input, context.row_count());
+    // A post-norm needs whole rows of the product before any of it is added.
+    const bool keeps = static_cast<bool>(residual.post_norm.weight);
+    auto* kept = reinterpret_cast<float*>(context.workspace + product_workspace(context.row_count(), matrix.columns));
+    const Work work =
+        keeps ? project_into<false>("project_add", context, input, {&matrix, 1}, kept, width)
+              : project_into<true>("project_add", context, input, {&matrix, 1}, context.floats(residual.stream), width);
+    if (residual.only_adds() && !bias && !residual.next_norm.weight) return work;
+    join_residual(context, residual, width, [&](int64_t row, float* sums) {
+        if (keeps) context.kernels.add_scaled(sums, 1, kept + row * width, width);
+        if (bias) context.kernels.add_scaled(sums, 1, context.floats(bias), width);
+    });
     return work;
 }
 
 uint64_t route_workspace(int32_t rows, const op::Route& route) {
-    return product_workspace(rows, route.input.width) + sizeof(float) * rows * (route.router.rows + 1);
+    return product_workspace(rows, route.input.width) + sizeof(float) * rows * (route.router.experts() + 1);
 }
 
 Work compute(const Context& context, const op::Route& route) {
-    const PackedMatrix matrices[]{context.packed(route.router), context.packed(route.shared_gate)};
-    const int32_t experts = route.router.rows;
+    const op::Router& router = route.router;
+    const PackedMatrix matrices[]{context.packed(router.linear.matrix), context.packed(router.shared_gate)};
+    const bool gates_shared = static_cast<bool>(router.shared_gate.data);
+    const int32_t experts = router.experts();
     auto* all = reinterpret_cast<float*>(context.workspace + product_workspace(context.row_count(), route.input.width));
-    const Work work =
-        project_into<false>("route", context, {context, route.input, context.row_count()}, matrices, all, experts + 1);
+    const Work work = project_into<false>("route", context, {context, route.input, context.row_count()},
+                                          std::span(matrices, gates_shared ? 2 : 1), all, experts + 1);
     context.pool.run(context.row_count(), [&](int64_t row, int32_t /*thread*/) {
         float* logits = all + row * (experts + 1);
-        op::Choice* choices = context.device.at<op::Choice>(route.choices) + row * (route.used + 1);
-        choices[route.used] = {0, 1 / (1 + std::exp(-logits[experts]))};
-        const float largest = *std::max_element(logits, logits + experts);
-        float total = 0;
-        for (int32_t i = 0; i < route.used; ++i) {
-            float* best = std::max_element(logits, logits + experts);
-            choices[i] = {static_cast<int32_t>(best - logits), std::exp(*best - largest)};
-            total += choices[i].weight;
-            *best = -INFINITY;
-        }
-        for (int32_t i = 0; i < route.used; ++i) choices[i].weight /= total;
+        op::Choice* choices = context.device.at<op::Choice>(route.choices) + row * (router.used + 1);
+        choices[router.used] = {0, gates_shared ? 1 / (1 + std::exp(-logits[experts])) : 1};
+        choose_experts(context, router, logits, choices);
     });
     return work;
 }

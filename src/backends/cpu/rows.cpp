@@ -1,10 +1,10 @@
 // The operations that treat each row on its own, without a matrix.
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "backends/cpu/operations.h"
+#include "base/fail.h"
 
 namespace quern::cpu {
 namespace {
@@ -19,24 +19,42 @@ void add(float* sums, const float* added, int32_t width) {
 
 }  // namespace
 
+void join_residual(const Context& context, const op::Residual& residual, int32_t width,
+                   const std::function<void(int32_t, float*)>& add_result) {
+    if (residual.post_norm.weight && static_cast<size_t>(width) > scratch_floats)
+        fail("a post-norm takes rows of at most {} values, not {}", scratch_floats, width);
+    context.pool.run(context.row_count(), [&](int32_t row, int32_t thread) {
+        float* stream = context.row({residual.stream, width}, row);
+        if (residual.post_norm.weight) {
+            float* result = context.scratch_of(thread);
+            std::fill_n(result, width, 0.0F);
+            add_result(row, result);
+            normalise(context, result, residual.post_norm, width, result);
+            add(stream, result, width);
+        } else {
+            add_result(row, stream);
+        }
+        if (residual.scale != 1)
+            std::transform(stream, stream + width, stream, [&](float value) { return value * residual.scale; });
+        if (residual.next_norm.weight)
+            normalise(context, stream, residual.next_norm, width, context.row(residual.normed, row));
+    });
+}
+
 Work compute(const Context& context, const op::Norm& norm) {
-    const int32_t width = norm.output.width;
-    context.pool.run(context.row_count(), [&](int32_t row, int32_t /*thread*/) {
-        float* residual = context.row({norm.residual, width}, row);
-        if (norm.addend) add(residual, context.row({norm.addend, width}, row), width);
-        if (norm.norm.weight) normalise(context, residual, norm.norm, width, context.row(norm.output, row));
+    const int32_t width = norm.residual.normed.width;
+    join_residual(context, norm.residual, width, [&](int32_t row, float* sums) {
+        if (norm.addend) add(sums, context.row({norm.addend, width}, row), width);
     });
     return {"norm"};
 }
 
 Work compute(const Context& context, const op::Reduce& reduce) {
-    const int32_t width = reduce.output.width;
-    context.pool.run(context.row_count(), [&](int32_t row, int32_t /*thread*/) {
-        float* residual = context.row({reduce.residual, width}, row);
+    const int32_t width = reduce.residual.normed.width;
+    join_residual(context, reduce.residual, width, [&](int32_t row, float* sums) {
         for (const Address part : std::span(reduce.parts, reduce.count))
-            add(residual, context.row({part, width}, row), width);
+            add(sums, context.row({part, width}, row), width);
         std::fill_n(context.row({reduce.spent, width}, row), width, 0.0F);
-        if (reduce.norm.weight) normalise(context, residual, reduce.norm, width, context.row(reduce.output, row));
     });
     return {"reduce_add_norm"};
 }
@@ -56,18 +74,22 @@ Work compute(const Context& context, const op::LayerNorm& norm) {
     return {"layer_norm"};
 }
 
-Work compute(const Context& context, const op::Gelu& gelu) {
-    const float* bias = context.floats(gelu.bias);
+Work compute(const Context& context, const op::Activate& activate) {
+    const int32_t width = activate.output.width;
     context.pool.run(context.row_count(), [&](int32_t row, int32_t /*thread*/) {
-        const float* input = context.row(gelu.input, row);
-        std::transform(input, input + gelu.input.width, bias, context.row(gelu.output, row),
-                       [&](float value, float added) {
-                           const float x = value + added;
-                           return gelu.exact ? x * std::erfc(-0.70710678F * x) / 2
-                                             : x / (1 + std::exp(-1.59576912F * (x + 0.044715F * x * x * x)));
-                       });
+        const auto read_tile = [&](int32_t first, float* values) {
+            std::copy_n(context.row(activate.input, row) + first, tile_rows, values);
+            if (activate.bias) add(values, context.floats(activate.bias) + first, tile_rows);
+        };
+        for (int32_t first = 0; first < width; first += tile_rows) {
+            float* values = context.row(activate.output, row) + first;
+            float ups[tile_rows];
+            read_tile(first, values);
+            if (is_gated(activate.activation)) read_tile(width + first, ups);
+            context.kernels.activate(activate.activation, values, ups, tile_rows);
+        }
     });
-    return {"gelu"};
+    return {"activation"};
 }
 
 Work compute(const Context& context, const op::JoinHidden& join) {

@@ -3,46 +3,60 @@
 namespace quern::gpu {
 namespace {
 
-/// One launch takes every pair's gate and up, and one its down.
-OutputRows record_narrow(Runtime& runtime, Recording& recording, const Experts& op) {
-    const int32_t pairs = op.batch.shape.rows * (op.choices.used + 1);
-    const int32_t inner = op.routed[0].rows;
-    const int32_t width = op.input.width;
+/// One launch takes the gate and up of every pair among `choices`, and one its down.
+void record_pairs(Runtime& runtime, Recording& recording, const Experts& op, const Choices& choices,
+                  const Network& routed, const Network& shared, float* outputs) {
+    const int32_t pairs = op.batch.shape.rows * (choices.used + 1);
+    const int32_t inner = routed.down.columns;
     const WeightKernels weights = runtime.weights();
     const InputRows hidden =
         narrow_rows(recording.take<std::byte>(InputRows::squares_at(pairs, inner)), pairs, inner, weights);
-    auto* outputs = recording.take<float>(uint64_t{1} * pairs * width);
     const auto* rows = reinterpret_cast<const int32_t*>(op.batch.counts);
-    const Matvec first{.ending = Matvec::Ending::swiglu,
-                       .row_count = rows,
-                       .most_rows = op.batch.shape.rows,
-                       .input = op.input,
-                       .matrices = {op.routed[0], op.routed[1], op.shared[0], op.shared[1]},
-                       .count = 2,
-                       .next = hidden,
-                       .choices = op.choices};
+    Matvec first{.ending = Matvec::Ending::activate,
+                 .row_count = rows,
+                 .most_rows = op.batch.shape.rows,
+                 .input = op.input,
+                 .count = static_cast<int32_t>(routed.gate_up.size()),
+                 .next = hidden,
+                 .choices = choices,
+                 .activation = routed.activation};
+    std::ranges::copy(routed.gate_up, first.matrices);
+    std::ranges::copy(shared.gate_up, first.matrices + 2);
     const Matvec second{.ending = Matvec::Ending::store,
                         .row_count = rows,
                         .most_rows = op.batch.shape.rows,
                         .input = hidden,
-                        .matrices = {op.routed[2], {}, op.shared[2]},
+                        .matrices = {routed.down, {}, shared.down},
                         .count = 1,
                         .output = outputs,
-                        .output_stride = width,
-                        .choices = op.choices};
+                        .output_stride = op.input.width,
+                        .choices = choices};
     for (const Matvec& product : {first, second}) recording.add(weights.matvec(product, runtime.traits()));
+}
+
+OutputRows record_narrow(Runtime& runtime, Recording& recording, const Experts& op) {
+    const auto [table, used, first, end] = op.choices;
+    const int32_t width = op.input.width;
+    auto* outputs = recording.take<float>(uint64_t{1} * op.batch.shape.rows * (used + 1) * width);
+    if (op.alike) {
+        record_pairs(runtime, recording, op, op.choices, op.routed, op.shared, outputs);
+    } else {
+        record_pairs(runtime, recording, op, {table, used, first, used}, op.routed, op.routed, outputs);
+        record_pairs(runtime, recording, op, {table, used, used, end}, op.shared, op.shared, outputs);
+    }
     return {reinterpret_cast<std::byte*>(outputs), width, width, true};
 }
 
 void record_network(Runtime& runtime, Recording& recording, const Batch& batch, const InputRows& input,
-                    const PackedMatrix (&matrices)[3], const OutputRows& output, const Groups& groups = {}) {
-    const int32_t inner = matrices[0].rows;
+                    const Network& network, const OutputRows& output, const Groups& groups = {}) {
+    const int32_t inner = network.down.columns;
     recording.borrowing([&] {
         const InputRows hidden{recording.take<uint16_t>(uint64_t{1} * batch.shape.rows * inner), inner};
         recording.borrowing([&] {
-            runtime.record_product(recording, {batch, input, {matrices[0], matrices[1]}, {}, hidden, groups});
+            runtime.record_product(recording,
+                                   {batch, input, network.gate_up, {}, hidden, groups, false, network.activation});
         });
-        runtime.record_product(recording, {batch, hidden, {matrices[2]}, output, {}, groups});
+        runtime.record_product(recording, {batch, hidden, {network.down}, output, {}, groups});
     });
 }
 
@@ -84,7 +98,7 @@ void record_experts(Runtime& runtime, Recording& recording, const Experts& exper
     SortedPairs pairs{experts.batch, experts.choices, experts.count};
     const OutputRows outputs = is_narrow(experts.batch.shape) ? record_narrow(runtime, recording, experts)
                                                               : record_wide(runtime, recording, experts, pairs);
-    recording.add(mix_experts(pairs, outputs, experts.residual, experts.norm, experts.normed));
+    recording.add(mix_experts({pairs, outputs, experts.routed.down_bias, experts.shared.down_bias, experts.residual}));
 }
 
 }  // namespace quern::gpu

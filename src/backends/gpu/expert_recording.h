@@ -4,18 +4,26 @@
 
 namespace quern::gpu {
 
-/// op::Experts, as kernels take it. The routed matrices are the first expert's.
+/// op::FeedForward, as kernels take it. The matrices of a stack are its first expert's.
+struct Network {
+    std::vector<PackedMatrix> gate_up;  ///< or up alone
+    Activation activation;
+    PackedMatrix down;
+    const float* down_bias = nullptr;
+};
+
+/// op::Experts, as kernels take it.
 struct Experts {
     Batch batch;
     InputRows input;
     Choices choices;
     int32_t count = 0;
-    // Gate, up and down. One that is absent repeats the other.
-    PackedMatrix routed[3];
-    PackedMatrix shared[3];
-    float* residual = nullptr;
-    Norm norm;
-    InputRows normed;
+    // One that is absent repeats the other.
+    Network routed;
+    Network shared;
+    /// Whether the two differ only in their weights and their down biases, so that one launch can take both.
+    bool alike = true;
+    Residual residual;
 };
 
 void record_experts(Runtime& runtime, Recording& recording, const Experts& experts);

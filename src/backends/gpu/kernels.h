@@ -21,13 +21,29 @@ struct Choices {
     constexpr int32_t taken() const { return end - first; }
 };
 
+/// op::Activation, after the biases of the products that it takes.
+struct Activation {
+    op::Activation function = op::Activation::swiglu;
+    /// Optional. Of the gate and then the up matrix, or of the up matrix alone. Experts' lie one after the other.
+    const float* biases[2] = {};
+};
+
+/// op::Residual.
+struct Residual {
+    float* stream = nullptr;
+    Norm next_norm;
+    InputRows normed;
+    Norm post_norm;
+    float scale = 1;
+};
+
 // Narrow products.
 
 struct Matvec {
     enum class Ending : int32_t {
-        store,   ///< into `output`, the matrices side by side
-        swiglu,  ///< into `next`; the matrices are gate and up
-        add,     ///< into `residual`, and with `next_weight` into `next` as a half-done norm
+        store,     ///< into `output`, the matrices side by side
+        activate,  ///< into `next`; the matrices are gate and up, or up alone
+        add,       ///< into `residual`, and with `next_weight` into `next` as a half-done norm
     };
 
     Ending ending = Ending::store;
@@ -41,23 +57,28 @@ struct Matvec {
     const float* next_weight = nullptr;
     InputRows next;
     /// If some are used, the product is routed: each pair is a job of one row, and its output row has its number.
-    /// SwiGLU reads the batch's rows, and a store the pairs'. The matrices are those of the first expert, with the
-    /// others below them, and from index 2 those of the shared one.
+    /// An activation reads the batch's rows, and a store the pairs'. The matrices are those of the first expert, with
+    /// the others below them, and from index 2 those of the shared one.
     Choices choices;
+    Activation activation;
 
     constexpr bool routed() const { return choices.used > 0; }
     constexpr int32_t jobs() const { return routed() ? most_rows * choices.taken() : 1; }
     constexpr int32_t rows_of_a_job() const { return routed() ? 1 : most_rows; }
     constexpr const char* name() const {
+        if (ending == Ending::activate && activation.function != op::Activation::swiglu)
+            return routed() ? "experts_activation" : "matvec_activation";
         if (routed()) return ending == Ending::store ? "experts_down" : "experts_swiglu";
         return ending == Ending::store ? "matvec" : ending == Ending::add ? "matvec_add" : "matvec_swiglu";
     }
 };
 
 /// The channels of a block, in a product of host tiles. A few rows of floats are many times the bytes of a quantised
-/// tile, and their blocks would finish last if they were as wide.
-constexpr int32_t block_channels(const PackedMatrix& matrix, Matvec::Ending ending) {
-    return is_float_type(matrix.type) && matrix.rows <= 64 && ending == Matvec::Ending::store ? 4 : tile_rows;
+/// tile, and their blocks would finish last if they were as wide. Experts of different types share one grid, so theirs
+/// are all alike.
+constexpr int32_t block_channels(const PackedMatrix& matrix, const Matvec& product) {
+    const bool few_floats = is_float_type(matrix.type) && matrix.rows <= 64;
+    return few_floats && product.ending == Matvec::Ending::store && !product.routed() ? 4 : tile_rows;
 }
 
 /// The matrices of a product in the order of its blocks, and where each one's channels go.
@@ -73,12 +94,12 @@ struct MatvecOrder {
     explicit MatvecOrder(const Matvec& product) {
         for (int32_t i = product.count; i < op::max_joined_matrices; ++i) matrices[i] = product.matrices[i];
         for (int32_t i = 0, channels = 0; i < product.count; channels += product.matrices[i++].rows) {
-            const int32_t place = product.ending == Matvec::Ending::swiglu ? i : product.count - 1 - i;
+            const int32_t place = product.ending == Matvec::Ending::activate ? i : product.count - 1 - i;
             matrices[place] = product.matrices[i];
             first_channels[place] = channels;
             tiles += product.matrices[i].tiles();
             if (i == 0 || product.ending == Matvec::Ending::store) {
-                blocks += ceil_div(product.matrices[i].rows, block_channels(product.matrices[i], product.ending));
+                blocks += ceil_div(product.matrices[i].rows, block_channels(product.matrices[i], product));
             }
             bytes += static_cast<double>(product.matrices[i].bytes()) * product.jobs();
         }
@@ -163,26 +184,38 @@ Launch gemm(const Gemm& product, const DeviceTraits& traits);
 
 // Rows.
 
-/// residual += addend, if present; then output = N(residual), if there is a weight.
-Launch add_and_norm(const Batch& batch, float* residual, const OutputRows& addend, const Norm& norm,
-                    const InputRows& output);
+/// op::Residual for y = addend + bias. The bias is optional. Without values, the addend gives only the width.
+Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const Residual& residual);
 
 struct Reduce {
     Batch batch;
     const float* parts[op::max_parts] = {};
     int32_t count = 0;
     float* spent = nullptr;
-    float* residual = nullptr;
-    Norm norm;
-    InputRows output;
+    Residual residual;
 };
 
 Launch reduce(const Reduce& reduce);
 Launch layer_norm(const Batch& batch, float* residual, const float* shift, const Norm& norm, const float* bias,
                   const InputRows& output);
-Launch gelu(const Batch& batch, const OutputRows& products, const float* bias, bool exact, const InputRows& output);
-/// The rows hold the gate's products and then the up matrix's.
-Launch swiglu(const Batch& batch, const OutputRows& products, const InputRows& output);
+
+/// A row of `products` is the gate's and then the up matrix's, or the up matrix's alone.
+struct Activate {
+    Batch batch;
+    OutputRows products;
+    Activation activation;
+    InputRows output;
+    /// If the rows are sorted by expert, these tell whose biases a row takes.
+    const RowPiece* pieces = nullptr;
+    int32_t piece_count = 0;
+
+    constexpr const char* name() const {
+        return activation.function == op::Activation::swiglu ? "swiglu" : "activation";
+    }
+    constexpr double bytes() const { return 2.0 * batch.shape.rows * (products.width + output.width); }
+};
+
+Launch activate(const Activate& own);
 Launch head_norm(const Batch& batch, const float* residual, const Norm& norm, float* hidden, const InputRows& output);
 
 struct JoinHidden {
@@ -205,8 +238,28 @@ Launch convert(const Batch& batch, float* plain, const InputRows& input, const O
 
 // Experts.
 
-/// A row of `logits` is the router's, and then the shared expert's gate.
-Launch route(const Batch& batch, const OutputRows& logits, int32_t used, op::Choice* choices);
+/// op::Router, after its products.
+struct Route {
+    Batch batch;
+    OutputRows logits;  ///< a row is the experts', and then the shared expert's gate if there is one
+    int32_t experts = 0;
+    int32_t used = 0;
+    op::Scoring scoring = op::Scoring::softmax;
+    bool renormalises = true;
+    float scale = 1;
+    const float* bias = nullptr;
+    const float* selection_bias = nullptr;
+    const float* expert_scales = nullptr;
+    op::Choice* choices = nullptr;
+
+    constexpr bool gates_shared() const { return logits.width > experts; }
+    /// Renormalising cancels the softmax's denominator, unless the scores meet a bias first.
+    constexpr bool needs_denominator() const {
+        return scoring == op::Scoring::softmax && (selection_bias != nullptr || !renormalises);
+    }
+};
+
+Launch route(const Route& route);
 
 /// A wide batch's pairs in the order of their experts. The shared expert's rows follow the most that those can be.
 struct SortedPairs {
@@ -224,9 +277,18 @@ struct SortedPairs {
 Launch sort_pairs(const SortedPairs& pairs);
 /// Copies each row to the places of its pairs.
 Launch spread_rows(const SortedPairs& pairs, const InputRows& input, uint16_t* spread);
-/// As add_and_norm, where the addend is the weighted sum of each row's pairs. Narrow ones lie at their own numbers.
-Launch mix_experts(const SortedPairs& pairs, const OutputRows& outputs, float* residual, const Norm& norm,
-                   const InputRows& normed);
+
+/// op::Residual for y = the weighted sum of each row's pairs.
+struct MixExperts {
+    SortedPairs pairs;
+    OutputRows outputs;  ///< narrow ones lie at their pairs' numbers
+    // Optional, added to the outputs.
+    const float* routed_bias = nullptr;  ///< [experts][width]
+    const float* shared_bias = nullptr;
+    Residual residual;
+};
+
+Launch mix_experts(const MixExperts& mix);
 
 // Attention.
 

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "backends/gpu/expert_recording.h"
+#include "device/kv_tile.h"
 
 namespace quern::gpu {
 namespace {
@@ -35,13 +36,12 @@ public:
     }
 
     void add(const op::Norm& op) {
-        const OutputRows addend{resolve_(op.addend), op.output.width, op.output.width, true};
-        recording.add(add_and_norm(batch_, at<float>(op.residual), addend, norm(op.norm), produced(op.output)));
+        const int32_t width = op.residual.normed.width;
+        recording.add(add_and_norm(batch_, {resolve_(op.addend), width, width, true}, nullptr, residual(op.residual)));
     }
 
     void add(const op::Reduce& op) {
-        Reduce own{
-            batch_, {}, op.count, at<float>(op.spent), at<float>(op.residual), norm(op.norm), produced(op.output)};
+        Reduce own{batch_, {}, op.count, at<float>(op.spent), residual(op.residual)};
         for (int32_t i = 0; i < op.count; ++i) own.parts[i] = at<float>(op.parts[i]);
         recording.add(reduce(own));
     }
@@ -51,8 +51,10 @@ public:
                                  produced(op.output)));
     }
 
-    void add(const op::Gelu& op) {
-        recording.add(gelu(batch_, output_rows(op.input), at<float>(op.bias), op.exact, produced(op.output)));
+    void add(const op::Activate& op) {
+        const float* bias = at<float>(op.bias);
+        const float* up_bias = bias != nullptr && is_gated(op.activation) ? bias + op.output.width : nullptr;
+        recording.add(activate({batch_, output_rows(op.input), {op.activation, {bias, up_bias}}, produced(op.output)}));
     }
 
     void add(const op::Project& op) {
@@ -63,63 +65,69 @@ public:
     }
 
     void add(const op::Route& op) {
-        const int32_t stride = OutputRows::stride_of(op.router.rows + 1);
-        const OutputRows logits{recording.take<std::byte>(uint64_t{4} * rows_ * stride), op.router.rows + 1, stride,
-                                narrow_};
-        project(op.input, {packed(op.router), packed(op.shared_gate)}, logits, true);
-        recording.add(route(batch_, logits, op.used, at<op::Choice>(op.choices)));
+        const op::Router& router = op.router;
+        std::vector matrices{packed(router.linear.matrix)};
+        if (router.shared_gate.data) matrices.push_back(packed(router.shared_gate));
+        const OutputRows logits = take_sums(router.experts() + (router.shared_gate.data ? 1 : 0));
+        project(op.input, matrices, logits, true);
+        recording.add(route({batch_, logits, router.experts(), router.used, router.scoring, router.renormalises,
+                             router.scale, at<float>(router.linear.bias), at<float>(router.selection_bias),
+                             at<float>(router.expert_scales), at<op::Choice>(op.choices)}));
     }
 
     void add(const op::Experts& op) {
-        Experts experts{.batch = batch_,
+        const Network routed = op.routed.present() ? network(op.routed, op.count) : network(op.shared, 1);
+        const auto has_inner_bias = [](const op::FeedForward& own) { return own.gate.bias || own.up.bias; };
+        const bool has_both = op.routed.present() && op.shared.present();
+        const bool alike = op.routed.inner() == op.shared.inner() && op.routed.activation == op.shared.activation &&
+                           !has_inner_bias(op.routed) && !has_inner_bias(op.shared);
+        record_experts(runtime_, recording,
+                       {.batch = batch_,
                         .input = consumed(op.input),
                         .choices = {at<op::Choice>(op.choices), op.used, op.first_choice(), op.end_choice()},
                         .count = op.count,
-                        .residual = at<float>(op.residual),
-                        .norm = norm(op.next_norm),
-                        .normed = produced(op.normed)};
-        const auto first_expert = [&](PackedMatrix* matrices, const op::FeedForward& network) {
-            for (const Matrix& matrix : {network.gate, network.up, network.down}) {
-                *matrices = packed(matrix);
-                (matrices++)->rows /= &network == &op.routed ? op.count : 1;
-            }
-        };
-        first_expert(experts.routed, op.routed.down.data ? op.routed : op.shared);
-        first_expert(experts.shared, op.shared.down.data ? op.shared : op.routed);
-        record_experts(runtime_, recording, experts);
+                        .routed = routed,
+                        .shared = has_both ? network(op.shared, 1) : routed,
+                        .alike = alike || !has_both,
+                        .residual = residual(op.residual)});
     }
 
     void add(const op::GateUp& op) {
-        const std::vector matrices{packed(op.gate), packed(op.up)};
-        if (!narrow_)
-            return runtime_.record_product(recording, {batch_, consumed(op.input), matrices, {}, produced(op.output)});
-        Matvec product = narrow_product(Matvec::Ending::swiglu, consumed(op.input), matrices);
+        const Network half = network({op.gate, op.up, {}, op.activation}, 1);
+        if (!narrow_) {
+            return runtime_.record_product(
+                recording,
+                {batch_, consumed(op.input), half.gate_up, {}, produced(op.output), {}, false, half.activation});
+        }
+        Matvec product = narrow_product(Matvec::Ending::activate, consumed(op.input), half.gate_up);
         product.next = produced(op.output);
+        product.activation = half.activation;
         recording.add(weights_.matvec(product, traits_));
     }
 
     void add(const op::ProjectAdd& op) {
-        const bool norms = static_cast<bool>(op.next_norm.weight);
-        if (!narrow_) {
-            const int32_t stride = OutputRows::stride_of(op.matrix.rows);
-            const OutputRows sums{recording.take<std::byte>(uint64_t{2} * rows_ * stride), op.matrix.rows, stride};
-            runtime_.record_product(recording, {batch_, consumed(op.input), {packed(op.matrix)}, sums});
-            return recording.add(add_and_norm(batch_, at<float>(op.residual), sums, norm(op.next_norm),
-                                              norms ? produced(op.normed) : InputRows{}));
+        const PackedMatrix matrix = packed(op.linear.matrix);
+        const op::NormWeights& next_norm = op.residual.next_norm;
+        // A narrow product's own ending adds, and starts the next norm. All else takes a launch over whole rows.
+        if (!narrow_ || !op.residual.only_adds() || op.linear.bias) {
+            const OutputRows sums = take_sums(matrix.rows);
+            project(op.input, {matrix}, sums);
+            return recording.add(add_and_norm(batch_, sums, at<float>(op.linear.bias), residual(op.residual)));
         }
-        Matvec product = narrow_product(Matvec::Ending::add, consumed(op.input), {packed(op.matrix)});
-        product.output = at<float>(op.residual);
-        product.output_stride = op.matrix.rows;
-        if (norms) {
-            half_done_[key_of(op.normed)] = op.next_norm.epsilon;
-            product.next_weight = at<float>(op.next_norm.weight);
-            product.next = consumed(op.normed);
+        Matvec product = narrow_product(Matvec::Ending::add, consumed(op.input), {matrix});
+        product.output = at<float>(op.residual.stream);
+        product.output_stride = matrix.rows;
+        if (next_norm.weight) {
+            half_done_[key_of(op.residual.normed)] = next_norm.epsilon;
+            product.next_weight = at<float>(next_norm.weight);
+            product.next = consumed(op.residual.normed);
         }
         recording.add(weights_.matvec(product, traits_));
     }
 
     void add(const op::Attention& op) {
         const KvCache& cache = op.cache;
+        require_kv_types(cache);
         Attention attention{.batch = batch_,
                             .input = output_rows(op.input),
                             .output = produced(op.output),
@@ -274,6 +282,33 @@ private:
         return {resolve_(matrix.data), matrix.type, matrix.rows, matrix.columns, tables_, matrix.on_host};
     }
     Norm norm(const op::NormWeights& weights) const { return {at<float>(weights.weight), weights.epsilon}; }
+
+    Residual residual(const op::Residual& own) {
+        const InputRows normed = own.next_norm.weight ? produced(own.normed) : InputRows{.width = own.normed.width};
+        return {at<float>(own.stream), norm(own.next_norm), normed, norm(own.post_norm), own.scale};
+    }
+
+    /// The first of `count` that lie one below the other.
+    Network network(const op::FeedForward& stack, int32_t count) const {
+        const auto first_of = [&](const op::Linear& linear) {
+            PackedMatrix matrix = packed(linear.matrix);
+            matrix.rows /= count;
+            return matrix;
+        };
+        Network first{{}, {stack.activation}, first_of(stack.down), at<float>(stack.down.bias)};
+        for (const op::Linear* linear : {&stack.gate, &stack.up}) {
+            if (linear == &stack.gate && !is_gated(stack.activation)) continue;
+            first.activation.biases[first.gate_up.size()] = at<float>(linear->bias);
+            first.gate_up.push_back(first_of(*linear));
+        }
+        return first;
+    }
+
+    /// Room in the workspace for a product's output.
+    OutputRows take_sums(int32_t width) {
+        const uint64_t bytes = activation_bytes(rows_, narrow_, ActivationRole::output, width);
+        return {recording.take<std::byte>(bytes), width, OutputRows::stride_of(width), narrow_};
+    }
 
     OutputRows output_rows(const Activations& activations) const {
         return {resolve_(activations.data), activations.width, OutputRows::stride_of(activations.width), narrow_};

@@ -55,13 +55,15 @@ void record_grouped_product(Recording& recording, const WideProduct& product, co
 }  // namespace
 
 OutputRows product_sums(Recording& recording, const WideProduct& product) {
-    if (!product.is_swiglu()) return product.output;
+    if (!product.activates()) return product.output;
     const int32_t stride = OutputRows::stride_of(product.channels());
     return {recording.take<std::byte>(uint64_t{2} * product.batch.shape.rows * stride), product.channels(), stride};
 }
 
 void finish_product(Recording& recording, const WideProduct& product, const OutputRows& sums) {
-    if (product.is_swiglu()) recording.add(swiglu(product.batch, sums, product.next));
+    if (!product.activates()) return;
+    recording.add(activate(
+        {product.batch, sums, product.activation, product.next, product.groups.pieces, product.groups.piece_count}));
 }
 
 void record_expanded_product(Recording& recording, const WideProduct& product, const WeightKernels& kernels,

@@ -59,7 +59,7 @@ private:
     uint64_t used_ = 0;
 };
 
-/// Wide rows times several matrices: side by side into `output`, or as gate and up into `next`.
+/// Wide rows times several matrices: side by side into `output`, or through the activation into `next`.
 struct WideProduct {
     Batch batch;
     InputRows input;
@@ -71,8 +71,9 @@ struct WideProduct {
     Groups groups;
     /// Whether its results choose experts, which a small error would change.
     bool routes = false;
+    Activation activation;
 
-    bool is_swiglu() const { return next.width > 0; }
+    bool activates() const { return next.width > 0; }
     int32_t channels() const {
         int32_t sum = 0;
         for (const PackedMatrix& matrix : matrices) sum += matrix.rows;

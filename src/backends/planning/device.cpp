@@ -62,20 +62,19 @@ private:
 // clang-format off
 WeightKernels host_tile_kernels() { return {nullptr, nothing, nothing, nothing}; }
 Launch gemm(const Gemm&, const DeviceTraits&) { return {}; }
-Launch add_and_norm(const Batch&, float*, const OutputRows&, const Norm&, const InputRows&) { return {}; }
+Launch add_and_norm(const Batch&, const OutputRows&, const float*, const Residual&) { return {}; }
 Launch reduce(const Reduce&) { return {}; }
 Launch layer_norm(const Batch&, float*, const float*, const Norm&, const float*, const InputRows&) { return {}; }
-Launch gelu(const Batch&, const OutputRows&, const float*, bool, const InputRows&) { return {}; }
-Launch swiglu(const Batch&, const OutputRows&, const InputRows&) { return {}; }
+Launch activate(const Activate&) { return {}; }
 Launch head_norm(const Batch&, const float*, const Norm&, float*, const InputRows&) { return {}; }
 Launch join_hidden(const JoinHidden&) { return {}; }
 Launch carry(const Batch&, const float*, int32_t, float*, int64_t) { return {}; }
 Launch clear(const Batch&, float*, int32_t) { return {}; }
 Launch convert(const Batch&, float*, const InputRows&, const OutputRows&, bool) { return {}; }
-Launch route(const Batch&, const OutputRows&, int32_t, op::Choice*) { return {}; }
+Launch route(const Route&) { return {}; }
 Launch sort_pairs(const SortedPairs&) { return {}; }
 Launch spread_rows(const SortedPairs&, const InputRows&, uint16_t*) { return {}; }
-Launch mix_experts(const SortedPairs&, const OutputRows&, float*, const Norm&, const InputRows&) { return {}; }
+Launch mix_experts(const MixExperts&) { return {}; }
 Launch prepare_attention(const Attention&) { return {}; }
 Launch attend(const Attention&, const DeviceTraits&) { return {}; }
 Launch finish_attention(const Attention&) { return {}; }

@@ -17,8 +17,9 @@ DeviceInfo describe() {
     return info;
 }
 
+/// An operation that is missing below does not compile.
 template <class Op>
-constexpr std::string_view kernel_name;
+constexpr std::string_view kernel_name = Op::has_no_kernel_name;
 // clang-format off
 template <> constexpr std::string_view kernel_name<op::Embed> = "embed";
 template <> constexpr std::string_view kernel_name<op::Norm> = "norm";
@@ -38,7 +39,7 @@ template <> constexpr std::string_view kernel_name<op::Route> = "route";
 template <> constexpr std::string_view kernel_name<op::Experts> = "experts";
 template <> constexpr std::string_view kernel_name<op::Reduce> = "reduce_add_norm";
 template <> constexpr std::string_view kernel_name<op::LayerNorm> = "layer_norm";
-template <> constexpr std::string_view kernel_name<op::Gelu> = "gelu";
+template <> constexpr std::string_view kernel_name<op::Activate> = "activation";
 // clang-format on
 
 /// Matrices stay as GGUF stores them, and activations of both roles are plain f32 rows.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "backends/reference/batch.h"
 #include "device/operations.h"
 
@@ -11,6 +13,19 @@ inline uint64_t matrix_row_bytes(const Matrix& matrix) {
 }
 
 void dequantise_row(const Batch& batch, const Matrix& matrix, int32_t row, std::span<float> values);
+/// Element `index` of an optional bias.
+inline double bias_at(const Batch& batch, Address bias, uint64_t index) {
+    return bias ? batch.elements<const float>(bias, index, 1)[0] : 0;
+}
+
+/// An activation is `curve` of its gate times `gated_value` of u, or without a gate `curve` of u.
+double curve(op::Activation activation, double x);
+double gated_value(op::Activation activation, double up);
+void require_matching_gate(op::Activation activation, const op::Linear& gate);
+
+/// op::Residual for one row. `add` adds y to the values that it is given.
+void join_residual(const Batch& batch, const op::Residual& residual, size_t row, size_t width,
+                   const std::function<void(std::span<float>)>& add);
 
 void compute(const Batch& batch, const op::Embed& embed);
 void compute(const Batch& batch, const op::Route& route);
@@ -18,7 +33,7 @@ void compute(const Batch& batch, const op::Experts& experts);
 void compute(const Batch& batch, const op::Norm& norm);
 void compute(const Batch& batch, const op::Reduce& reduce);
 void compute(const Batch& batch, const op::LayerNorm& norm);
-void compute(const Batch& batch, const op::Gelu& gelu);
+void compute(const Batch& batch, const op::Activate& activate);
 void compute(const Batch& batch, const op::Project& project);
 void compute(const Batch& batch, const op::GateUp& gate_up);
 void compute(const Batch& batch, const op::ProjectAdd& project_add);

@@ -27,6 +27,17 @@ void multiply(const Batch& batch, const Matrix& matrix, const Activations& input
     }
 }
 
+template <class Use>
+void apply_linear(const Batch& batch, const op::Linear& linear, const Activations& input, Use use) {
+    multiply(batch, linear.matrix, input, batch.rows().size(), [&](size_t row, int32_t channel, double product) {
+        use(row, channel, product + bias_at(batch, linear.bias, channel));
+    });
+}
+
+void add_values(std::span<float> sums, std::span<const float> added) {
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] += added[i];
+}
+
 void copy_rows(const Batch& batch, Address destination, Address source, int32_t width) {
     const auto values = batch.elements<const float>(source, 0, batch.rows().size() * width);
     std::copy(values.begin(), values.end(), batch.elements<float>(destination, 0, values.size()).begin());
@@ -52,20 +63,41 @@ void compute(const Batch& batch, const op::Embed& embed) {
     }
 }
 
+void join_residual(const Batch& batch, const op::Residual& residual, size_t row, size_t width,
+                   const std::function<void(std::span<float>)>& add) {
+    const auto stream = batch.row(residual.stream, row, width);
+    if (residual.post_norm.weight) {
+        std::vector<float> result(width);
+        add(result);
+        normalise(batch, residual.post_norm, result, result);
+        add_values(stream, result);
+    } else {
+        add(stream);
+    }
+    for (float& value : stream) value *= residual.scale;
+    if (!residual.next_norm.weight) return;
+    require_width("the normed output", residual.normed.width, static_cast<int32_t>(width));
+    normalise(batch, residual.next_norm, stream, batch.row(residual.normed, row));
+}
+
 void compute(const Batch& batch, const op::Norm& norm) {
+    const size_t width = norm.residual.normed.width;
     for (size_t row = 0; row < batch.rows().size(); ++row) {
-        const auto residual = batch.row(norm.residual, row, norm.output.width);
-        for (size_t i = 0; i < residual.size() && norm.addend; ++i)
-            residual[i] += batch.row(norm.addend, row, residual.size())[i];
-        if (norm.norm.weight) normalise(batch, norm.norm, residual, batch.row(norm.output, row));
+        join_residual(batch, norm.residual, row, width, [&](std::span<float> sums) {
+            if (norm.addend) add_values(sums, batch.row(norm.addend, row, width));
+        });
     }
 }
 
 void compute(const Batch& batch, const op::Reduce& reduce) {
-    for (const Address part : std::span(reduce.parts, reduce.count))
-        compute(batch, op::Norm{reduce.residual, {}, reduce.output, part});
-    compute(batch, op::Clear{reduce.spent, reduce.output.width});
-    compute(batch, op::Norm{reduce.residual, reduce.norm, reduce.output});
+    const int32_t width = reduce.residual.normed.width;
+    for (size_t row = 0; row < batch.rows().size(); ++row) {
+        join_residual(batch, reduce.residual, row, width, [&](std::span<float> sums) {
+            for (const Address part : std::span(reduce.parts, reduce.count))
+                add_values(sums, batch.row(part, row, width));
+        });
+    }
+    compute(batch, op::Clear{reduce.spent, width});
 }
 
 void compute(const Batch& batch, const op::Project& project) {
@@ -83,25 +115,30 @@ void compute(const Batch& batch, const op::Project& project) {
 }
 
 void compute(const Batch& batch, const op::GateUp& gate_up) {
-    require_width("the output", gate_up.output.width, gate_up.gate.rows);
-    require_width("the output", gate_up.output.width, gate_up.up.rows);
-    const size_t rows = batch.rows().size();
-    multiply(batch, gate_up.gate, gate_up.input, rows, [&](size_t row, int32_t channel, double gate) {
-        batch.row(gate_up.output, row)[channel] = static_cast<float>(silu(gate));
+    const op::Activation activation = gate_up.activation;
+    require_matching_gate(activation, gate_up.gate);
+    const op::Linear& first = is_gated(activation) ? gate_up.gate : gate_up.up;
+    require_width("the output", gate_up.output.width, first.matrix.rows);
+    require_width("the output", gate_up.output.width, gate_up.up.matrix.rows);
+    apply_linear(batch, first, gate_up.input, [&](size_t row, int32_t channel, double value) {
+        batch.row(gate_up.output, row)[channel] = static_cast<float>(curve(activation, value));
     });
-    multiply(batch, gate_up.up, gate_up.input, rows, [&](size_t row, int32_t channel, double up) {
-        batch.row(gate_up.output, row)[channel] *= static_cast<float>(up);
+    if (!is_gated(activation)) return;
+    apply_linear(batch, gate_up.up, gate_up.input, [&](size_t row, int32_t channel, double up) {
+        batch.row(gate_up.output, row)[channel] *= static_cast<float>(gated_value(activation, up));
     });
 }
 
 void compute(const Batch& batch, const op::ProjectAdd& project_add) {
-    const Matrix& matrix = project_add.matrix;
-    multiply(batch, matrix, project_add.input, batch.rows().size(), [&](size_t row, int32_t channel, double product) {
-        batch.row(project_add.residual, row, matrix.rows)[channel] += static_cast<float>(product);
+    const size_t width = project_add.linear.matrix.rows;
+    std::vector<float> results(batch.rows().size() * width);
+    apply_linear(batch, project_add.linear, project_add.input, [&](size_t row, int32_t channel, double value) {
+        results[row * width + channel] = static_cast<float>(value);
     });
-    if (!project_add.next_norm.weight) return;
-    require_width("the normed output", project_add.normed.width, matrix.rows);
-    compute(batch, op::Norm{project_add.residual, project_add.next_norm, project_add.normed});
+    for (size_t row = 0; row < batch.rows().size(); ++row) {
+        join_residual(batch, project_add.residual, row, width,
+                      [&](std::span<float> sums) { add_values(sums, std::span(results).subspan(row * width, width)); });
+    }
 }
 
 void compute(const Batch& batch, const op::Head& head) {

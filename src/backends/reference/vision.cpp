@@ -1,6 +1,5 @@
-// The operations that only the vision encoder needs.
+// The operation that only the vision encoder needs.
 
-#include <numbers>
 #include <numeric>
 
 #include "backends/reference/operations.h"
@@ -19,18 +18,6 @@ void compute(const Batch& batch, const op::LayerNorm& norm) {
         for (size_t i = 0; i < width; ++i) output[i] = static_cast<float>(residual[i] - mean);
         normalise(batch, norm.norm, output, output);
         for (size_t i = 0; i < width; ++i) output[i] += batch.weights(norm.bias, width)[i];
-    }
-}
-
-void compute(const Batch& batch, const op::Gelu& gelu) {
-    const auto bias = batch.weights(gelu.bias, gelu.input.width);
-    for (size_t row = 0; row < batch.rows().size(); ++row) {
-        for (size_t i = 0; i < bias.size(); ++i) {
-            const double x = batch.row(gelu.input, row)[i] + bias[i];
-            const double curve = gelu.exact ? std::erf(x / std::numbers::sqrt2)
-                                            : std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x));
-            batch.row(gelu.output, row)[i] = static_cast<float>(x * (1 + curve) / 2);
-        }
     }
 }
 

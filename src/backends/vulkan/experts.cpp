@@ -1,42 +1,67 @@
-// The launches of experts.comp.
+// The launches of route.comp and experts.comp.
 
-#include "backends/vulkan/queue.h"
+#include "backends/vulkan/constants.h"
 
 namespace quern::gpu {
 namespace {
 
-enum class Job : int32_t { route, sort, spread, mix };
+enum class Job : int32_t { sort, spread, mix };
 
-Launch launch_job(const char* name, Job job, const SortedPairs& pairs, const InputRows& input, const OutputRows& output,
-                  float* residual = nullptr, const Norm& norm = {}) {
+/// The other jobs use only some of what mixing needs.
+Launch launch_job(const char* name, Job job, const MixExperts& own) {
+    const SortedPairs& pairs = own.pairs;
     const Choices& choices = pairs.choices;
-    return launch(name,
-                  {Shader::experts,
-                   256,
-                   {static_cast<int32_t>(job), pairs.experts, choices.used, choices.first, choices.end, output.narrow}},
-                  Arguments(pairs.batch.counts, choices.table, pairs.places, pairs.pieces, pairs.counts, input.values,
-                            input.runs, output.values, residual, norm.weight, norm.epsilon, output.width, output.stride,
-                            pairs.most_routed(), pairs.piece_count()),
-                  {job == Job::sort ? pairs.experts : pairs.batch.shape.rows});
+    const Residual& residual = own.residual;
+    return launch(
+        name,
+        {Shader::experts, 256,
+         residual_constants(residual, {static_cast<int32_t>(job), pairs.experts, choices.used, choices.first,
+                                       choices.end, own.outputs.narrow})},
+        Arguments(pairs.batch.counts, choices.table, pairs.places, pairs.pieces, pairs.counts, own.outputs.values,
+                  own.routed_bias, own.shared_bias, residual.stream, residual.post_norm.weight,
+                  residual.next_norm.weight, residual.normed.values, residual.normed.runs, residual.scale,
+                  own.outputs.width, own.outputs.stride, pairs.most_routed(), pairs.piece_count()),
+        {job == Job::sort ? pairs.experts : pairs.batch.shape.rows});
+}
+
+/// As route.comp numbers them.
+int32_t scoring_constant(op::Scoring scoring) {
+    switch (scoring) {
+        case op::Scoring::softmax:
+            return 0;
+        case op::Scoring::sigmoid:
+            return 1;
+    }
+    fail("there is no scoring {}", static_cast<int32_t>(scoring));
 }
 
 }  // namespace
 
-Launch route(const Batch& batch, const OutputRows& logits, int32_t used, op::Choice* choices) {
-    return launch_job("route", Job::route, {batch, {choices, used}, logits.width - 1}, {}, logits);
+Launch route(const Route& route) {
+    return launch("route",
+                  {Shader::route,
+                   256,
+                   {route.experts, route.used, route.logits.narrow, scoring_constant(route.scoring),
+                    route.needs_denominator(), route.renormalises, route.gates_shared(), bits_of(route.scale),
+                    route.bias != nullptr, route.selection_bias != nullptr, route.expert_scales != nullptr}},
+                  Arguments(route.batch.counts, route.choices, route.logits.values, route.bias, route.selection_bias,
+                            route.expert_scales, route.logits.stride),
+                  {route.batch.shape.rows});
 }
 
 Launch sort_pairs(const SortedPairs& pairs) {
-    return launch_job("sort_pairs", Job::sort, pairs, {}, {});
+    return launch_job("sort_pairs", Job::sort, {pairs});
 }
 
 Launch spread_rows(const SortedPairs& pairs, const InputRows& input, uint16_t* spread) {
-    return launch_job("spread_rows", Job::spread, pairs, input, {reinterpret_cast<std::byte*>(spread), input.width});
+    return launch_job("spread_rows", Job::spread,
+                      {.pairs = pairs,
+                       .outputs = {reinterpret_cast<std::byte*>(spread), input.width},
+                       .residual = {.normed = input}});
 }
 
-Launch mix_experts(const SortedPairs& pairs, const OutputRows& outputs, float* residual, const Norm& norm,
-                   const InputRows& normed) {
-    return launch_job("mix_experts", Job::mix, pairs, normed, outputs, residual, norm);
+Launch mix_experts(const MixExperts& mix) {
+    return launch_job("mix_experts", Job::mix, mix);
 }
 
 }  // namespace quern::gpu

@@ -1,4 +1,4 @@
-#include "backends/vulkan/queue.h"
+#include "backends/vulkan/constants.h"
 #include "device/host_tiles.h"
 #include "formats/block_dispatch.h"
 
@@ -61,11 +61,15 @@ Launch matvec(const Matvec& product, const DeviceTraits& traits) {
                                                            order.matrices[i].rows, order.first_channels[i]});
     }
     variant.constants.insert(variant.constants.end(),
-                             {product.choices.used, product.choices.first, product.choices.taken()});
+                             {product.choices.used, product.choices.first, product.choices.taken(),
+                              activation_constant(product.activation.function)});
+    const bool activates = product.ending == Matvec::Ending::activate;
+    const auto& biases = product.activation.biases;
     const Arguments arguments(order.matrices[0].data, order.matrices[1].data, order.matrices[2].data,
                               order.matrices[3].data, product.row_count, input.values, input.runs, input.squares,
-                              product.output, product.next_weight, product.next.values, product.next.runs,
-                              product.next.squares, order.matrices[0].tables, product.choices.table);
+                              activates ? biases[0] : product.output, activates ? biases[1] : product.next_weight,
+                              product.next.values, product.next.runs, product.next.squares, order.matrices[0].tables,
+                              product.choices.table);
     const Grid grid{ceil_div(wanted, rows), blocks, product.jobs()};
     return {product.name(),
             [=](Queue& queue) {

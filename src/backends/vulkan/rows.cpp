@@ -1,24 +1,11 @@
-// The launches of rows.comp and sample.comp.
+// The launches of the shaders that give each row a block.
 
-#include "backends/vulkan/queue.h"
+#include "backends/vulkan/constants.h"
 
 namespace quern::gpu {
 namespace {
 
-enum class RowJob : int32_t {
-    add_and_norm,
-    head_norm,
-    swiglu,
-    join_hidden,
-    carry,
-    clear,
-    pack,
-    unpack,
-    scale,
-    layer_norm,
-    gelu,
-    exact_gelu
-};
+enum class RowJob : int32_t { head_norm, join_hidden, carry, clear, pack, unpack, layer_norm, scale };
 
 struct RowOperands {
     const void* table = nullptr;
@@ -32,17 +19,21 @@ struct RowOperands {
     int32_t width = 0;
 };
 
+/// The pairs of a mixture of experts can be more than a grid's side.
+Grid folded(Grid grid) {
+    constexpr int32_t side = 32768;
+    return {std::min(grid.x, side), grid.y, ceil_div(grid.x, side)};
+}
+
 Launch launch_rows(const char* name, RowJob job, const Batch& batch, const RowOperands& own, Grid grid,
                    double bytes_for_value = 0) {
-    // The pairs of a mixture of experts can be more than a grid's side.
-    constexpr int32_t side = 32768;
     Launch result =
         launch(name, {Shader::rows, 256, {static_cast<int32_t>(job)}},
                Arguments(batch.counts, batch.spans, own.table, own.plain, own.other, own.carried, own.norms[0].weight,
                          own.norms[1].weight, own.norms[2].weight, own.input.values, own.input.runs, own.output.values,
                          4 * own.slot_floats, own.norms[0].epsilon, own.norms[1].epsilon, own.norms[2].epsilon,
                          own.width, own.output.stride, int32_t{own.output.narrow}),
-               {std::min(grid.x, side), grid.y, ceil_div(grid.x, side)});
+               folded(grid));
     result.bytes = bytes_for_value * grid.x * own.width;
     return result;
 }
@@ -56,24 +47,24 @@ Launch launch_sample(const char* name, const Sample& sample, bool draws) {
 
 }  // namespace
 
-Launch add_and_norm(const Batch& batch, float* residual, const OutputRows& addend, const Norm& norm,
-                    const InputRows& output) {
+Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const Residual& residual) {
     const bool adds = addend.values != nullptr;
-    return launch_rows(adds ? "add_norm" : "norm", RowJob::add_and_norm, batch,
-                       {.plain = residual,
-                        .norms = {norm},
-                        .input = output,
-                        .output = addend,
-                        .width = adds ? addend.width : output.width},
-                       {batch.shape.rows}, adds ? 12 : 6);
+    Launch result = launch(adds ? "add_norm" : "norm", {Shader::add_norm, 256, residual_constants(residual, {})},
+                           Arguments(batch.counts, addend.values, bias, residual.stream, residual.post_norm.weight,
+                                     residual.next_norm.weight, residual.normed.values, residual.normed.runs,
+                                     residual.scale, addend.width, addend.stride, int32_t{addend.narrow}),
+                           folded({batch.shape.rows}));
+    result.bytes = (adds ? 12.0 : 6.0) * batch.shape.rows * addend.width;
+    return result;
 }
 
 Launch reduce(const Reduce& own) {
     const auto& parts = own.parts;
-    return launch("reduce_add_norm", {Shader::reduce, 256, {own.count}},
+    const Residual& residual = own.residual;
+    return launch("reduce_add_norm", {Shader::reduce, 256, residual_constants(residual, {own.count})},
                   Arguments(own.batch.counts, parts[0], parts[1], parts[2], parts[3], parts[4], parts[5], parts[6],
-                            parts[7], own.spent, own.residual, own.norm.weight, own.output.values, own.output.runs,
-                            own.norm.epsilon, own.output.width),
+                            parts[7], own.spent, residual.stream, residual.post_norm.weight, residual.next_norm.weight,
+                            residual.normed.values, residual.normed.runs, residual.scale, residual.normed.width),
                   {own.batch.shape.rows});
 }
 
@@ -85,14 +76,15 @@ Launch layer_norm(const Batch& batch, float* residual, const float* shift, const
         {batch.shape.rows});
 }
 
-Launch gelu(const Batch& batch, const OutputRows& products, const float* bias, bool exact, const InputRows& output) {
-    return launch_rows("gelu", exact ? RowJob::exact_gelu : RowJob::gelu, batch,
-                       {.other = bias, .input = output, .output = products, .width = output.width}, {batch.shape.rows});
-}
-
-Launch swiglu(const Batch& batch, const OutputRows& products, const InputRows& output) {
-    return launch_rows("swiglu", RowJob::swiglu, batch, {.input = output, .output = products, .width = output.width},
-                       {batch.shape.rows}, 6);
+Launch activate(const Activate& own) {
+    const auto& biases = own.activation.biases;
+    Launch result = launch(own.name(), {Shader::activate, 256, {activation_constant(own.activation.function)}},
+                           Arguments(own.batch.counts, own.products.values, biases[0], biases[1], own.pieces,
+                                     own.output.values, own.output.runs, own.piece_count, own.output.width,
+                                     own.products.stride, int32_t{own.products.narrow}),
+                           folded({own.batch.shape.rows}));
+    result.bytes = own.bytes();
+    return result;
 }
 
 Launch head_norm(const Batch& batch, const float* residual, const Norm& norm, float* hidden, const InputRows& output) {

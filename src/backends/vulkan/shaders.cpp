@@ -37,6 +37,15 @@ const Code plain[]{
 #include "reduce.inc"
     },
     {
+#include "add_norm.inc"
+    },
+    {
+#include "activate.inc"
+    },
+    {
+#include "route.inc"
+    },
+    {
 #include "gemm.inc"
     },
     {

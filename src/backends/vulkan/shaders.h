@@ -15,6 +15,9 @@ enum class Shader : uint8_t {
     sample,
     experts,
     reduce,
+    add_norm,
+    activate,
+    route,
     // These multiply tiles.
     gemm,
     attend,

@@ -6,8 +6,43 @@ QUERN_KERNELS_BEGIN
 
 namespace {
 
-void swiglu(float* gates, const float* ups, int32_t count) {
-    for (int i = 0; i < count; i += lanes) store(gates + i, silu(load(gates + i)) * load(ups + i));
+void activate(op::Activation activation, float* values, const float* ups, int32_t count) {
+    constexpr float limit = op::swiglu_limit;
+    switch (activation) {
+        case op::Activation::swiglu:
+            for (int i = 0; i < count; i += lanes) store(values + i, silu(load(values + i)) * load(ups + i));
+            return;
+        case op::Activation::clamped_swiglu:
+            for (int i = 0; i < count; i += lanes) {
+                const Floats gate = load(values + i) > limit ? all(limit) : load(values + i);
+                const Floats up = load(ups + i) > limit ? all(limit) : larger(all(-limit), load(ups + i));
+                store(values + i, gate * sigmoid(op::swiglu_slope * gate) * (up + 1));
+            }
+            return;
+        case op::Activation::geglu:
+            for (int i = 0; i < count; i += lanes) {
+                const Floats x = load(values + i);
+                store(values + i, x * sigmoid(1.59576912F * (x + 0.044715F * x * x * x)) * load(ups + i));
+            }
+            return;
+        case op::Activation::relu_squared:
+            for (int i = 0; i < count; i += lanes) {
+                const Floats x = larger(all(0), load(values + i));
+                store(values + i, x * x);
+            }
+            return;
+        case op::Activation::gelu:
+            for (int i = 0; i < count; ++i) {
+                const float x = values[i];
+                values[i] = x / (1 + std::exp(-1.59576912F * (x + 0.044715F * x * x * x)));
+            }
+            return;
+        case op::Activation::exact_gelu:
+            for (int i = 0; i < count; ++i) values[i] = values[i] * std::erfc(-0.70710678F * values[i]) / 2;
+            return;
+        case op::Activation::none:
+            return;
+    }
 }
 
 void apply_sigmoid_gate(float* values, const float* gates, int32_t count) {
@@ -87,7 +122,7 @@ const Kernels kernels{lanes == 16  ? "AVX-512 VNNI"
                       multiply,
                       decode_row,
                       add_scaled,
-                      swiglu,
+                      activate,
                       normalise,
                       apply_sigmoid_gate,
                       attend_few,

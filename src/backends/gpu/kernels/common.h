@@ -146,6 +146,14 @@ QUERN_DEVICE float sum_of_squares(const Floats<count>& values) {
     return sum;
 }
 
+template <int count>
+QUERN_DEVICE Floats<count> plus(Floats<count> values, const float* added) {
+    const Floats<count> own = view<Floats<count>>(added);
+    QUERN_UNROLL
+    for (int i = 0; i < count; ++i) values.at[i] += own.at[i];
+    return values;
+}
+
 QUERN_DEVICE float load_value(const OutputRows& rows, int row, int column) {
     const int64_t index = int64_t{row} * rows.stride + column;
     return rows.narrow ? view<float>(rows.values + 4 * index) : low_bf16(view<uint16_t>(rows.values + 2 * index));
@@ -222,7 +230,7 @@ QUERN_DEVICE RoutedJob routed_job(const Matvec& product) {
     const int choice = all.first + block_y() % all.taken();
     const int pair = row * (all.used + 1) + choice;
     await_dependencies();
-    return {true, product.ending == Matvec::Ending::swiglu ? row : pair, pair, choice == all.used ? 2 : 0,
+    return {true, product.ending == Matvec::Ending::activate ? row : pair, pair, choice == all.used ? 2 : 0,
             all.table[pair].expert};
 }
 

@@ -6,47 +6,78 @@ namespace quern::gpu {
 namespace kernels {
 
 /// A block takes a row. Each expert counts those that beat it, which gives its rank.
-struct Route {
+struct RouteKernel {
     struct Shared {
-        Floats<4> logits[op::max_experts / 4];
-        op::Choice best[op::max_used_experts];
+        Floats<4> merits[op::max_experts / 4];  ///< what the experts are ranked by
+        op::Choice best[op::max_used_experts];  ///< with their logits as weights
+        float scratch[warp_lanes];
     };
 
-    Batch batch;
-    OutputRows logits;
-    int used;
-    op::Choice* choices;
+    Route own;
+
+    QUERN_DEVICE float logit_of(int expert) const {
+        const float product = load_value(own.logits, block_x(), expert);
+        return own.bias != nullptr ? product + own.bias[expert] : product;
+    }
+
+    /// A softmax is still to be divided by its denominator.
+    QUERN_DEVICE float score_of(float logit, float largest) const {
+        switch (own.scoring) {
+            case op::Scoring::sigmoid:
+                return sigmoid(logit);
+            case op::Scoring::softmax:
+                break;
+        }
+        return exp_fast(logit - largest);
+    }
 
     QUERN_DEVICE void operator()(std::byte* memory) const {
         const int row = block_x();
-        if (row >= batch.counts->rows) return;
+        if (row >= own.batch.counts->rows) return;
         auto& shared = view<Shared>(memory);
-        const int experts = logits.width - 1;
+        const int experts = own.experts;
+        const int used = own.used;
+        float largest = -infinity;
+        float inverse_denominator = 1;
+        if (own.needs_denominator()) {
+            for (int i = thread_index(); i < experts; i += row_threads) largest = math::fmax(largest, logit_of(i));
+            largest = max_block(largest, shared.scratch);
+            float sum = 0;
+            for (int i = thread_index(); i < experts; i += row_threads) sum += score_of(logit_of(i), largest);
+            inverse_denominator = 1 / sum_block(sum, shared.scratch);
+        }
+        const auto merit_of = [&](int expert) {
+            const float logit = logit_of(expert);
+            if (own.selection_bias == nullptr) return logit;
+            return score_of(logit, largest) * inverse_denominator + own.selection_bias[expert];
+        };
         // A NaN becomes the least of all, so that the ranks stay distinct.
         for (int i = thread_index(); i < round_up(experts, 4); i += row_threads)
-            shared.logits[i / 4].at[i % 4] =
-                i < experts ? math::fmax(load_value(logits, row, i), -infinity) : -infinity;
-        op::Choice* own = choices + row * (used + 1);
-        if (thread_index() == 0) own[used] = {0, sigmoid(load_value(logits, row, experts))};
+            shared.merits[i / 4].at[i % 4] = i < experts ? math::fmax(merit_of(i), -infinity) : -infinity;
+        op::Choice* choices = own.choices + row * (used + 1);
+        if (thread_index() == 0)
+            choices[used] = {0, own.gates_shared() ? sigmoid(load_value(own.logits, row, experts)) : 1};
         sync_block();
         for (int i = thread_index(); i < experts; i += row_threads) {
-            const float logit = shared.logits[i / 4].at[i % 4];
+            const float merit = shared.merits[i / 4].at[i % 4];
             int rank = 0;
             QUERN_UNROLL_BY(8)
             for (int first = 0; first < experts; first += 4) {
-                const Floats<4> others = shared.logits[first / 4];
+                const Floats<4> others = shared.merits[first / 4];
                 QUERN_UNROLL
                 for (int j = 0; j < 4; ++j)
-                    rank += (first + j < i ? others.at[j] >= logit : others.at[j] > logit) ? 1 : 0;
+                    rank += (first + j < i ? others.at[j] >= merit : others.at[j] > merit) ? 1 : 0;
             }
-            if (rank < used) shared.best[rank] = {i, logit};
+            if (rank < used) shared.best[rank] = {i, own.selection_bias != nullptr ? logit_of(i) : merit};
         }
         sync_block();
         if (warp_index() > 0) return;
         const op::Choice choice = shared.best[smaller(lane_index(), used - 1)];
-        const float power = lane_index() < used ? exp_fast(choice.weight - shared.best[0].weight) : 0;
-        const float total = sum_lanes(power);
-        if (lane_index() < used) own[lane_index()] = {choice.expert, power / total};
+        if (!own.needs_denominator()) largest = shared.best[0].weight;
+        float weight = lane_index() < used ? score_of(choice.weight, largest) * inverse_denominator : 0;
+        if (own.renormalises) weight /= sum_lanes(weight) + op::least_score_sum;
+        if (own.expert_scales != nullptr) weight *= own.expert_scales[choice.expert];
+        if (lane_index() < used) choices[lane_index()] = {choice.expert, weight * own.scale};
     }
 };
 
@@ -116,31 +147,45 @@ struct SpreadRows {
     }
 };
 
-struct MixExperts {
-    SortedPairs pairs;
-    OutputRows outputs;
-    float* residual;
-    Norm norm;
-    InputRows normed;
+struct MixKernel {
+    MixExperts own;
+
+    QUERN_DEVICE Floats<8> weighted_sum(int row, int column) const {
+        const SortedPairs& pairs = own.pairs;
+        const Choices& choices = pairs.choices;
+        Floats<8> sums{};
+        const auto add = [&](int pair, const Floats<8>& values) {
+            QUERN_UNROLL
+            for (int i = 0; i < 8; ++i) sums.at[i] = math::fma(choices.table[pair].weight, values.at[i], sums.at[i]);
+        };
+        QUERN_UNROLL_BY(9)
+        for (int choice = choices.first; choice < choices.end; ++choice) {
+            const int pair = row * (choices.used + 1) + choice;
+            const int place = own.outputs.narrow       ? pair
+                              : choice == choices.used ? pairs.most_routed() + row
+                                                       : pairs.places[pair];
+            add(pair, load_values<8>(own.outputs, place, column));
+        }
+        if (own.routed_bias == nullptr && own.shared_bias == nullptr) return sums;
+        // In a loop of their own, so that no branch keeps the loads above from overlapping.
+        QUERN_ROLLED
+        for (int choice = choices.first; choice < choices.end; ++choice) {
+            const int pair = row * (choices.used + 1) + choice;
+            const float* bias = choice == choices.used ? own.shared_bias : own.routed_bias;
+            if (bias != nullptr)
+                add(pair, view<Floats<8>>(bias + choices.table[pair].expert * own.outputs.width + column));
+        }
+        return sums;
+    }
 
     QUERN_DEVICE void operator()(std::byte* shared) const {
         const int row = block_x();
-        if (row >= pairs.batch.counts->rows) return;
-        const Choices& choices = pairs.choices;
-        add_then_norm(residual, row, outputs.width, true, norm, normed, shared, [&](int column) {
-            Floats<8> sums{};
-            QUERN_UNROLL_BY(9)
-            for (int choice = choices.first; choice < choices.end; ++choice) {
-                const int pair = row * (choices.used + 1) + choice;
-                const int place = outputs.narrow           ? pair
-                                  : choice == choices.used ? pairs.most_routed() + row
-                                                           : pairs.places[pair];
-                const Floats<8> values = load_values<8>(outputs, place, column);
-                QUERN_UNROLL
-                for (int i = 0; i < 8; ++i)
-                    sums.at[i] = math::fma(choices.table[pair].weight, values.at[i], sums.at[i]);
-            }
-            return sums;
+        if (row >= own.pairs.batch.counts->rows) return;
+        join_residual(own.residual, row, own.outputs.width, true, shared, [&](Floats<8> values, int column) {
+            const Floats<8> sums = weighted_sum(row, column);
+            QUERN_UNROLL
+            for (int i = 0; i < 8; ++i) values.at[i] += sums.at[i];
+            return values;
         });
     }
 };
@@ -149,9 +194,9 @@ struct MixExperts {
 
 using kernels::row_threads;
 
-Launch route(const Batch& batch, const OutputRows& logits, int32_t used, op::Choice* choices) {
-    return launch("route", kernels::Route{batch, logits, used, choices}, {batch.shape.rows}, row_threads,
-                  sizeof(kernels::Route::Shared));
+Launch route(const Route& route) {
+    return launch("route", kernels::RouteKernel{route}, {route.batch.shape.rows}, row_threads,
+                  sizeof(kernels::RouteKernel::Shared));
 }
 
 Launch sort_pairs(const SortedPairs& pairs) {
@@ -163,10 +208,8 @@ Launch spread_rows(const SortedPairs& pairs, const InputRows& input, uint16_t* s
     return launch("spread_rows", kernels::SpreadRows{pairs, input, spread}, {pairs.batch.shape.rows}, row_threads);
 }
 
-Launch mix_experts(const SortedPairs& pairs, const OutputRows& outputs, float* residual, const Norm& norm,
-                   const InputRows& normed) {
-    return launch("mix_experts", kernels::MixExperts{pairs, outputs, residual, norm, normed}, {pairs.batch.shape.rows},
-                  row_threads, 4 * warp_lanes);
+Launch mix_experts(const MixExperts& mix) {
+    return launch("mix_experts", kernels::MixKernel{mix}, {mix.pairs.batch.shape.rows}, row_threads, 4 * warp_lanes);
 }
 
 }  // namespace quern::gpu

@@ -47,25 +47,28 @@ QUERN_DEVICE auto runs_of(const float* row) {
     return [=](int column) { return view<Floats<8>>(row + column); };
 }
 
-/// If it `adds`, the row gains `addend_at(column)`. It is then normed into `output`, if there is a weight.
-template <class Values>
-QUERN_DEVICE void add_then_norm(float* residual, int row, int width, bool adds, const Norm& norm,
-                                const InputRows& output, std::byte* shared, Values addend_at) {
-    float* own = residual + int64_t{row} * width;
+/// op::Residual for one row. If it `adds`, `add_to(values, column)` returns those values plus a run of y.
+template <class AddTo>
+QUERN_DEVICE void join_residual(const Residual& residual, int row, int width, bool adds, std::byte* shared,
+                                AddTo add_to) {
+    float* own = residual.stream + int64_t{row} * width;
+    const bool post_norms = adds && residual.post_norm.weight != nullptr;
+    const auto result_at = [&](int column) { return add_to(Floats<8>{}, column); };
+    const float post_factor = post_norms ? row_factor(width, residual.post_norm, shared, result_at) : 1;
     float squares = 0;
     for (int column = 8 * thread_index(); column < width; column += row_step) {
-        Floats<8> values = view<Floats<8>>(own + column);
-        if (adds) {
-            const Floats<8> added = addend_at(column);
-            QUERN_UNROLL
-            for (int i = 0; i < 8; ++i) values.at[i] += added.at[i];
-            view<Floats<8>>(own + column) = values;
-        }
+        Floats<8> values = post_norms ? Floats<8>{} : view<Floats<8>>(own + column);
+        if (adds) values = add_to(values, column);
+        if (post_norms) values = plus(weighted(values, post_factor, residual.post_norm, column), own + column);
+        QUERN_UNROLL
+        for (int i = 0; i < 8; ++i) values.at[i] *= residual.scale;
+        if (adds || residual.scale != 1) view<Floats<8>>(own + column) = values;
         squares += sum_of_squares(values);
     }
+    const Norm& norm = residual.next_norm;
     if (norm.weight == nullptr) return;
     const float factor = block_factor(squares, width, norm, shared);
-    store_row(output, row, 0, width,
+    store_row(residual.normed, row, 0, width,
               [&](int column) { return weighted(view<Floats<8>>(own + column), factor, norm, column); });
 }
 

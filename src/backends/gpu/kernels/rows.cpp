@@ -1,5 +1,6 @@
 // Kernels that treat each row on its own.
 
+#include "backends/gpu/kernels/activation.h"
 #include "backends/gpu/kernels/norms.h"
 
 namespace quern::gpu {
@@ -7,17 +8,19 @@ namespace kernels {
 
 struct AddAndNorm {
     Batch batch;
-    float* residual;
     OutputRows addend;
-    Norm norm;
-    InputRows output;
-    int width;
+    const float* bias;
+    Residual residual;
 
     QUERN_DEVICE void operator()(std::byte* shared) const {
         const int row = block_x();
         if (row >= batch.counts->rows) return;
-        add_then_norm(residual, row, width, addend.values != nullptr, norm, output, shared,
-                      [&](int column) { return load_values<8>(addend, row, column); });
+        join_residual(residual, row, addend.width, addend.values != nullptr, shared, [&](Floats<8> values, int column) {
+            const Floats<8> added = load_values<8>(addend, row, column);
+            QUERN_UNROLL
+            for (int i = 0; i < 8; ++i) values.at[i] += added.at[i];
+            return bias != nullptr ? plus(values, bias + column) : values;
+        });
     }
 };
 
@@ -27,23 +30,16 @@ struct ReduceKernel {
     QUERN_DEVICE void operator()(std::byte* shared) const {
         const int row = block_x();
         if (row >= own.batch.counts->rows) return;
-        const int width = own.output.width;
-        for (int column = 8 * thread_index(); column < width; column += row_step) {
+        const int width = own.residual.normed.width;
+        join_residual(own.residual, row, width, true, shared, [&](Floats<8> values, int column) {
             const int64_t place = int64_t{row} * width + column;
-            Floats<8> values = view<Floats<8>>(own.residual + place);
             QUERN_UNROLL
             for (int part = 0; part < op::max_parts; ++part) {
-                if (part >= own.count) continue;
-                const Floats<8> added = view<Floats<8>>(own.parts[part] + place);
-                QUERN_UNROLL
-                for (int i = 0; i < 8; ++i) values.at[i] += added.at[i];
+                if (part < own.count) values = plus(values, own.parts[part] + place);
             }
-            view<Floats<8>>(own.residual + place) = values;
             view<Floats<8>>(own.spent + place) = {};
-        }
-        if (own.norm.weight == nullptr) return;
-        store_row(own.output, row, 0, width,
-                  normed(width, own.norm, shared, runs_of(own.residual + int64_t{row} * width)));
+            return values;
+        });
     }
 };
 
@@ -66,20 +62,34 @@ struct HeadNorm {
     }
 };
 
-struct Swiglu {
-    Batch batch;
-    OutputRows products;
-    InputRows output;
+struct ActivateKernel {
+    Activate own;
+
+    /// The pieces are in the order of their rows, so the last that starts at or before a row holds it.
+    QUERN_DEVICE int expert_of(int row) const {
+        int first = 0;
+        for (int end = own.piece_count; end - first > 1;) {
+            const int middle = (first + end) / 2;
+            if (own.pieces[middle].first_row <= row) {
+                first = middle;
+            } else {
+                end = middle;
+            }
+        }
+        return own.pieces[first].expert;
+    }
 
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
         const int row = block_x();
-        if (row >= batch.counts->rows) return;
-        store_row(output, row, 0, output.width, [&](int column) {
-            Floats<8> values = load_values<8>(products, row, column);
-            const Floats<8> up = load_values<8>(products, row, output.width + column);
-            QUERN_UNROLL
-            for (int i = 0; i < 8; ++i) values.at[i] = silu(values.at[i]) * up.at[i];
-            return values;
+        if (row >= own.batch.counts->rows) return;
+        const int width = own.output.width;
+        const bool biased = own.activation.biases[0] != nullptr || own.activation.biases[1] != nullptr;
+        const int first_bias = biased && own.piece_count > 0 ? expert_of(row) * width : 0;
+        // Without a gate both loads are the same one, which keeps a branch from between them.
+        const int first_up = own.products.width - width;
+        store_row(own.output, row, 0, width, [&](int column) {
+            return activated(own.activation, first_bias + column, load_values<8>(own.products, row, column),
+                             load_values<8>(own.products, row, first_up + column));
         });
     }
 };
@@ -173,27 +183,24 @@ struct Convert {
 
 using kernels::row_threads;
 
-Launch add_and_norm(const Batch& batch, float* residual, const OutputRows& addend, const Norm& norm,
-                    const InputRows& output) {
+Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const Residual& residual) {
     const bool adds = addend.values != nullptr;
-    const int width = adds ? addend.width : output.width;
-    Launch result =
-        launch(adds ? "add_norm" : "norm", kernels::AddAndNorm{batch, residual, addend, norm, output, width},
-               {batch.shape.rows}, row_threads, 4 * warp_lanes);
-    result.bytes = (adds ? 12.0 : 6.0) * batch.shape.rows * width;
+    Launch result = launch(adds ? "add_norm" : "norm", kernels::AddAndNorm{batch, addend, bias, residual},
+                           {batch.shape.rows}, row_threads, 4 * warp_lanes);
+    result.bytes = (adds ? 12.0 : 6.0) * batch.shape.rows * addend.width;
     return result;
 }
 
 Launch reduce(const Reduce& reduce) {
     Launch result = launch("reduce_add_norm", kernels::ReduceKernel{reduce}, {reduce.batch.shape.rows}, row_threads,
                            4 * warp_lanes);
-    result.bytes = (14.0 + 4 * reduce.count) * reduce.batch.shape.rows * reduce.output.width;
+    result.bytes = (14.0 + 4 * reduce.count) * reduce.batch.shape.rows * reduce.residual.normed.width;
     return result;
 }
 
-Launch swiglu(const Batch& batch, const OutputRows& products, const InputRows& output) {
-    Launch result = launch("swiglu", kernels::Swiglu{batch, products, output}, {batch.shape.rows}, row_threads);
-    result.bytes = 6.0 * batch.shape.rows * output.width;
+Launch activate(const Activate& own) {
+    Launch result = launch(own.name(), kernels::ActivateKernel{own}, {own.batch.shape.rows}, row_threads);
+    result.bytes = own.bytes();
     return result;
 }
 

@@ -2,6 +2,7 @@
 // split r % splits, and each warp has eight splits, which it adds as a tree. Integer sums are exact, so a row's result
 // is the same whether lanes or the matrix unit made it.
 
+#include "backends/gpu/kernels/activation.h"
 #include "backends/gpu/kernels/host_tile.h"
 #include "backends/gpu/kernels/tiles.h"
 
@@ -41,7 +42,7 @@ struct TileMatvec {
         QUERN_DEVICE int row(int index) const { return first_row + smaller(index, rows - 1); }
     };
 
-    QUERN_DEVICE int channels_of(const Share& share) const { return block_channels(share.matrix, product.ending); }
+    QUERN_DEVICE int channels_of(const Share& share) const { return block_channels(share.matrix, product); }
 
     QUERN_DEVICE const QuantisedRun& input_run(int row, int run) const {
         return product.input.runs[row * (product.input.width / 32) + run];
@@ -190,8 +191,10 @@ struct TileMatvec {
                 return sum * shared.factors[own_row];
             };
             float value = total(0);
-            if (product.ending == Matvec::Ending::swiglu) {
-                store_values<1>(product.next, row, channel, {{silu(value) * total(1)}}, present);
+            if (product.ending == Matvec::Ending::activate) {
+                const float up = product.count == 2 ? total(1) : 0;
+                store_values<1>(product.next, row, channel,
+                                activated<1>(product.activation, share.stacked + channel, {{value}}, {{up}}), present);
                 continue;
             }
             float* output = product.output + int64_t{row} * product.output_stride + first_output + channel;
@@ -206,7 +209,7 @@ struct TileMatvec {
     }
 
     QUERN_DEVICE void operator()(std::byte* memory) const {
-        const bool paired = product.ending == Matvec::Ending::swiglu;
+        const bool paired = product.ending == Matvec::Ending::activate && product.count == 2;
         int block = block_x() / row_groups;
         Share share{product.matrices[0], 0, block_x() % row_groups * rows_in_block};
         int first_output = first_channels[0];

@@ -22,6 +22,13 @@ layout(buffer_reference, std430, buffer_reference_align = 4) restrict readonly b
 ARRAY(Spans, Span, 4)
 ARRAY(Rows, Row, 4)
 
+/// op::Choice.
+struct Choice {
+    int expert;
+    float weight;
+};
+ARRAY(Choices, Choice, 4)
+
 /// Cuts each span's rows, at `units_per_row` each, into pieces of `size` units, and finds piece `index`. Returns its
 /// first unit within its span, or -1 if there is no such piece.
 int find_piece(Counts counts, ConstSpans spans, int index, int units_per_row, int size, out Span span) {

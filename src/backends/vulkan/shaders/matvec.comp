@@ -4,13 +4,14 @@
 #extension GL_EXT_spirv_intrinsics : require
 #include "common.glsl"
 #include "batch.glsl"
+#include "activation.glsl"
 #include "weights.glsl"
 
 // OpSDot on packed bytes, spelt out because older compilers lack GL_EXT_integer_dot_product.
 spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019], id = 4450)
 int dot_bytes(uint a, uint b, spirv_literal int packed_format);
 
-const int STORE = 0, SWIGLU = 1, ADD = 2;
+const int STORE = 0, ACTIVATE = 1, ADD = 2;
 
 layout(constant_id = 8) const int ENDING = STORE;
 layout(constant_id = 9) const int ROWS = 1;
@@ -34,6 +35,7 @@ layout(constant_id = 24) const int FIRST_3 = 0;
 layout(constant_id = 25) const int USED = 0;
 layout(constant_id = 26) const int FIRST_CHOICE = 0;
 layout(constant_id = 27) const int CHOICES = 1;
+layout(constant_id = 28) const int ACTIVATION = SWIGLU;
 
 layout(push_constant) uniform Arguments {
     Address matrices[4];
@@ -41,6 +43,7 @@ layout(push_constant) uniform Arguments {
     ConstWordQuads input_values;
     ConstWordQuads input_runs;
     Address input_squares;
+    // Push constants are few, so an activation's two biases take the place of these.
     Address results;
     Address next_weight;
     Address next_values;
@@ -153,7 +156,7 @@ void main() {
     UNROLL for (int i = 0; i < 4; ++i) {
         if (channels[i] == 0 || (USED > 0 && takes_shared != (i >= 2))) continue;
         // As block_channels in backends/gpu/kernels.h.
-        const int width = ENDING == STORE && float_kind(formats[i]) != 0 && channels[i] <= 64 ? 4 : 16;
+        const int width = ENDING == STORE && USED == 0 && float_kind(formats[i]) != 0 && channels[i] <= 64 ? 4 : 16;
         if (ENDING == STORE) {
             if (own >= 0) continue;
             if (block >= ceil_div(channels[i], width)) {
@@ -165,7 +168,7 @@ void main() {
             own_channels = min(channels[i], first_channel + width);
             first_result = firsts[i];
         }
-        multiply(matrices[i], formats[i], expert * channels[i] + first_channel, width / 4, ENDING == SWIGLU ? i & 1 : 0);
+        multiply(matrices[i], formats[i], expert * channels[i] + first_channel, width / 4, ENDING == ACTIVATE ? i & 1 : 0);
     }
     // The last teams have the fewest runs.
     for (int i = TEAMS - 1 - team(); i < rows; i += TEAMS) {
@@ -183,8 +186,9 @@ void main() {
         UNROLL for (int i = 0; i < 8; ++i) {
             if (channel + i < own_channels) own_results.at[first_result + channel + i] = values[i / 4][i % 4];
         }
-    } else if (ENDING == SWIGLU) {
-        store_values(next, row, channel, matrixCompMult(silu(values), total(1, thread() >> 1, (thread() & 1) * 2)));
+    } else if (ENDING == ACTIVATE) {
+        const Run up = is_gated(ACTIVATION) ? total(1, thread() >> 1, (thread() & 1) * 2) : Run(0);
+        store_values(next, row, channel, activated(ACTIVATION, values, up, results, next_weight, expert * CHANNELS_0 + channel));
     } else {
         values += residual;
         store_run(results, row * OUTPUT_STRIDE + channel, values);

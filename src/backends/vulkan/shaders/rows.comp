@@ -3,8 +3,7 @@
 #include "common.glsl"
 #include "batch.glsl"
 
-const int ADD_AND_NORM = 0, HEAD_NORM = 1, SWIGLU = 2, JOIN_HIDDEN = 3, CARRY = 4, CLEAR = 5, PACK = 6, UNPACK = 7, SCALE = 8;
-const int LAYER_NORM = 9, GELU = 10, EXACT_GELU = 11;
+const int HEAD_NORM = 0, JOIN_HIDDEN = 1, CARRY = 2, CLEAR = 3, PACK = 4, UNPACK = 5, LAYER_NORM = 6, SCALE = 7;
 
 layout(constant_id = 8) const int JOB = 0;
 
@@ -106,31 +105,12 @@ void layer_norm(int row, InputRows inputs) {
     EACH_RUN store_values(inputs, row, column, weighted((load_run(own, column) - mean) * factor, 0, column) + load_run(norms[1], column));
 }
 
-/// The exact one is Abramowitz and Stegun's formula 26.2.17, which errs by less than 1e-7.
-vec4 gelu(vec4 x) {
-    if (JOB == GELU) return x * sigmoid(1.59576912 * (x + 0.044715 * x * x * x));
-    const vec4 t = 1 / (1 + 0.2316419 * abs(x));
-    const vec4 tail = 0.39894228 * exp(-0.5 * x * x) * t * (0.31938153 + t * (-0.35656378 + t * (1.78147794 + t * (-1.82125598 + t * 1.33027443))));
-    return x * mix(1 - tail, tail, lessThan(x, vec4(0)));
-}
-
 void main() {
     const int row = block_z() * int(gl_NumWorkGroups.x) + block_x();
     if (row >= (JOB == HEAD_NORM ? counts.outputs : JOB == CARRY ? counts.spans : counts.rows)) return;
     const InputRows inputs = InputRows(input_values, input_runs, width);
     const OutputRows outputs = OutputRows(output_values, output_stride, narrow);
-    if (JOB == ADD_AND_NORM) {
-        const Address own = plain_row(plain, row);
-        float squares = 0;
-        EACH_RUN {
-            Run values = load_run(own, column);
-            if (output_values != 0) store_run(own, column, values += load_values(outputs, row, column));
-            squares += sum_of_squares(values);
-        }
-        if (norms[0] == 0) return;
-        const float factor = block_factor(squares, 0);
-        EACH_RUN store_values(inputs, row, column, weighted(load_run(own, column) * factor, 0, column));
-    } else if (JOB == HEAD_NORM) {
+    if (JOB == HEAD_NORM) {
         const Address own = plain_row(plain, ConstInts(table).at[row]);
         const float factor = row_factor(own, 0);
         EACH_RUN {
@@ -138,8 +118,6 @@ void main() {
             store_run(plain_row(other, row), column, values);
             store_values(inputs, row, column, values);
         }
-    } else if (JOB == SWIGLU) {
-        EACH_RUN store_values(inputs, row, column, matrixCompMult(silu(load_values(outputs, row, column)), load_values(outputs, row, width + column)));
     } else if (JOB == JOIN_HIDDEN) {
         join_hidden(row);
     } else if (JOB == CARRY) {
@@ -151,14 +129,9 @@ void main() {
         EACH_RUN store_run(plain_row(plain, row), column, Run(0));
     } else if (JOB == LAYER_NORM) {
         layer_norm(row, inputs);
-    } else if (JOB == GELU || JOB == EXACT_GELU) {
-        EACH_RUN {
-            const Run values = load_values(outputs, row, column) + load_run(other, column);
-            store_values(inputs, row, column, Run(gelu(values[0]), gelu(values[1])));
-        }
     } else if (JOB == SCALE) {
         scale(row);
-    } else {
+    } else if (JOB == PACK || JOB == UNPACK) {
         convert(row, inputs, outputs);
     }
 }

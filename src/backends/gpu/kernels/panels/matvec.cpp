@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backends/gpu/kernels/activation.h"
 #include "backends/gpu/kernels/panels/panel.h"
 #include "backends/gpu/kernels/tiles.h"
 
@@ -172,8 +173,9 @@ struct MatvecKernel {
             float* output = product.output + int64_t{row} * product.output_stride + channel;
             if (product.ending == Matvec::Ending::store) {
                 if (present) output[first_channels[share.matrix]] = value;
-            } else if (product.ending == Matvec::Ending::swiglu) {
-                value = silu(value) * total(shared, splits, own_row, item % tile_rows);
+            } else if (product.ending == Matvec::Ending::activate) {
+                const float up = product.count == 2 ? total(shared, splits, own_row, item % tile_rows) : 0;
+                value = activated<1>(product.activation, share.stacked * tile_rows + channel, {{value}}, {{up}}).at[0];
                 if (present) product.next.values[product.next.offset(row, channel)] = to_bf16(value);
             } else {
                 value += shared.addends[own_row][item % tile_rows];
@@ -193,7 +195,7 @@ struct MatvecKernel {
         Share share{
             .tile = block_x() / row_groups, .split = warp_index(), .first_row = block_x() % row_groups * rows_in_block};
         int index = 0;
-        if (product.ending == Matvec::Ending::swiglu) {
+        if (product.ending == Matvec::Ending::activate) {
             index = share.split >= splits ? 1 : 0;
             share.split -= index * splits;
         } else {
@@ -248,7 +250,7 @@ Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
     std::copy_n(order.matrices, product.count, kernel.product.matrices);
     std::copy_n(order.first_channels, product.count, kernel.first_channels);
     const int tiles = order.tiles;
-    const int tiles_in_block = product.ending == Matvec::Ending::swiglu ? 2 : 1;
+    const int tiles_in_block = product.ending == Matvec::Ending::activate ? product.count : 1;
     kernel.splits = splits_for(product.matrices[0].panels(), tiles * product.choices.taken(),
                                kernels::most_matvec_warps / tiles_in_block, traits);
     const int warps = kernel.splits * tiles_in_block;

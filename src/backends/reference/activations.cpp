@@ -1,0 +1,56 @@
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "backends/reference/operations.h"
+#include "backends/reference/vectors.h"
+#include "base/fail.h"
+
+namespace quern::reference {
+
+double curve(op::Activation activation, double x) {
+    using enum op::Activation;
+    switch (activation) {
+        case swiglu:
+            return silu(x);
+        case clamped_swiglu:
+            x = std::min<double>(x, op::swiglu_limit);
+            return x * sigmoid(op::swiglu_slope * x);
+        case geglu:
+        case gelu:
+            return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+        case exact_gelu:
+            return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
+        case relu_squared:
+            return x < 0 ? 0 : x * x;
+        case none:
+            return x;
+    }
+    fail("there is no activation {}", static_cast<int32_t>(activation));
+}
+
+double gated_value(op::Activation activation, double up) {
+    if (activation != op::Activation::clamped_swiglu) return up;
+    return std::clamp<double>(up, -op::swiglu_limit, op::swiglu_limit) + 1;
+}
+
+void require_matching_gate(op::Activation activation, const op::Linear& gate) {
+    if (is_gated(activation) == static_cast<bool>(gate.matrix.data)) return;
+    fail("activation {} {}", static_cast<int32_t>(activation), gate.matrix.data ? "takes no gate" : "needs a gate");
+}
+
+void compute(const Batch& batch, const op::Activate& activate) {
+    const size_t width = activate.output.width;
+    for (size_t row = 0; row < batch.rows().size(); ++row) {
+        const auto input = [&](size_t i) {
+            return static_cast<float>(batch.row(activate.input, row)[i] + bias_at(batch, activate.bias, i));
+        };
+        for (size_t i = 0; i < width; ++i) {
+            double value = curve(activate.activation, input(i));
+            if (is_gated(activate.activation)) value *= gated_value(activate.activation, input(width + i));
+            batch.row(activate.output, row)[i] = static_cast<float>(value);
+        }
+    }
+}
+
+}  // namespace quern::reference

@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "device/device.h"
 #include "device/group/transport.h"
@@ -16,6 +17,10 @@ struct Meddling {
     std::function<void()> before_transfer;
     /// Copies from another device's own memory lose their last bytes.
     bool damages_peer_copies = false;
+    std::function<void(DeviceInfo&)> describe;
+    std::function<void(const Matrix&)> before_load;
+    /// True leaves the operation out of the segment that is being recorded.
+    std::function<bool(const Operation&, const BatchShape&)> skips;
 };
 
 class WrappedDevice final : public Device {
@@ -23,7 +28,11 @@ public:
     WrappedDevice(std::unique_ptr<Device> inner, Meddling meddling)
         : inner_(std::move(inner)), meddling_(std::move(meddling)) {}
 
-    DeviceInfo info() const override { return inner_->info(); }
+    DeviceInfo info() const override {
+        DeviceInfo info = inner_->info();
+        if (meddling_.describe) meddling_.describe(info);
+        return info;
+    }
     uint64_t matrix_bytes(const Matrix& matrix) const override { return inner_->matrix_bytes(matrix); }
     uint64_t activation_bytes(const BatchShape& shape, ActivationRole role, int32_t width) const override {
         return inner_->activation_bytes(shape, role, width);
@@ -37,6 +46,7 @@ public:
     }
     void release(Buffer buffer) override { inner_->release(buffer); }
     void load_matrix(const Matrix& matrix, std::span<const std::byte> stored) override {
+        if (meddling_.before_load) meddling_.before_load(matrix);
         inner_->load_matrix(matrix, stored);
     }
     void write(Address destination, std::span<const std::byte> source) override {
@@ -48,7 +58,11 @@ public:
                             meddling_.damages_peer_copies && of_peer_[source.buffer] ? bytes - 4 : bytes);
     }
     Segment record(const SegmentSpec& spec) override {
-        const Segment segment = inner_->record(spec);
+        std::vector<Operation> kept(spec.operations, spec.operations + spec.operation_count);
+        if (meddling_.skips)
+            std::erase_if(kept, [&](const Operation& own) { return meddling_.skips(own, spec.shape); });
+        const Segment segment =
+            inner_->record({spec.shape, spec.tables, spec.workspace, kept.data(), static_cast<uint32_t>(kept.size())});
         for (const Operation& operation : std::span(spec.operations, spec.operation_count))
             operation.visit(
                 [&]<class Kind>(const Kind&) { layers_[segment] += std::is_same_v<Kind, op::Project> ? 1 : 0; });

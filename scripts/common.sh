@@ -25,10 +25,14 @@ install_packages() {
         >/dev/null </dev/null
 }
 
+is_debian_12() {
+    grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release
+}
+
 install_build_packages() {
     # Debian 12's default Boost is too old, but it has 1.81 beside it.
     local boost=libboost-dev
-    if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then boost=libboost1.81-dev; fi
+    if is_debian_12; then boost=libboost1.81-dev; fi
     install_packages g++ cmake ninja-build ccache pkg-config ca-certificates "$boost" libssl-dev nlohmann-json3-dev \
         libfmt-dev libspdlog-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libxxhash-dev \
         libpng-dev libjpeg-dev libwebp-dev libsqlite3-dev libjs-marked libjs-chart.js
@@ -65,6 +69,32 @@ install_hip() {
         dpkg -x ./*.deb .
         mv usr/include/hip "$toolchains/hip/include"
     )
+}
+
+# Debian 12's shader compiler predates cooperative matrices. This unpacks Debian 13's among the toolchains, with its C
+# library and Vulkan's headers. It asks the mirror that apt uses already, and changes nothing of the system.
+install_shader_compiler() {
+    local mirror apt work package folder=$toolchains/glslc
+    # shellcheck disable=SC2016 # apt expands it.
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' 'Component: main' | sed -n 1p)
+    [[ -n $mirror ]] || return 1
+    say "unpacking Debian 13's shader compiler into $folder"
+    mkdir -p "$toolchains" && work=$(mktemp -d "$folder.XXXXXX") || return 1
+    apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=/dev/null
+        -o "Dir::State::Lists=$work/lists" -o Dir::State::Status=/dev/null -o "Dir::Cache=$work"
+        -o Acquire::Languages=none -o "APT::Sandbox::User=$(id -un)")
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$work/sources.list"
+    # The steps are chained, since a caller that tests the result turns `set -e` off.
+    (
+        cd "$work" && mkdir -p lists/partial unpacked/bin && "${apt[@]}" update --error-on=any &&
+            "${apt[@]}" download glslc libshaderc1 libvulkan-dev libc6 libstdc++6 libgcc-s1 &&
+            for package in ./*.deb; do dpkg -x "$package" unpacked || exit; done &&
+            ln -s usr/include unpacked/include &&
+            install "$root/scripts/unpacked-glslc" unpacked/bin/glslc &&
+            unpacked/bin/glslc --version >/dev/null && mv -T unpacked "$folder"
+    ) >&2 || true
+    rm -rf "$work"
+    [[ -x $folder/bin/glslc ]]
 }
 
 # find_tool PROGRAM FOLDER...: looks in the folders, and then on the path.
@@ -114,7 +144,11 @@ backend_sycl() {
 backend_vulkan() {
     local glslc
     install_packages glslc libvulkan-dev mesa-vulkan-drivers
-    if glslc=$(find_tool glslc "$toolchains/vulkan/bin" "${VULKAN_SDK:-/usr}/bin"); then
+    local folders=("$toolchains/vulkan/bin" ${VULKAN_SDK:+"$VULKAN_SDK/bin"} "$toolchains/glslc/bin" /usr/bin)
+    if is_debian_12 && [[ $(find_tool glslc "${folders[@]}") == /usr/bin/glslc ]]; then
+        install_shader_compiler || say "there is no newer shader compiler to be had now, so Vulkan's prompts will be slow"
+    fi
+    if glslc=$(find_tool glslc "${folders[@]}"); then
         options+=(-DQUERN_VULKAN=ON "-DQUERN_GLSLC=$glslc" "-DQUERN_VULKAN_HEADERS=${glslc%/bin/glslc}/include")
     else
         options+=(-DQUERN_VULKAN=OFF)

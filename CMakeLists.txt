@@ -12,7 +12,7 @@ option(QUERN_MPI "Build the plug-in for several machines" OFF)
 set(QUERN_HIP_ROOT /opt/rocm CACHE PATH "Where ROCm is")
 set(QUERN_HIP_ARCHITECTURES "gfx1100;gfx1151;gfx1201" CACHE STRING "AMD GPUs to compile for, of gfx10.3 to gfx12")
 set(QUERN_SYCL_TARGETS "" CACHE STRING "Intel GPUs to compile for ahead of time, such as bmg_g21;bmg_g31;lnl_m;ptl_h")
-set(QUERN_CUDA_ARCHITECTURES "80;86;89;90" CACHE STRING "Compute capabilities to compile for, without the dot")
+set(QUERN_CUDA_ARCHITECTURES "80;86;89;90;120" CACHE STRING "Compute capabilities to compile for, without the dot")
 set(QUERN_JS_LIBRARIES /usr/share/javascript CACHE PATH "Where chart.min.js (3 or 4) and marked.min.js are, for the console")
 set(QUERN_SANITIZERS "" CACHE STRING "What -fsanitize takes, such as address,undefined")
 

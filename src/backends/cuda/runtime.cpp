@@ -1,5 +1,7 @@
+#include <array>
 #include <optional>
 
+#include "backends/cuda/architecture.h"
 #include "backends/cuda/blas.h"
 #include "backends/cuda/nccl.h"
 #include "backends/cuda/queue.h"
@@ -39,6 +41,10 @@ int capability(int device) {
            attribute(cudaDevAttrComputeCapabilityMinor, device);
 }
 
+int compiled_capability(int device) {
+    return architecture_for(capability(device), std::array{QUERN_CUDA_ARCHITECTURES});
+}
+
 DeviceInfo describe(int device) {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, device), "reading the device's properties");
@@ -53,13 +59,17 @@ public:
         : StreamRuntime(device),
           traits_{attribute(cudaDevAttrMultiProcessorCount, device),
                   attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device), MatrixUnit::mma, options},
-          hopper_(capability(device) == 90),
+          hopper_(compiled_capability(device) == 90),
           eight_bit_(options.eight_bit_products) {
         if (capability(device) < 80)
             fail("CUDA{} has compute capability {:.1f}, but Quern needs 8.0", device, capability(device) / 10.0);
+        if (compiled_capability(device) == 0)
+            fail("the plug-in has no code for CUDA{}; configure with -DQUERN_CUDA_ARCHITECTURES={}", device,
+                 capability(device));
         const bool all_best = options.lowest_level() == KernelLevel::best;
         if (eight_bit_ && !(hopper_ && all_best)) fail("8-bit products need a Hopper GPU and --kernels best");
-        queue_.overlaps = capability(device) >= 90 && all_best;
+        // Code for an earlier architecture does not wait for the kernel before it, whichever card it runs on.
+        queue_.overlaps = compiled_capability(device) >= 90 && all_best;
         if (is_best(KernelFamily::wide_products)) blas_.emplace(allocate(Blas::workspace_bytes, Memory::device));
     }
 

@@ -12,7 +12,8 @@ set(QUERN_PANEL_KERNELS ${kernels} PARENT_SCOPE)
 # kernels and the current folder's runtime.cpp. CMake takes one C++ compiler for a project, so these have their own rules.
 function(quern_foreign_plugin name)
     cmake_parse_arguments(PARSE_ARGV 1 own "" COMPILER "FLAGS;COMPILE_FLAGS;LINK_FLAGS")
-    set(compiler ${own_COMPILER} -std=c++20 -fPIC -fvisibility=hidden ${own_FLAGS})
+    # Clang 18 and later mangle some of fmt's names otherwise than the GCC that built the distribution's library.
+    set(compiler ${own_COMPILER} -std=c++20 -fPIC -fvisibility=hidden -DFMT_HEADER_ONLY ${own_FLAGS})
     set(objects)
     foreach(source ${CMAKE_CURRENT_SOURCE_DIR}/runtime.cpp ${QUERN_GPU_KERNELS})
         cmake_path(GET source STEM stem)
@@ -34,9 +35,31 @@ function(quern_foreign_plugin name)
     add_custom_command(
         OUTPUT ${plugin}
         COMMAND ${compiler} -shared ${objects} $<TARGET_FILE:quern_gpu> $<TARGET_FILE:quern_device>
-                $<TARGET_FILE:quern_tables> $<TARGET_FILE:quern_base> $<TARGET_FILE:fmt::fmt> ${own_LINK_FLAGS} -Wl,--exclude-libs,ALL -o ${plugin}
+                $<TARGET_FILE:quern_tables> $<TARGET_FILE:quern_base> $<TARGET_FILE:fmt::fmt> ${own_LINK_FLAGS}
+                -Wl,--exclude-libs,ALL -Wl,--no-undefined -o ${plugin}
         DEPENDS ${objects} quern_gpu quern_device quern_tables quern_base
         COMMENT "Linking libquern-${name}.so"
         VERBATIM)
     add_custom_target(quern-${name} ALL DEPENDS ${plugin})
+endfunction()
+
+# quern_use_newer_cpp_library(FOLDER): a process has one libstdc++, which the program loads before any plug-in. Where a
+# toolchain's runtime comes with a newer one than the compiler's, as conda-forge's do, the program in the build folder
+# takes that. It is found through a link, so that the toolchain's other libraries do not hide the system's.
+function(quern_use_newer_cpp_library folder)
+    set(link ${PROJECT_BINARY_DIR}/newer-libraries/libstdc++.so.6)
+    execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libstdc++.so.6 OUTPUT_VARIABLE compilers
+                    OUTPUT_STRIP_TRAILING_WHITESPACE)
+    set(toolchains ${folder}/libstdc++.so.6)
+    foreach(owner compilers toolchains)
+        file(REAL_PATH ${${owner}} real)
+        string(REGEX MATCH "[0-9][0-9.]*$" ${owner}_version ${real})
+    endforeach()
+    if(EXISTS ${toolchains} AND toolchains_version VERSION_GREATER compilers_version)
+        cmake_path(GET link PARENT_PATH links)
+        file(MAKE_DIRECTORY ${links})
+        file(CREATE_LINK ${toolchains} ${link} SYMBOLIC)
+        # BUILD_RPATH would end in an empty entry, which means the working folder.
+        set_property(TARGET quern PROPERTY LINK_FLAGS "-Wl,-rpath,'$ORIGIN/newer-libraries'")
+    endif()
 endfunction()

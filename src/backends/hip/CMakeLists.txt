@@ -16,3 +16,4 @@ quern_foreign_plugin(hip
     FLAGS -O3
     COMPILE_FLAGS ${flags}
     LINK_FLAGS ${QUERN_HIP_LIBRARY} -Wl,-rpath,${libraries})
+quern_use_newer_cpp_library(${libraries})

@@ -13,9 +13,10 @@ if(QUERN_SYCL_ROLLED)
     set(definitions -DQUERN_SYCL_ROLLED)
 endif()
 
-# The linker warns that the two DPAS functions are undefined. Intel's GPU driver defines them.
+# The device code's linker warns that the two DPAS functions are undefined. Intel's GPU driver defines them.
 quern_foreign_plugin(sycl
     COMPILER ${QUERN_SYCL_COMPILER}
     FLAGS -O2 -fsycl -fp-model=precise -fsycl-device-code-split=per_kernel -fsycl-targets=${targets}
     COMPILE_FLAGS ${definitions}
-LINK_FLAGS -Wl,-rpath,${prefix}/lib)
+    LINK_FLAGS -Wl,-rpath,${prefix}/lib)
+quern_use_newer_cpp_library(${prefix}/lib)

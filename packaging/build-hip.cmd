@@ -13,7 +13,7 @@ if "%architecture%"=="" for /f %%a in ('"%HIP_PATH%\bin\amdgpu-arch.exe"') do (
 if "%architecture%"=="" set architecture=gfx1201
 if "%architecture:~0,1%"=="," set architecture=%architecture:~1%
 cd /d "%~dp0hip-source"
-set host=base\parallel.cpp base\system.cpp base\units.cpp base\windows\system.cpp device\host_tiles.cpp device\kv_tile.cpp device\trace.cpp formats\table_runs.cpp
+set host=base\parallel.cpp base\system.cpp base\units.cpp base\windows\system.cpp device\host_tiles.cpp device\interface_digest.cpp device\kv_tile.cpp device\trace.cpp formats\table_runs.cpp
 for %%f in (backends\gpu\*.cpp) do set host=!host! %%f
 set kernels=backends\hip\runtime.cpp
 for %%f in (backends\gpu\kernels\*.cpp) do set kernels=!kernels! %%f

@@ -1,4 +1,13 @@
-add_library(quern_device STATIC host_device.cpp host_tiles.cpp kv_tile.cpp plugin.cpp trace.cpp)
+file(GLOB headers CONFIGURE_DEPENDS *.h)
+set(script ${PROJECT_SOURCE_DIR}/cmake/interface_digest.cmake)
+add_custom_command(
+    OUTPUT interface_digest.cpp
+    COMMAND ${CMAKE_COMMAND} -DOUTPUT=interface_digest.cpp -DSOURCE=${PROJECT_SOURCE_DIR}/src -DVERSION=${PROJECT_VERSION} -P ${script}
+    DEPENDS ${headers} ${PROJECT_SOURCE_DIR}/src/formats/tensor_type.h ${script}
+    VERBATIM)
+
+add_library(quern_device STATIC host_device.cpp host_tiles.cpp kv_tile.cpp plugin.cpp trace.cpp
+                                ${CMAKE_CURRENT_BINARY_DIR}/interface_digest.cpp)
 target_link_libraries(quern_device PUBLIC quern_base quern_tables PRIVATE ${CMAKE_DL_LIBS})
 
 # The loader is apart, since the back ends that it links are themselves built on quern_device.

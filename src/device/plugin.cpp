@@ -89,9 +89,9 @@ private:
 
 Plugin::Plugin(const std::string& path)
     : table_(reinterpret_cast<plugin::EntryPoint>(load_symbol(path, plugin::entry_point))()) {
-    if (table_->version != plugin::version || table_->layout_digest != plugin::layout_digest) {
-        fail("{} comes from another build of Quern (interface {}.{:x}, where this program has {}.{:x}); rebuild both",
-             path, table_->version, table_->layout_digest, plugin::version, plugin::layout_digest);
+    if (table_->interface_digest != plugin::interface_digest()) {
+        fail("{} comes from another version of Quern (interface {:x}, where this program has {:x}); rebuild both", path,
+             table_->interface_digest, plugin::interface_digest());
     }
 }
 

@@ -142,8 +142,7 @@ inline void export_links(Table& table) {
 template <Backend (*backend)()>
 Table make_table() {
     Table table{};
-    table.version = version;
-    table.layout_digest = layout_digest;
+    table.interface_digest = interface_digest();
     export_backend<backend>(table);
     export_sizes(table);
     export_memory(table);

@@ -2,29 +2,16 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
 
-#include "device/delta_state.h"
 #include "device/device.h"
-#include "device/sampling.h"
 
 /// All that crosses between the program and a plug-in, which another compiler may have built: C functions and plain
 /// structs. The functions mirror Backend and Device. Each returns false on failure, with the cause in `error`.
 namespace quern::plugin {
 
-/// Raise this with any change to the table, or to the layout or meaning of a type that crosses it.
-inline constexpr uint32_t version = 5;
-
-/// Catches a plug-in left over from a build with other types, when the version was not raised.
-inline constexpr uint32_t layout_digest = [] {
-    uint32_t digest = 0;
-    for (const size_t size : {sizeof(DeviceInfo), sizeof(DeviceOptions), sizeof(SegmentSpec), sizeof(KernelTrace),
-                              sizeof(Operation), sizeof(op::Attention), sizeof(op::DeltaNet), sizeof(op::Project),
-                              sizeof(BatchSpan), sizeof(BatchRow), sizeof(SampleRequest), sizeof(DeltaHeadState)}) {
-        digest = digest * 31 + static_cast<uint32_t>(size);
-    }
-    return digest;
-}();
+/// Of the release's number and of the text of every header in this folder, so that no change to what crosses can go
+/// unnoticed. The build generates it (cmake/interface_digest.cmake), and the program and each plug-in link their own.
+uint64_t interface_digest();
 
 /// The name of a plug-in's one export, a function that returns its table.
 inline constexpr const char* entry_point = "quern_backend_table";
@@ -39,9 +26,8 @@ struct Handle;
 extern "C" {
 
 struct Table {
-    // These two come first in every version.
-    uint32_t version;
-    uint32_t layout_digest;
+    /// It comes first in every version.
+    uint64_t interface_digest;
 
     /// `count` is how many devices there are; at most `capacity` of them are written.
     bool (*list)(DeviceInfo* devices, uint32_t capacity, uint32_t* count, Failure* error);

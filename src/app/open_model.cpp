@@ -1,44 +1,20 @@
 #include "app/open_model.h"
 
+#include "app/device_choice.h"
 #include "app/drafter_search.h"
 #include "app/tensor_overrides.h"
 #include "base/fail.h"
-#include "base/log.h"
-#include "device/group/cluster.h"
-#include "device/loader.h"
-#include "doctor/hardware.h"
-#include "doctor/verdict.h"
-#include "engine/plan.h"
 #include "formats/projector.h"
 #include "models/model.h"
 
 namespace quern {
 namespace {
 
-bool holds_everything(const EngineSettings& engine, const ModelFile& file) {
-    try {
-        const Plan plan = make_plan(file, engine);
-        const int64_t trained = file.metadata().integer(fmt::format("{}.context_length", file.architecture()));
-        return !plan.placement.offloads() && plan.capacity.context >= (engine.context > 0 ? engine.context : trained) &&
-               plan.drafting.kind == drafting_choices(file, engine.speculation).front().kind &&
-               plan.projector.has_value() != engine.vision.path.empty();
-    } catch (const Error&) {
-        return false;
-    }
-}
-
 void refuse_scaled_rope(const ModelFile& file) {
     const std::string prefix = fmt::format("{}.rope.scaling.", file.architecture());
     if (file.metadata().find_text(prefix + "type") != "none" &&
         file.metadata().find_number(prefix + "factor").value_or(1) != 1)
         fail("--rope-scaling none: {} scales its RoPE, and Quern cannot turn that off", file.path());
-}
-
-/// The ranks on one machine take its cards in turn.
-DeviceInfo device_of_rank(std::string_view name) {
-    std::vector<DeviceInfo> cards = name.empty() ? list_cards() : std::vector<DeviceInfo>{};
-    std::ranges::sort(cards, {}, [](const DeviceInfo& card) { return std::string_view(card.name); });
-    return cards.empty() ? find_device(name) : cards[cluster::local_rank() % cards.size()];
 }
 
 }  // namespace
@@ -77,59 +53,9 @@ EngineSettings unchecked_engine_settings(const Settings& settings, const ModelFi
     return engine;
 }
 
-std::string choose_devices(const EngineSettings& engine, const ModelFile& file) {
-    if (!engine.device.empty() || cluster::size() > 1) return engine.device;
-    std::vector<DeviceInfo> cards = list_cards();
-    const SplitSettings& split = engine.split;
-    const bool asked = split.mode != SplitSettings::Mode::automatic || !split.shares.empty() || split.main_index ||
-                       !split.main_name.empty();
-    // Flags count the cards in the order of their numbers.
-    if (asked || engine.fit.margins.size() > 1)
-        std::ranges::sort(cards, {}, [](const DeviceInfo& card) { return std::string_view(card.name); });
-    EngineSettings tried = engine;
-    for (size_t i = 0; i < std::min<size_t>(cards.size(), max_devices); ++i) {
-        if (i > 0 && !asked && holds_everything(tried, file)) break;
-        tried.device += fmt::format("{}{}", i > 0 ? "," : "", cards[i].name);
-    }
-    return tried.device;
-}
-
 EngineSettings engine_settings(const Settings& settings, const ModelFile& file) {
-    EngineSettings engine = unchecked_engine_settings(settings, file);
-    engine.device = choose_devices(engine, file);
-    if (engine.device.empty() && cluster::size() == 1) {
-        for (const doctor::UnusedGpu& gpu : doctor::unused_gpus(list_devices())) {
-            log::warning("the {} GPU at {} is unused: {}", gpu.vendor, gpu.bus_address, gpu.fix);
-        }
-    }
-    Lineup lineup(engine);
-    if (cluster::size() > 1) {
-        // The other ranks see to their own.
-        lineup.devices.resize(1);
-        lineup.devices[0].name = device_of_rank(lineup.devices[0].name).name;
-        if (engine.device.empty()) engine.device = lineup.devices[0].name + std::string(cluster::size(), ',');
-    }
-    const std::chrono::seconds patience(settings.model.device_check_seconds);
-    bool planned = false;
-    for (const NamedDevice& own : lineup.devices) {
-        const DeviceInfo device = find_device(own.name);
-        if (device.advice[0] != 0) log::warning("{}: {}", device.name, device.advice);
-        if (device.kind != DeviceKind::gpu || patience.count() == 0 || engine.split.options.contains(device.name))
-            continue;
-        // A refusal should not wait for the check.
-        if (!doctor::is_judged(device) && !std::exchange(planned, true)) make_plan(file, engine);
-        engine.split.options[device.name] = doctor::checked_options(device, engine.device_options, patience);
-    }
-    return engine;
-}
-
-void serve_first_rank() {
-    group::work(*cluster::post(), cluster::rank(), [](std::string_view name, const DeviceOptions& options) {
-        const DeviceInfo device = device_of_rank(name);
-        const std::chrono::seconds patience(ModelSettings{}.device_check_seconds);
-        return open_device(
-            device.name, device.kind == DeviceKind::gpu ? doctor::checked_options(device, options, patience) : options);
-    });
+    return on_checked_devices(unchecked_engine_settings(settings, file), file,
+                              std::chrono::seconds(settings.model.device_check_seconds));
 }
 
 }  // namespace quern

@@ -17,10 +17,4 @@ EngineSettings engine_settings(const Settings& settings, const ModelFile& file);
 /// The same without looking at any device, for planning.
 EngineSettings unchecked_engine_settings(const Settings& settings, const ModelFile& file);
 
-/// What `engine.device` should be: where it is empty, as many cards as the model needs.
-std::string choose_devices(const EngineSettings& engine, const ModelFile& file);
-
-/// An MPI rank other than the first does this until the first has finished.
-void serve_first_rank();
-
 }  // namespace quern

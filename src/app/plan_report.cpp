@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "app/device_choice.h"
 #include "app/open_model.h"
 #include "base/fail.h"
 #include "device/loader.h"

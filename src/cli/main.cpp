@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <new>
 
-#include "app/open_model.h"
+#include "app/device_choice.h"
 #include "base/child_process.h"
 #include "base/fail.h"
 #include "base/system.h"

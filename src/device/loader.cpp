@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <fstream>
 #include <map>
 
 #include "backends/cpu/backend.h"
@@ -11,6 +10,7 @@
 #include "backends/reference/backend.h"
 #include "base/dynamic_library.h"
 #include "base/fail.h"
+#include "base/files.h"
 #include "device/plugin.h"
 
 namespace quern {
@@ -32,7 +32,7 @@ struct Family {
 
     Plugin load() const {
         const std::string path = code_path();
-        if (!std::ifstream(path))
+        if (!is_file(path))
             fail("not built (there is no {}; configure with -DQUERN_{}=ON)", path, name == "Vulkan" ? "VULKAN" : name);
         return Plugin(path);
     }
@@ -71,6 +71,10 @@ struct Found {
 
 Found find(std::string_view name) {
     if (name.empty()) return find(best_device_name());
+    // It is llama.cpp's name for the same devices.
+    constexpr std::string_view rocm = "ROCm";
+    if (equal_ignoring_case(name.substr(0, rocm.size()), rocm))
+        return find(fmt::format("HIP{}", name.substr(rocm.size())));
     for (const Family& family : families) {
         if (!equal_ignoring_case(name.substr(0, family.name.size()), family.name)) continue;
         std::vector<DeviceInfo> devices;
@@ -97,7 +101,7 @@ DeviceList list_devices() {
             if (devices.empty()) fail("no device found");
             found.devices.insert(found.devices.end(), devices.begin(), devices.end());
         } catch (const Error& error) {
-            found.missing.push_back({std::string(family.name), error.what()});
+            found.missing.push_back({std::string(family.name), error.what(), is_file(family.code_path())});
         }
     }
     // A vendor's own back end comes before Vulkan's view of the same card.
@@ -114,16 +118,18 @@ DeviceList list_devices() {
     return found;
 }
 
-std::vector<DeviceInfo> list_cards() {
+bool may_be_one_card(const DeviceInfo& first, const DeviceInfo& second) {
+    if (first.bus_address[0] != 0 && second.bus_address[0] != 0)
+        return std::string_view(first.bus_address) == second.bus_address;
+    // Without addresses, only one back end's devices are known to be different cards.
+    return first.name[0] != second.name[0];
+}
+
+std::vector<DeviceInfo> distinct_cards(const std::vector<DeviceInfo>& devices) {
     std::vector<DeviceInfo> cards;
-    for (const DeviceInfo& device : list_devices().devices) {
-        // Without addresses, only one back end's devices are known to be different cards.
-        const auto may_be_the_same = [&](const DeviceInfo& other) {
-            if (device.bus_address[0] != 0 && other.bus_address[0] != 0)
-                return std::string_view(device.bus_address) == other.bus_address;
-            return device.name[0] != other.name[0];
-        };
-        if (device.kind == DeviceKind::gpu && !device.integrated && std::ranges::none_of(cards, may_be_the_same))
+    for (const DeviceInfo& device : devices) {
+        const auto is_the_same = [&](const DeviceInfo& other) { return may_be_one_card(device, other); };
+        if (device.kind == DeviceKind::gpu && !device.integrated && std::ranges::none_of(cards, is_the_same))
             cards.push_back(device);
     }
     return cards;

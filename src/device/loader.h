@@ -13,6 +13,7 @@ namespace quern {
 struct MissingBackend {
     std::string name;
     std::string reason;
+    bool built = false;
 };
 
 struct DeviceList {
@@ -23,10 +24,13 @@ struct DeviceList {
 
 DeviceList list_devices();
 
-/// Each discrete card once, under its best back end.
-std::vector<DeviceInfo> list_cards();
+/// Whether two back ends may be offering the same card.
+bool may_be_one_card(const DeviceInfo& first, const DeviceInfo& second);
 
-// A name may be in any letter case. An empty one means the best device.
+/// Each discrete card once, under the first back end that offers it.
+std::vector<DeviceInfo> distinct_cards(const std::vector<DeviceInfo>& devices);
+
+// A name may be in any letter case, and ROCm0 means HIP0. An empty one means the best device.
 DeviceInfo find_device(std::string_view name);
 /// The plug-in or the program that holds the device's kernels.
 std::string code_path(std::string_view name);

@@ -56,6 +56,17 @@ std::vector<UnusedGpu> unused_gpus(const DeviceList& list, const std::string& pc
     return unused;
 }
 
+const MissingBackend* failed_backend_for(const DeviceInfo& card, const DeviceList& list,
+                                         const std::string& pci_folder) {
+    const std::string vendor = first_word(std::filesystem::path(pci_folder) / card.bus_address / "vendor");
+    for (const Needs& needs : all_needs) {
+        const auto missing = std::ranges::find(list.missing, needs.backend, &MissingBackend::name);
+        if (!vendor.empty() && needs.vendor_id == vendor && missing != list.missing.end() && missing->built)
+            return &*missing;
+    }
+    return nullptr;
+}
+
 std::string_view fix_for(const MissingBackend& backend) {
     const auto found =
         std::find_if(all_needs.begin(), all_needs.end(), [&](const Needs& own) { return own.backend == backend.name; });

@@ -127,9 +127,7 @@ DeviceOptions checked_options(const DeviceInfo& device, const DeviceOptions& wan
     for (size_t i = 0; i < kernel_families; ++i) {
         const FamilyVerdict& own = verdict->families[i];
         const char* family = name_of(static_cast<KernelFamily>(i));
-        if (own.unusable)
-            fail("{} cannot run the kernel for {}: {}. Choose another device with -dev", device.name, family,
-                 own.fault);
+        if (own.unusable) fail("{} cannot run the kernel for {}: {}", device.name, family, own.fault);
         if (own.fault.empty()) continue;
         log::warning("{} uses the slower {} kernel for {}, since with a faster one {}. 'quern doctor' tries again",
                      device.name, name_of(own.choice.level), family, own.fault);

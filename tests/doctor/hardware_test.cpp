@@ -28,5 +28,16 @@ TEST(Hardware, ACardThatNoBackEndOffersIsNamedWithItsFix) {
     EXPECT_NE(unused[0].fix.find("ROCm"), std::string::npos);
 }
 
+TEST(Hardware, OnlyTheBuiltBackEndOfACardsOwnVendorCountsAsFailed) {
+    const Scratch folder;
+    std::filesystem::create_directories(folder.path("0000:03:00.0"));
+    std::ofstream(folder.path("0000:03:00.0/vendor")) << "0x1002\n";
+    const DeviceInfo card{.name = "Vulkan0", .bus_address = "0000:03:00.0", .kind = DeviceKind::gpu};
+    DeviceList list{{card}, {{"CUDA", "no driver", true}, {"HIP", "not built", false}}};
+    EXPECT_EQ(doctor::failed_backend_for(card, list, folder.path("")), nullptr);
+    list.missing[1].built = true;
+    EXPECT_EQ(doctor::failed_backend_for(card, list, folder.path("")), &list.missing[1]);
+}
+
 }  // namespace
 }  // namespace quern::test

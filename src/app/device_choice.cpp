@@ -1,0 +1,189 @@
+#include "app/device_choice.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "app/settings.h"
+#include "base/fail.h"
+#include "base/log.h"
+#include "device/group/cluster.h"
+#include "device/loader.h"
+#include "doctor/hardware.h"
+#include "doctor/verdict.h"
+#include "engine/plan.h"
+
+namespace quern {
+namespace {
+
+bool holds_everything(const EngineSettings& engine, const ModelFile& file) {
+    try {
+        const Plan plan = make_plan(file, engine);
+        const int64_t trained = file.metadata().integer(fmt::format("{}.context_length", file.architecture()));
+        return !plan.placement.offloads() && plan.capacity.context >= (engine.context > 0 ? engine.context : trained) &&
+               plan.drafting.kind == drafting_choices(file, engine.speculation).front().kind &&
+               plan.projector.has_value() != engine.vision.path.empty();
+    } catch (const Error&) {
+        return false;
+    }
+}
+
+std::string_view device_name(const DeviceInfo& device) {
+    return device.name;
+}
+
+/// The ranks on one machine take its cards in turn.
+DeviceInfo device_of_rank(std::string_view name) {
+    std::vector<DeviceInfo> cards = name.empty() ? distinct_cards(list_devices().devices) : std::vector<DeviceInfo>{};
+    std::ranges::sort(cards, {}, device_name);
+    return cards.empty() ? find_device(name) : cards[cluster::local_rank() % cards.size()];
+}
+
+struct UnusableDevice {
+    DeviceInfo device;
+    std::string reason;
+};
+
+/// The GPUs that remain to choose from, best first, under every back end that offers them.
+class Candidates {
+public:
+    Candidates() : list_(list_devices()) {
+        std::ranges::copy_if(list_.devices, std::back_inserter(gpus_),
+                             [](const DeviceInfo& device) { return device.kind == DeviceKind::gpu; });
+    }
+
+    /// Empty if there is no GPU.
+    std::string choose(const EngineSettings& engine, const ModelFile& file) {
+        while (const std::optional<UnusableDevice> unusable = first_that_cannot_be_opened()) pass_over(*unusable);
+        std::vector<DeviceInfo> cards = preferred();
+        const SplitSettings& split = engine.split;
+        const bool asked = split.mode != SplitSettings::Mode::automatic || !split.shares.empty() || split.main_index ||
+                           !split.main_name.empty();
+        // Flags count the cards in the order of their numbers.
+        if (asked || engine.fit.margins.size() > 1) std::ranges::sort(cards, {}, device_name);
+        EngineSettings tried = engine;
+        for (size_t i = 0; i < std::min<size_t>(cards.size(), max_devices); ++i) {
+            if (i > 0 && !asked && holds_everything(tried, file)) break;
+            tried.device += fmt::format("{}{}", i > 0 ? "," : "", cards[i].name);
+        }
+        return tried.device;
+    }
+
+    /// An Error if no GPU is left: the CPU would be a surprise, and tens of times slower.
+    void pass_over(const UnusableDevice& unusable) {
+        std::erase_if(gpus_, [&](const DeviceInfo& own) { return device_name(own) == unusable.device.name; });
+        if (gpus_.empty()) refuse(unusable);
+        const DeviceInfo* next = other_view_of(unusable.device);
+        log::warning("{}. Going on {}", unusable.reason,
+                     next != nullptr ? fmt::format("with {} in its place", next->name) : "without that card");
+    }
+
+    [[noreturn]] void refuse(const UnusableDevice& unusable) const {
+        const DeviceInfo* next = other_view_of(unusable.device);
+        fail("{}. Choose another device with -dev, such as {}", unusable.reason, next != nullptr ? next->name : "CPU");
+    }
+
+    void warn_of_idle_hardware() const {
+        for (const DeviceInfo& card : preferred()) {
+            if (const MissingBackend* failed = doctor::failed_backend_for(card, list_))
+                log::warning("{} cannot start: {}. Going on with {} in its place", failed->name, failed->reason,
+                             card.name);
+        }
+        if (!distinct_cards(gpus_).empty()) return;
+        for (const doctor::UnusedGpu& gpu : doctor::unused_gpus(list_))
+            log::warning("the {} GPU at {} is unused: {}", gpu.vendor, gpu.bus_address, gpu.fix);
+    }
+
+private:
+    /// The discrete cards, or without any the best integrated GPU.
+    std::vector<DeviceInfo> preferred() const {
+        std::vector<DeviceInfo> cards = distinct_cards(gpus_);
+        if (cards.empty() && !gpus_.empty()) cards.push_back(gpus_.front());
+        return cards;
+    }
+
+    std::optional<UnusableDevice> first_that_cannot_be_opened() const {
+        for (const DeviceInfo& card : preferred()) {
+            try {
+                open_device(card.name, {});
+            } catch (const Error& error) {
+                return UnusableDevice{card, fmt::format("{} cannot be opened: {}", card.name, error.what())};
+            }
+        }
+        return std::nullopt;
+    }
+
+    const DeviceInfo* other_view_of(const DeviceInfo& device) const {
+        const auto found = std::ranges::find_if(gpus_, [&](const DeviceInfo& own) {
+            return device_name(own) != device.name && may_be_one_card(own, device);
+        });
+        return found != gpus_.end() ? &*found : nullptr;
+    }
+
+    DeviceList list_;
+    std::vector<DeviceInfo> gpus_;
+};
+
+/// Gives `engine` the kernels for each of its GPUs, and stops at one that cannot run the model.
+std::optional<UnusableDevice> check_devices(EngineSettings& engine, const ModelFile& file,
+                                            std::chrono::seconds patience) {
+    Lineup lineup(engine);
+    if (cluster::size() > 1) {
+        // The other ranks see to their own.
+        lineup.devices.resize(1);
+        lineup.devices[0].name = device_of_rank(lineup.devices[0].name).name;
+        if (engine.device.empty()) engine.device = lineup.devices[0].name + std::string(cluster::size(), ',');
+    }
+    bool planned = false;
+    for (const NamedDevice& own : lineup.devices) {
+        const DeviceInfo device = find_device(own.name);
+        if (device.advice[0] != 0) log::warning("{}: {}", device.name, device.advice);
+        if (device.kind != DeviceKind::gpu || patience.count() == 0 || engine.split.options.contains(device.name))
+            continue;
+        // A refusal should not wait for the check.
+        if (!doctor::is_judged(device) && !std::exchange(planned, true)) make_plan(file, engine);
+        try {
+            engine.split.options[device.name] = doctor::checked_options(device, engine.device_options, patience);
+        } catch (const Error& error) {
+            return UnusableDevice{device, error.what()};
+        }
+    }
+    return std::nullopt;
+}
+
+bool leaves_the_choice(const EngineSettings& engine) {
+    return engine.device.empty() && cluster::size() == 1;
+}
+
+}  // namespace
+
+std::string choose_devices(const EngineSettings& engine, const ModelFile& file) {
+    return leaves_the_choice(engine) ? Candidates().choose(engine, file) : engine.device;
+}
+
+EngineSettings on_checked_devices(const EngineSettings& engine, const ModelFile& file, std::chrono::seconds patience) {
+    EngineSettings checked = engine;
+    if (!leaves_the_choice(engine)) {
+        if (const auto unusable = check_devices(checked, file, patience)) Candidates().refuse(*unusable);
+        return checked;
+    }
+    Candidates candidates;
+    candidates.warn_of_idle_hardware();
+    checked.device = candidates.choose(engine, file);
+    while (const auto unusable = check_devices(checked, file, patience)) {
+        candidates.pass_over(*unusable);
+        checked = engine;
+        checked.device = candidates.choose(engine, file);
+    }
+    return checked;
+}
+
+void serve_first_rank() {
+    group::work(*cluster::post(), cluster::rank(), [](std::string_view name, const DeviceOptions& options) {
+        const DeviceInfo device = device_of_rank(name);
+        const std::chrono::seconds patience(ModelSettings{}.device_check_seconds);
+        return open_device(
+            device.name, device.kind == DeviceKind::gpu ? doctor::checked_options(device, options, patience) : options);
+    });
+}
+
+}  // namespace quern

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "engine/settings.h"
+#include "formats/model_file.h"
+
+namespace quern {
+
+/// What `engine.device` should be: where it is empty, as many cards as the model needs.
+std::string choose_devices(const EngineSettings& engine, const ModelFile& file);
+
+/// The settings with the devices chosen, and with the kernels that each has been found fit for. Where a device that
+/// nobody named fails its check, the next back end that offers the card takes its place. No `patience` skips the check.
+EngineSettings on_checked_devices(const EngineSettings& engine, const ModelFile& file, std::chrono::seconds patience);
+
+/// An MPI rank other than the first does this until the first has finished.
+void serve_first_rank();
+
+}  // namespace quern

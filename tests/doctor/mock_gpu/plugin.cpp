@@ -1,0 +1,92 @@
+// A plug-in that offers the CPU as a card, with one fault of a test's choosing. It reads `<its own path>.json`:
+//
+//   name, bus_address   what the card reports
+//   refusal             if present, opening the card fails with this text
+//   fault               if present, an operation is skipped where all that is given here holds:
+//     operation           its name, such as "GateUp"
+//     type                a matrix of this type has been loaded since the segment before, or it is the keys' type
+//     head_size           of attention
+//     prompt              whether the rows are a prompt's
+//     rows                [least, most], of the batch's shape
+//     family              by its number: the fault is gone once that family's kernels are plain
+
+#include <dlfcn.h>
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "backends/cpu/backend.h"
+#include "base/fail.h"
+#include "base/files.h"
+#include "device/plugin_export.h"
+#include "engine/wrapped_device.h"
+
+namespace quern::test {
+namespace {
+
+nlohmann::json card() {
+    Dl_info self{};
+    dladdr(reinterpret_cast<void*>(&card), &self);
+    return nlohmann::json::parse(read_file(std::string(self.dli_fname) + ".json"));
+}
+
+DeviceInfo describe_card() {
+    DeviceInfo info{.description = "a mock GPU",
+                    .kind = DeviceKind::gpu,
+                    .total_bytes = uint64_t{1} << 32,
+                    .free_bytes = uint64_t{1} << 32,
+                    .preferred_prompt_rows = 1024};
+    card().at("name").get<std::string>().copy(info.name, sizeof info.name - 1);
+    card().at("bus_address").get<std::string>().copy(info.bus_address, sizeof info.bus_address - 1);
+    return info;
+}
+
+/// As in "[with Kind = quern::op::Embed]".
+template <class Kind>
+const char* signature_with() {
+    return __PRETTY_FUNCTION__;
+}
+
+bool strikes(const nlohmann::json& fault, const Operation& operation, const BatchShape& shape,
+             std::set<std::string> types) {
+    bool matches = false;
+    operation.visit([&]<class Kind>(const Kind& typed) {
+        matches = std::string_view(signature_with<Kind>()).ends_with("::" + fault.value("operation", "") + "]");
+        if constexpr (std::is_same_v<Kind, op::Attention>) {
+            types = {std::string(type_info(typed.cache.key_type).name)};
+            matches = matches && fault.value("head_size", typed.cache.head_size) == typed.cache.head_size;
+        }
+    });
+    const bool prompt = shape.kind == RowKind::prompt;
+    const auto [least, most] = fault.value("rows", std::pair(0, INT32_MAX));
+    return matches && (!fault.contains("type") || types.contains(fault["type"])) &&
+           fault.value("prompt", prompt) == prompt && least <= shape.rows && shape.rows <= most;
+}
+
+std::unique_ptr<Device> open_card(int32_t /*index*/, const DeviceOptions& options) {
+    const nlohmann::json own = card();
+    if (own.contains("refusal")) throw Error(own["refusal"].get<std::string>());
+    Meddling meddling{.describe = [info = describe_card()](DeviceInfo& described) { described = info; }};
+    const nlohmann::json fault = own.value("fault", nlohmann::json::object());
+    if (!fault.contains("family") || options.kernels[fault["family"].get<size_t>()].level != KernelLevel::plain) {
+        struct Loaded {
+            std::set<std::string> types;
+            bool recorded = false;
+        };
+        const auto loaded = std::make_shared<Loaded>();
+        meddling.before_load = [loaded](const Matrix& matrix) {
+            if (loaded->recorded) *loaded = {};
+            loaded->types.emplace(type_info(matrix.type).name);
+        };
+        meddling.skips = [loaded, fault](const Operation& operation, const BatchShape& shape) {
+            loaded->recorded = true;
+            return strikes(fault, operation, shape, loaded->types);
+        };
+    }
+    return std::make_unique<WrappedDevice>(cpu_backend().open(0, {.threads = 1}), meddling);
+}
+
+}  // namespace
+}  // namespace quern::test
+
+QUERN_EXPORT_BACKEND(quern::Backend{[] { return std::vector{quern::test::describe_card()}; }, quern::test::open_card})

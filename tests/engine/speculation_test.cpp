@@ -19,7 +19,10 @@ EngineSettings plain_settings(int32_t context = 4096) {
 
 /// `depth` 0 leaves it to the controller.
 EngineSettings drafting(DrafterKind kind, int32_t depth, EngineSettings settings = plain_settings()) {
-    settings.speculation = {kind, kind == DrafterKind::none, "", depth > 0 ? depth : most_draft_tokens, depth};
+    settings.speculation = {.drafter = kind,
+                            .from_context = kind == DrafterKind::none,
+                            .most_drafts = depth > 0 ? depth : most_draft_tokens,
+                            .least_drafts = depth};
     if (kind == DrafterKind::dflash) settings.speculation.draft_path = random_dflash_file();
     if (kind == DrafterKind::small_model) settings.speculation.draft_path = coarse_model_file();
     return settings;

@@ -141,10 +141,14 @@ TEST(Split, LargeDraftsChangeNoBit) {
             EXPECT_EQ(engine.stats().drafted_tokens > 0, speculation.least_drafts > 0);
             return both;
         };
+        const auto three_drafts = [](DrafterKind kind, const std::string& path) {
+            return SpeculationSettings{
+                .drafter = kind, .from_context = false, .draft_path = path, .most_drafts = 3, .least_drafts = 3};
+        };
         const auto plain = replies(SpeculationSettings::none());
-        EXPECT_EQ(replies({DrafterKind::mtp, false, "", 3, 3}), plain);
-        EXPECT_EQ(replies({DrafterKind::dflash, false, random_dflash_file(), 3, 3}), plain);
-        EXPECT_EQ(replies({DrafterKind::small_model, false, coarse_model_file(), 3, 3}), plain);
+        EXPECT_EQ(replies(three_drafts(DrafterKind::mtp, "")), plain);
+        EXPECT_EQ(replies(three_drafts(DrafterKind::dflash, random_dflash_file())), plain);
+        EXPECT_EQ(replies(three_drafts(DrafterKind::small_model, coarse_model_file())), plain);
     }
 }
 

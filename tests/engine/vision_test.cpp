@@ -49,7 +49,8 @@ TEST(Vision, LargeImagesSpanBatchesAndDevices) {
         settings.device += "," + settings.device;
         settings.split.mode = mode;
         settings.prompt_rows = 72;
-        settings.speculation = {DrafterKind::mtp, false, "", 3, 3};
+        settings.speculation = {
+            .drafter = DrafterKind::mtp, .from_context = false, .most_drafts = 3, .least_drafts = 3};
         Engine engine = tiny_engine(settings);
         expect_close(generate(engine, question()), expected()["vision"][0]["steps"], {.probability = 0.015});
         EXPECT_EQ(engine.stats().encoded_images, 1U);

@@ -27,7 +27,67 @@ Timings warm(Engine& engine, const Request& request) {
     return reused.finish.timings;
 }
 
-// The names start with Large where a device with software tiles would take minutes.
+/// The engine's thread is held until all are submitted, so they start together however the threads are scheduled.
+std::vector<Generation> generate_together(Engine& engine, const std::vector<Request>& requests) {
+    std::promise<void> submitted;
+    const auto hold = [all = submitted.get_future().share()](const Event& /*event*/) { all.wait(); };
+    engine.cancel(engine.submit({.prompt = {1}, .max_tokens = 1, .extends_cache = false}, hold));
+    std::list<EventStream> streams;
+    for (const Request& request : requests) streams.emplace_back(engine, request);
+    submitted.set_value();
+    return {streams.begin(), streams.end()};
+}
+
+/// An emulated device compiles each kernel at first use, and drafts would double their number.
+EngineSettings settings_without_drafts(int32_t context) {
+    EngineSettings settings = small_settings(context);
+    settings.speculation = SpeculationSettings::none();
+    return settings;
+}
+
+// Short tests also run on the emulated GPUs and under the sanitizers, where the Large ones would take minutes.
+
+TEST(Scheduler, ShortBatchLeavesEachSequencesBitsAlone) {
+    Engine engine = tiny_engine(settings_without_drafts(256));
+    std::vector requests{greedy(text_tokens(0, 1), 4), greedy(text_tokens(1, 1), 3)};
+    requests[1].sampling = {.temperature = 1, .top_k = 20, .repeat_penalty = 1.1F, .seed = 5};
+    const std::vector<Generation> replies = generate_together(engine, requests);
+    for (size_t i = 0; i < requests.size(); ++i) EXPECT_EQ(replies[i].bits(), cold(engine, requests[i]).bits());
+}
+
+TEST(Scheduler, ShortDemandForPagesPreemptsAndResumes) {
+    // The pool has a spare page, so three. Each starts with one, and needs a second for its third token.
+    Engine engine = tiny_engine(settings_without_drafts(2 * page_tokens));
+    const std::vector requests{greedy(text_tokens(0, page_tokens - 1), 4),
+                               greedy(text_tokens(100, page_tokens - 1), 4)};
+    const std::vector<Generation> replies = generate_together(engine, requests);
+    EXPECT_EQ(engine.stats().preemptions, 1);
+    // The younger is the one that waited.
+    expect_close(replies[1], cold(engine, requests[1]).best());
+    EXPECT_EQ(replies[0].steps.size(), 4);
+}
+
+TEST(PrefixCache, ShortPromptResumesFromTheDeviceTheHostAndAFile) {
+    const Scratch scratch;
+    Engine engine = tiny_engine(settings_without_drafts(page_tokens));
+    const Request request = greedy(text_tokens(0, 9), 1);
+    const auto first = generate(engine, request).bits();
+    const auto expect_resumed = [&](const char* source) {
+        const Generation reply = generate(engine, request);
+        EXPECT_EQ(reply.finish.timings.cached_tokens, 8) << source;
+        EXPECT_EQ(reply.bits(), first) << source;
+    };
+    expect_resumed("the device");
+    // These take both pages.
+    for (const int32_t other : {100, 200}) generate(engine, greedy(text_tokens(other, 2), 1));
+    EXPECT_GT(engine.stats().host_cache_bytes, 0);
+    expect_resumed("the host");
+
+    EXPECT_EQ(engine.save_slot(0, scratch.path("slot")).tokens, 9);
+    engine.erase_slot(0);
+    EXPECT_EQ(engine.restore_slot(1, scratch.path("slot")).tokens, 9);
+    EXPECT_EQ(warm(engine, greedy(text_tokens(0, 11), 1)).cached_tokens, 9);
+}
 
 TEST(Scheduler, LargeBatchesLeaveEachSequencesBitsAlone) {
     Engine engine = tiny_engine(small_settings());

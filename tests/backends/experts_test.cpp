@@ -10,7 +10,7 @@ namespace {
 using enum RowKind;
 using enum TensorType;
 
-TEST(Experts, RoutesTiedNegativeAndLargeLogits) {
+TEST(Experts, RoutesTiedNegativeAndHugeLogits) {
     constexpr int32_t width = 96;
     constexpr int32_t experts = 5;
     constexpr int32_t used = 3;

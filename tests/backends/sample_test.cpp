@@ -32,12 +32,13 @@ std::vector<int32_t> draw_on(Device& device, const SampleCase& test) {
     for (int32_t i = 0; i < test.draws; ++i) {
         test.change(std::span(logits).subspan(size_t{1} * i * test.vocabulary, test.vocabulary));
         requests[i].position = i;
-        requests[i].first_adjustment = 1;
+        requests[i].first_adjustment = static_cast<int32_t>(test.adjustments.size());
         requests[i].adjustments = static_cast<int32_t>(test.adjustments.size());
         requests[i].mask = test.mask.empty() ? -1 : 1;
     }
-    // Each table starts with another request's entry, which would decide every draw.
-    std::vector<LogitAdjustment> adjustments{{0, 0, 1000}};
+    // Each table starts with another request's entries, which differ.
+    std::vector<LogitAdjustment> adjustments;
+    for (const LogitAdjustment& adjustment : test.adjustments) adjustments.push_back({adjustment.token, 0, 0});
     adjustments.insert(adjustments.end(), test.adjustments.begin(), test.adjustments.end());
     std::vector<uint32_t> masks(test.mask.size(), 1);
     masks.insert(masks.end(), test.mask.begin(), test.mask.end());
@@ -85,11 +86,30 @@ TEST(Sample, PenaltiesAndBiases) {
         test.adjustments.push_back({token, token % 3, token % 7 == 0 ? -infinity : static_cast<float>(token % 5)});
     }
     same_draws(test);
-    // The repeat penalty multiplies a negative logit, where it divides a positive one.
-    test.change = [](std::span<float> logits) {
-        for (float& logit : logits) logit -= 32;
+}
+
+TEST(Sample, EachPenaltyChangesALogitByItsFormula) {
+    struct Penalised {
+        float logit;
+        LogitAdjustment adjustment;
+        SampleRequest request;
+        float expected;
     };
-    same_draws(test);
+    for (const Penalised& test :
+         {Penalised{4, {0, 3, 0}, {.frequency_penalty = 0.5F}, 2.5F},
+          Penalised{4, {0, 3, 0}, {.presence_penalty = 0.5F}, 3.5F}, Penalised{4, {0, 3, 2}, {.repeat_penalty = 2}, 3},
+          Penalised{-2, {0, 1, 0}, {.repeat_penalty = 2}, -4},
+          Penalised{4, {0, 0, 1}, {.repeat_penalty = 2, .presence_penalty = 1}, 5}}) {
+        // Token 0 must beat a rival just below its expected logit, and lose to one just above.
+        for (const int32_t winner : {0, 1}) {
+            const auto set = [&](std::span<float> logits) {
+                logits[0] = test.logit;
+                logits[1] = test.expected + (winner == 1 ? 0.125F : -0.125F);
+            };
+            EXPECT_EQ(same_draws({2, 1, test.request, {test.adjustment}, {}, set}), std::vector{winner})
+                << test.expected;
+        }
+    }
 }
 
 TEST(Sample, MasksLeaveOnlyTheirTokens) {

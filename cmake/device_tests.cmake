@@ -7,7 +7,7 @@ set(QUERN_LONG_TESTS *.Deep*:*.Large*)
 string(JOIN : QUERN_SAMPLED_TESTS
        *Embeds/q4_K *Projects/q4_K Products.*RaggedWidths Products.Norm* Products.Head* Rows.* Drafting.Joins*
        Experts.Routes* Experts.FewRows Experts.*RaggedWidths *AtPageEdges/q8_0 DeltaNet.GeneratedRows DeltaNet.Prompts*
-       Sample.* Scheduler.Short* PrefixCache.Short*)
+       Activations.Agree* Residuals.StandAlone* Routers.Agree* Sample.* Scheduler.Short* PrefixCache.Short*)
 
 # quern_device_run(SUITE TEST FILTER [RELEASE] [ENVIRONMENT VARIABLE=VALUE...] [ARGUMENTS ARGUMENT...])
 function(quern_device_run suite test filter)

@@ -26,18 +26,18 @@ NameWords upper_case_words(std::string_view name) {
     return words;
 }
 
-bool is_one_of(std::string_view word, std::initializer_list<std::string_view> words) {
+bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
     return std::ranges::find(words, word) != words.end();
 }
 
 bool is_float_word(std::string_view word) {
-    return is_one_of(word, {"F32", "F16", "BF16", "FP32", "FP16"});
+    return is_among(word, {"F32", "F16", "BF16", "FP32", "FP16"});
 }
 
 /// The first word of Q4_K_M, IQ2XXS, TQ1_0 or NVFP4.
 bool is_quantised_word(std::string_view word) {
     const size_t digit = word.find_first_of("0123456789");
-    return digit != word.npos && is_one_of(word.substr(0, digit), {"Q", "IQ", "TQ", "PQ", "MXFP", "NVFP"});
+    return digit != word.npos && is_among(word.substr(0, digit), {"Q", "IQ", "TQ", "PQ", "MXFP", "NVFP"});
 }
 
 /// Model-imatrix.gguf and imatrix-Model-Q8_0.gguf are matrices, but Model-IMATRIX-Q4_K_M.gguf is a model made with one.
@@ -69,7 +69,7 @@ GgufRole role_of(const std::string& path) {
     const NameWords words = upper_case_words(name);
     for (const std::string& word : words) {
         if (word == "DFLASH") return GgufRole::dflash;
-        if (is_one_of(word, {"DFLASH2", "DSPARK", "EAGLE3"})) return GgufRole::other_drafter;
+        if (is_among(word, {"DFLASH2", "DSPARK", "EAGLE3"})) return GgufRole::other_drafter;
     }
     return names_importance_matrix(words) ? GgufRole::none : GgufRole::model;
 }
@@ -94,9 +94,9 @@ NameWords model_name_words(std::string_view name) {
     bool in_type = false;
     for (const std::string& word : upper_case_words(name)) {
         in_type = is_quantised_word(word) ||
-                  (in_type && is_one_of(word, {"0", "1", "K", "L", "M", "S", "NL", "XL", "XS", "XXS"}));
+                  (in_type && is_among(word, {"0", "1", "K", "L", "M", "S", "NL", "XL", "XS", "XXS"}));
         const bool says_role =
-            is_one_of(word, {"MMPROJ", "VISION", "MTP", "DFLASH", "DFLASH2", "DSPARK", "EAGLE3", "MODEL", "GGUF"});
+            is_among(word, {"MMPROJ", "VISION", "MTP", "DFLASH", "DFLASH2", "DSPARK", "EAGLE3", "MODEL", "GGUF"});
         if (!in_type && !says_role && !is_float_word(word)) kept.push_back(word);
     }
     return kept;

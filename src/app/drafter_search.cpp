@@ -1,6 +1,5 @@
 #include "app/drafter_search.h"
 
-#include <algorithm>
 #include <exception>
 #include <memory>
 #include <optional>
@@ -8,7 +7,7 @@
 #include <string>
 
 #include "base/ascii.h"
-#include "base/fail.h"
+#include "base/error.h"
 #include "base/log.h"
 #include "base/units.h"
 #include "device/loader.h"
@@ -56,13 +55,13 @@ public:
         outline_of(file_, *device_);
         if (try_named()) return found_;
         for (const GgufRole role : side_file_roles(asked_)) {
-            if (try_role(role)) return report_found();
+            if (!try_role(role)) continue;
+            found_.draft_path_found = true;
+            report_found();
+            return found_;
         }
         explain_absence();
-        found_ = asked_;
-        found_.drafter = DrafterKind::none;
-        found_.draft_path.clear();
-        return found_;
+        return with_drafter("", DrafterKind::none);
     }
 
 private:
@@ -74,54 +73,64 @@ private:
             warn(model_.draft_hub_name, error.what());
             return false;
         }
-        return !path.empty() && try_drafter(path, asked_.drafter, false);
+        return !path.empty() && try_drafter(path, asked_.drafter);
     }
 
     bool try_role(GgufRole role) {
         const DrafterKind kind = role == GgufRole::mtp ? DrafterKind::mtp : DrafterKind::dflash;
         // A kind that was asked for is kept even where memory is short. One that stands in for it is not.
         const auto insisted = asked_.drafter == kind ? asked_.drafter : std::nullopt;
-        if (kind == DrafterKind::mtp && drafter_kind_of(file_) == kind && try_drafter("", insisted, true)) return true;
+        if (kind == DrafterKind::mtp && drafter_kind_of(file_) == kind && try_drafter("", insisted)) return true;
         for (const SideFile& candidate : side_files_of(file_, role)) {
             if (candidate.belongs || insisted) {
-                if (try_drafter(candidate.path, insisted, true)) return true;
-            } else if (stranger_.empty()) {
+                if (try_drafter(candidate.path, insisted)) return true;
+            } else if (stranger_.empty() && !fault_of(with_drafter(candidate.path, kind))) {
                 stranger_ = candidate.path;
             }
         }
         return false;
     }
 
-    /// Binding checks every tensor's shape and reads no weights. An empty path is the model's own MTP layer.
-    bool try_drafter(const std::string& path, std::optional<DrafterKind> kind, bool unnamed) {
-        if (!tried_.insert(path).second) return false;
-        found_ = asked_;
-        found_.drafter = kind;
-        found_.draft_path = path;
-        found_.draft_path_found = unnamed;
+    /// An empty path is the model's own MTP layer.
+    SpeculationSettings with_drafter(const std::string& path, std::optional<DrafterKind> kind) const {
+        SpeculationSettings settings = asked_;
+        settings.drafter = kind;
+        settings.draft_path = path;
+        return settings;
+    }
+
+    /// Binding checks every tensor's shape and reads no weights.
+    std::optional<std::string> fault_of(const SpeculationSettings& settings) const {
         try {
             Arena unused;
-            const Networks bound(file_, {drafting_choices(file_, found_).front()}, found_, 0, *device_, unused, unused);
-            return true;
+            const Arrangement arrangement{drafting_choices(file_, settings).front()};
+            const Networks bound(file_, arrangement, settings, 0, *device_, unused, unused);
+            return std::nullopt;
         } catch (const Error& error) {
-            warn(path.empty() ? "the model's MTP layer" : file_name_of(path), error.what());
-            return false;
+            return error.what();
         }
     }
 
-    void warn(const std::string& drafter, const char* reason) {
+    bool try_drafter(const std::string& path, std::optional<DrafterKind> kind) {
+        if (!tried_.insert(path).second) return false;
+        found_ = with_drafter(path, kind);
+        const std::optional<std::string> fault = fault_of(found_);
+        if (fault) warn(path.empty() ? "the model's MTP layer" : file_name_of(path), *fault);
+        return !fault;
+    }
+
+    void warn(const std::string& drafter, const std::string& reason) {
         log::warning("going on without {}: {}", drafter, reason);
         warned_ = true;
     }
 
-    SpeculationSettings report_found() const {
+    void report_found() const {
         const std::string drafter = found_.draft_path.empty() ? "the model's MTP layer" : found_.draft_path;
         if (asked_.drafter && !found_.drafter) {
             log::warning("there is no drafter for --spec-type {}; drafting with {}", name_of(*asked_.drafter), drafter);
         } else if (!found_.draft_path.empty()) {
             log::info("drafting with {}", drafter);
         }
-        return found_;
     }
 
     void explain_absence() const {
@@ -148,7 +157,7 @@ private:
     std::unique_ptr<Device> device_;
     SpeculationSettings found_;
     std::set<std::string> tried_;
-    /// The first side file that was passed over for its name.
+    /// The first side file that would fit, but is named after another model.
     std::string stranger_;
     bool warned_ = false;
 };
@@ -164,13 +173,6 @@ std::vector<GgufRole> drafters_to_download(const Settings& settings) {
 SpeculationSettings usable_speculation(const SpeculationSettings& asked, const ModelSettings& model,
                                        const ModelFile& file) {
     return wants_drafter(asked) ? DrafterSearch(asked, model, file).run() : asked;
-}
-
-void refuse_drafter_as_model(const ModelFile& file) {
-    const auto in_first_layer = [](const TensorInfo& tensor) { return tensor.name.starts_with("blk.0."); };
-    if (drafter_kind_of(file) == DrafterKind::dflash || !unsupported_drafter_kind(file).empty() ||
-        (has_mtp_layer(file) && std::ranges::none_of(file.tensors(), in_first_layer)))
-        fail("{} is a drafter, not a whole model; give it with -md, and the model with -m", file.path());
 }
 
 }  // namespace quern

@@ -17,7 +17,4 @@ std::vector<GgufRole> drafters_to_download(const Settings& settings);
 SpeculationSettings usable_speculation(const SpeculationSettings& asked, const ModelSettings& model,
                                        const ModelFile& file);
 
-/// An Error that says so, if the file is only a drafter.
-void refuse_drafter_as_model(const ModelFile& file);
-
 }  // namespace quern

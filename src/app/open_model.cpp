@@ -11,9 +11,10 @@ namespace quern {
 namespace {
 
 void refuse_scaled_rope(const ModelFile& file) {
-    const std::string prefix = fmt::format("{}.rope.scaling.", file.architecture());
-    if (file.metadata().find_text(prefix + "type") != "none" &&
-        file.metadata().find_number(prefix + "factor").value_or(1) != 1)
+    const std::string prefix = fmt::format("{}.rope.", file.architecture());
+    const auto scales = [&](const char* key) { return file.metadata().find_number(prefix + key).value_or(1) != 1; };
+    if (file.metadata().find_text(prefix + "scaling.type") != "none" &&
+        (scales("scaling.factor") || scales("scale_linear")))
         fail("--rope-scaling none: {} scales its RoPE, and Quern cannot turn that off", file.path());
 }
 
@@ -42,7 +43,6 @@ ModelFile open_model(const Settings& settings) {
 }
 
 EngineSettings unchecked_engine_settings(const Settings& settings, const ModelFile& file) {
-    refuse_drafter_as_model(file);
     EngineSettings engine = settings.engine;
     engine.speculation.maps = engine.vision.maps = settings.model.maps;
     if (!engine.vision.path.empty()) engine.vision.required = true;

@@ -181,6 +181,14 @@ def test_a_new_commit_does_not_download_an_unchanged_file_into_a_cache_without_l
     assert hub.downloads() == []
 
 
+def test_a_drafter_is_not_listed_but_can_be_deleted(hub, tmp_path):
+    drafter = tmp_path / "cache/llama.cpp/o_tiny-GGUF_dflash-tiny-Q4_0.gguf"
+    drafter.parent.mkdir(parents=True)
+    drafter.write_bytes(b"x")
+    assert quern("models").stdout == ""
+    assert quern("models", "delete", drafter).returncode == 0 and not drafter.exists()
+
+
 def test_only_models_are_offered_as_models(hub):
     models = ["X-NEO-IMATRIX-MAX-Q4_K_M.gguf", "X-IQ2_M-imatrix.gguf", "X-Imatrix-BF16.gguf", "X-MTP-Q8_0.gguf"]
     matrices = ["imatrix_unsloth.gguf", "X-imatrix.gguf", "X-f16.imatrix.gguf", "imatrix-X-Q8_0.gguf"]

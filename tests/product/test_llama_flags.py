@@ -2,10 +2,10 @@
 
 import json
 
+import gguf_files
 import pytest
-from harness import GREETING, TINY, Server, error_line, quern, user
+from harness import GREETING, MIXTURE, TINY, Server, error_line, quern, user
 
-MOE = TINY.with_name("tiny-qwen35moe-q4_k_m.gguf")
 FIT = ("fit", "-m", TINY, "-dev", "CPU", "-c", 512, "-o", "json")
 
 
@@ -26,7 +26,7 @@ def test_other_cache_types_are_refused_at_the_start(command, name):
     assert "f32|f16|bf16|q8_0|q5_1|q5_0|q4_1|q4_0" in error_line(*command, name, "-m", "absent.gguf")
 
 
-@pytest.mark.parametrize("model", [TINY, MOE])
+@pytest.mark.parametrize("model", [TINY, MIXTURE])
 def test_the_hybrids_sample_as_their_cards_say(model):
     found = default_sampling(model=model)
     assert [found[key] for key in ("temperature", "top_k", "top_p", "min_p")] == pytest.approx([1, 20, 0.95, 0])
@@ -67,6 +67,14 @@ def test_flags_that_change_nothing_start(flags):
 )
 def test_flags_that_cannot_be_kept_are_refused(flags, cause):
     assert cause in error_line(*FIT, *flags.split())
+
+
+@pytest.mark.parametrize("key", ["scaling.factor", "scale_linear"])
+def test_rope_scaling_none_refuses_a_model_that_scales(tmp_path, key):
+    keys, tensors = gguf_files.read(MIXTURE)
+    keys[f"qwen35moe.rope.{key}"] = (4.0, gguf_files.Type.FLOAT32)
+    model = gguf_files.write(tmp_path / "scaled.gguf", keys, tensors)
+    assert "scales its RoPE" in error_line(*FIT, "-m", model, "--rope-scaling", "none")
 
 
 def test_a_sampler_that_is_left_out_does_not_run():

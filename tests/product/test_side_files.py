@@ -3,56 +3,43 @@
 import json
 import re
 
-import gguf
+import gguf_files
 import numpy as np
 import pytest
-from harness import GREETING, TINY, Server, error_line, quern
+from gguf_files import Type, floats
+from harness import GREETING, TINY, Server, quern
 
 PROJECTOR = TINY.with_name("tiny-mmproj-f16.gguf")
 MTP_LAYER = "blk.8."
 
 
-def finish(writer, path):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path.read_bytes()
-
-
 def rewritten(source, path, keeps=lambda _name: True, changes=None):
-    reader = gguf.GGUFReader(source)
-    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
-    for key, field in reader.fields.items():
-        if not key.startswith("GGUF.") and key != "general.architecture":
-            writer.add_key_value(key, (changes or {}).get(key, field.contents()), *field.types[:2])
-    for tensor in reader.tensors:
-        if keeps(tensor.name):
-            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    return finish(writer, path)
+    keys, tensors = gguf_files.read(source)
+    keys |= {key: (value, keys[key][1]) for key, value in (changes or {}).items()}
+    return gguf_files.write(path, keys, {name: tensors[name] for name in tensors if keeps(name)}).read_bytes()
 
 
 def dflash(path, width, extra=None):
-    writer = gguf.GGUFWriter(path, "dflash")
     sizes = {"block_count": 1, "block_size": 8, "embedding_length": width, "feed_forward_length": 64}
-    for key, size in (sizes | {"attention.head_count": 1, "attention.key_length": 64}).items():
-        writer.add_uint32(f"dflash.{key}", size)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_mask_token_id(3)
-    writer.add_array("dflash.target_layers", [2])
+    sizes |= {"attention.head_count": 1, "attention.key_length": 64}
+    keys = {f"dflash.{key}": (size, Type.UINT32) for key, size in sizes.items()} | {
+        "general.architecture": ("dflash",),
+        "dflash.attention.layer_norm_rms_epsilon": (1e-6, Type.FLOAT32),
+        "dflash.target_layers": ([2], Type.ARRAY, Type.INT32),
+        "tokenizer.ggml.mask_token_id": (3, Type.UINT32),
+    }
     shapes = {"fc": (width, width), "blk.0.attn_output": (width, 64), "blk.0.ffn_down": (width, 64)}
     shapes |= dict.fromkeys(["enc.output_norm", "output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"], (width,))
     shapes |= dict.fromkeys(["blk.0.attn_q_norm", "blk.0.attn_k_norm", *([extra] if extra else [])], (64,))
     shapes |= {f"blk.0.{name}": (64, width) for name in ("attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up")}
-    for name, shape in shapes.items():
-        writer.add_tensor(f"{name}.weight", np.full(shape, 0.01, np.float32))
-    return finish(writer, path)
+    tensors = {f"{name}.weight": floats(np.full(shape, 0.01)) for name, shape in shapes.items()}
+    return gguf_files.write(path, keys, tensors).read_bytes()
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     path = tmp_path_factory.mktemp("side") / "file.gguf"
-    width = gguf.GGUFReader(TINY).fields["qwen35.embedding_length"].contents()
+    width = gguf_files.read(TINY)[0]["qwen35.embedding_length"][0]
     no_mtp = {"qwen35.block_count": 8, "qwen35.nextn_predict_layers": 0}
     return {
         "whole": TINY.read_bytes(),
@@ -179,9 +166,9 @@ def test_a_drafter_that_nobody_named_gives_way_to_the_context_with_a_warning(tmp
         assert re.search("warning.*left out for room", server.log())
 
 
-@pytest.mark.parametrize("kind", ["mtp", "dflash", "DFlash2"])
-def test_a_drafter_is_not_taken_for_a_model(tmp_path, files, kind):
-    assert "is a drafter" in error_line("run", "-m", place(tmp_path, files, {"tiny.gguf": kind}), "-p", "Hello")
+def test_another_models_drafter_that_would_not_fit_is_not_mentioned(tmp_path, files):
+    model = place(tmp_path, files, {"tiny.gguf": "trunk", "dflash-other.gguf": "too wide"})
+    assert run("-m", model) == []
 
 
 @pytest.mark.parametrize(

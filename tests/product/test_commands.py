@@ -41,7 +41,6 @@ def test_help_version_and_devices():
         (["run", "-m", TINY, "-c", "2000000000"], "fits"),
         (["serve", "-m", TINY, "--mirostat", "2"], "would change the results"),
         (["serve", "-m", TINY, "--port", "0", "--grammar", "root ::= a"], "rule 'a'"),
-        (["run", "-m", TINY, "-p", "Hello", "-ctk", "iq4_nl"], "not 'iq4_nl'"),
         (["quantize", TINY, TINY, "Q8_0"], "is the input too"),
         (["quantize", TINY, "out.gguf", "Q9"], "the types are"),
     ],

@@ -54,7 +54,7 @@ class Engine::Worker {
 public:
     Worker(const ModelFile& file, const EngineSettings& settings, Clock::time_point start)
         : runner(file, settings),
-          cache(runner, planned_cache(settings.cache, runner.plan()), cache_identity(file, settings, runner)),
+          cache(runner, planned_cache(settings.cache, runner.plan()), CacheIdentity(file, settings, runner)),
           scheduler(runner, cache, settings.speculation) {
         const Capacity& capacity = runner.capacity();
         if (capacity.context < 2) fail("a context needs at least 2 tokens");

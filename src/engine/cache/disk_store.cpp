@@ -18,16 +18,56 @@ constexpr std::string_view name_start = "quern-";
 constexpr size_t most_files = 65536;
 constexpr uint64_t most_unwritten_bytes = 256 * mebibyte;
 
+std::string prefix_of(const Digest& identity) {
+    return fmt::format("{}{:016x}-", name_start, identity.low);
+}
+
+std::string entry_name(const Digest& identity, const Digest& node, bool is_state) {
+    return fmt::format("{}{}.{}", prefix_of(identity), node.hex(), is_state ? "state" : "page");
+}
+
 template <class T>
 bool read_into(std::ifstream& file, std::span<T> values) {
     return static_cast<bool>(file.read(reinterpret_cast<char*>(values.data()), values.size_bytes()));
 }
 
+bool is_entry(const std::string& name) {
+    return name.starts_with(name_start) && (name.ends_with(".page") || name.ends_with(".state"));
+}
+
+void create_private_folder(const std::string& folder) {
+    if (fs::create_directories(folder)) fs::permissions(folder, fs::perms::owner_all);
+}
+
 }  // namespace
 
+void drop_suspect_entries(const std::string& folder, const std::vector<std::string>& faulty_kernels) {
+    const std::string notes = (fs::path(folder) / "faulty-kernels.txt").string();
+    const std::string noted = "\n" + (is_file(notes) ? read_text_file(notes) : "");
+    std::string added;
+    for (const std::string& name : faulty_kernels) {
+        if (noted.find("\n" + name + "\n") == std::string::npos) added += name + "\n";
+    }
+    if (added.empty()) return;
+    size_t dropped = 0;
+    std::error_code absent;
+    for (const auto& entry : fs::directory_iterator(folder, absent)) {
+        if (is_entry(entry.path().filename().string())) dropped += fs::remove(entry.path()) ? 1 : 0;
+    }
+    if (dropped > 0)
+        log::warning("the cached prompts in {} are dropped, since a faulty kernel may have written them: {}", folder,
+                     added.substr(0, added.find('\n')));
+    try {
+        create_private_folder(folder);
+        OutputFile(notes).write(added);
+    } catch (const std::exception& error) {
+        log::warning("cached prompts will be dropped again at the next start: {}", error.what());
+    }
+}
+
 DiskStore::DiskStore(std::string folder, uint64_t budget, const Digest& identity)
-    : folder_(std::move(folder)), budget_(budget), prefix_(fmt::format("{}{:016x}-", name_start, identity.low)) {
-    if (fs::create_directories(folder_)) fs::permissions(folder_, fs::perms::owner_all);
+    : folder_(std::move(folder)), budget_(budget), identity_(identity) {
+    create_private_folder(folder_);
     scan();
     writer_ = std::thread([this] { work(); });
 }
@@ -49,7 +89,7 @@ void DiskStore::scan() {
         const auto time = entry.last_write_time(vanished);
         const uint64_t size = vanished ? 0 : entry.file_size(vanished);
         if (vanished || !name.starts_with(name_start)) continue;
-        if (name.ends_with(".page") || name.ends_with(".state")) {
+        if (is_entry(name)) {
             found.emplace_back(time, File{name, size});
         } else if (name.find(".partial") != std::string::npos &&
                    fs::file_time_type::clock::now() - time > std::chrono::minutes(10)) {
@@ -64,11 +104,12 @@ void DiskStore::scan() {
     }
 }
 
-std::vector<EntryHeader> DiskStore::read_headers() const {
+std::vector<EntryHeader> DiskStore::read_headers(std::span<const Digest> identities) const {
     const std::lock_guard lock(mutex_);
     std::vector<EntryHeader> headers;
     for (const File& file : files_) {
-        if (!file.name.starts_with(prefix_)) continue;
+        if (std::ranges::none_of(identities, [&](const Digest& one) { return file.name.starts_with(prefix_of(one)); }))
+            continue;
         std::ifstream stream(fs::path(folder_) / file.name, std::ios::binary);
         EntryHeader header;
         if (read_into(stream, std::span(&header, 1)) && header.well_formed()) headers.push_back(header);
@@ -77,34 +118,52 @@ std::vector<EntryHeader> DiskStore::read_headers() const {
 }
 
 std::string DiskStore::name_of(const Digest& node, bool is_state) const {
-    return fmt::format("{}{}.{}", prefix_, node.hex(), is_state ? "state" : "page");
+    return entry_name(identity_, node, is_state);
+}
+
+void DiskStore::stand_in(const Digest& node, bool is_state, const Digest& other_identity, const Digest& other_node) {
+    const std::lock_guard lock(mutex_);
+    stand_ins_.emplace(name_of(node, is_state),
+                       StandIn{entry_name(other_identity, other_node, is_state), other_identity});
+}
+
+const std::string& DiskStore::file_of(const std::string& name) const {
+    const auto found = stand_ins_.find(name);
+    return found == stand_ins_.end() || index_.contains(name) ? name : found->second.name;
+}
+
+std::optional<Digest> DiskStore::identity_of_stand_in(const std::string& name) const {
+    const std::lock_guard lock(mutex_);
+    return file_of(name) != name ? std::optional(stand_ins_.at(name).identity) : std::nullopt;
 }
 
 bool DiskStore::contains(const std::string& name) const {
     const std::lock_guard lock(mutex_);
-    return index_.contains(name);
+    return index_.contains(file_of(name));
 }
 
 void DiskStore::touch(const std::string& name) {
     const std::lock_guard lock(mutex_);
-    if (const auto found = index_.find(name); found != index_.end()) files_.splice(files_.end(), files_, found->second);
+    if (const auto found = index_.find(file_of(name)); found != index_.end())
+        files_.splice(files_.end(), files_, found->second);
 }
 
-SharedBytes DiskStore::read(const std::string& name, uint64_t payload_bytes) {
+SharedBytes DiskStore::read(const std::string& name) {
+    File file;
     {
         const std::lock_guard lock(mutex_);
-        const auto found = index_.find(name);
+        const auto found = index_.find(file_of(name));
         if (found == index_.end()) return nullptr;
-        if (found->second->unwritten) return found->second->unwritten;
+        file = *found->second;
     }
-    std::ifstream stream(fs::path(folder_) / name, std::ios::binary);
+    if (file.unwritten) return file.unwritten;
+    std::ifstream stream(fs::path(folder_) / file.name, std::ios::binary);
     EntryHeader header;
-    auto payload = std::make_shared<Bytes>(payload_bytes);
-    if (read_into(stream, std::span(&header, 1)) && header.well_formed() && read_into(stream, std::span(*payload)) &&
-        header.checksum == header.checksum_with(*payload)) {
-        return payload;
+    if (read_into(stream, std::span(&header, 1)) && header.well_formed() && header.payload_bytes < file.bytes) {
+        auto payload = std::make_shared<Bytes>(header.payload_bytes);
+        if (read_into(stream, std::span(*payload)) && header.checksum == header.checksum_with(*payload)) return payload;
     }
-    log::warning("the cache entry {} is missing or damaged, so its tokens will be read again", name);
+    log::warning("the cache entry {} is missing or damaged, so its tokens will be read again", file.name);
     remove(name);
     return nullptr;
 }
@@ -126,9 +185,11 @@ void DiskStore::write(const std::string& name, const EntryHeader& header, Shared
 
 void DiskStore::remove(const std::string& name) {
     const std::lock_guard lock(mutex_);
-    if (!index_.contains(name)) return;
-    forget(name);
-    jobs_.push_back({name});
+    // A stand-in may lie behind the entry itself.
+    while (index_.contains(file_of(name))) {
+        jobs_.push_back({file_of(name)});
+        forget(jobs_.back().name);
+    }
     changed_.notify_one();
 }
 

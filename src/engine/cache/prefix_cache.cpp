@@ -20,11 +20,12 @@ std::vector<CacheNode*> chain_to(CacheNode* node) {
     return chain;
 }
 
-PrefixCache::PrefixCache(Runner& runner, const CacheSettings& settings, const Digest& identity)
+PrefixCache::PrefixCache(Runner& runner, const CacheSettings& settings, const CacheIdentity& identity)
     : runner_(runner),
       checkpoints_(settings.checkpoints),
-      tree_(identity),
-      tiers_(runner, tree_, settings),
+      identity_(identity),
+      tree_(identity.own()),
+      tiers_(runner, tree_, settings, identity_),
       prune_at_(tree_.nodes().size() + nodes_between_prunings) {}
 
 PrefixCache::Start PrefixCache::best_start(std::span<const int32_t> tokens, const CachePath& path, int32_t limit) {

@@ -22,7 +22,7 @@ struct Resumption {
 /// Remembers sequences as pages plus, for a recurrent model, snapshots of the state, which cannot be rewound.
 class PrefixCache {
 public:
-    PrefixCache(Runner& runner, const CacheSettings& settings, const Digest& identity);
+    PrefixCache(Runner& runner, const CacheSettings& settings, const CacheIdentity& identity);
 
     bool enabled() const { return checkpoints_ > 0; }
     /// Whether a sequence can only resume where a snapshot was taken.
@@ -66,6 +66,7 @@ private:
 
     Runner& runner_;
     int32_t checkpoints_;
+    CacheIdentity identity_;
     CacheTree tree_;
     CacheTiers tiers_;
     std::deque<CacheNode*> unsaved_;

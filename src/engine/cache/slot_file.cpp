@@ -1,5 +1,6 @@
 // Saving one cached sequence to a file that the user names, and loading it again.
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/fail.h"
@@ -63,14 +64,22 @@ SlotTransfer PrefixCache::import_sequence(const std::string& path, std::vector<i
         state = entries.back().payload;
         entries.pop_back();
     }
-    Digest expected = tree_.root().digest;
-    bool fits = !entries.empty() && state.size() == runner_.state_bytes();
+    const Digest first = entries.empty() ? Digest{} : entries[0].header.parent;
+    const bool converts = std::ranges::count(identity_.convertible(), first) > 0;
+    // The payload as this model takes it, or null.
+    const auto fitted = [&](std::span<const std::byte> payload, bool is_state) -> SharedBytes {
+        if (converts) return identity_.converted(first, payload, is_state);
+        if (payload.size() != (is_state ? runner_.state_bytes() : runner_.page_bytes())) return nullptr;
+        return std::make_shared<Bytes>(payload.begin(), payload.end());
+    };
+    Digest expected = converts ? first : identity_.own();
+    bool fits = !entries.empty() && fitted(state, true) && fitted(entries[0].payload, false);
     for (const Entry& entry : entries) {
-        fits = fits && entry.header.parent == expected && entry.payload.size() == runner_.page_bytes() &&
+        fits = fits && entry.header.parent == expected && entry.payload.size() == entries[0].payload.size() &&
                (entry.header.token_count == page_tokens || &entry == &entries.back());
         expected = expected.extended(std::as_bytes(entry.header.own_tokens()));
     }
-    if (!fits) fail("{} was saved with another model file or other KV types", path);
+    if (!fits) fail("{} was saved with another model file, drafter file or KV type", path);
     if (std::ssize(entries) > tiers_.lendable()) fail("the context has no room for {}", path);
 
     CacheNode* node = &tree_.root();
@@ -78,11 +87,11 @@ SlotTransfer PrefixCache::import_sequence(const std::string& path, std::vector<i
     tokens.clear();
     for (const Entry& entry : entries) {
         node = &tree_.child(*node, entry.header.own_tokens());
-        tiers_.adopt(*node, false, entry.payload);
+        tiers_.adopt(*node, false, *fitted(entry.payload, false));
         pages.push_back(tiers_.lend(*node));
         tokens.insert(tokens.end(), node->tokens.begin(), node->tokens.end());
     }
-    if (needs_snapshots()) tiers_.adopt(*node, true, state);
+    if (needs_snapshots()) tiers_.adopt(*node, true, *fitted(state, true));
     node->kind = SnapshotKind::end;
     tiers_.touch(*node, true);
     tiers_.take_back(pages);

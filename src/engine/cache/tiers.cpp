@@ -2,15 +2,17 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/host_memory.h"
 #include "base/log.h"
 
 namespace quern {
 
-CacheTiers::CacheTiers(Runner& runner, CacheTree& tree, const CacheSettings& settings)
+CacheTiers::CacheTiers(Runner& runner, CacheTree& tree, const CacheSettings& settings, const CacheIdentity& identity)
     : runner_(runner),
       tree_(tree),
+      identity_(identity),
       pages_(0, runner.capacity().pages()),
       states_(runner.capacity().slots, runner.capacity().snapshots),
       borrowers_(pages_.size()),
@@ -26,19 +28,33 @@ CacheTiers::CacheTiers(Runner& runner, CacheTree& tree, const CacheSettings& set
 }
 
 void CacheTiers::load_disk_index() {
-    const std::vector<EntryHeader> headers = disk_->read_headers();
+    std::vector<Digest> identities = identity_.convertible();
+    identities.insert(identities.begin(), identity_.own());
+    const std::vector<EntryHeader> headers = disk_->read_headers(identities);
     std::multimap<Digest, size_t> by_parent;
     for (size_t i = 0; i < headers.size(); ++i) by_parent.emplace(headers[i].parent, i);
     std::vector<CacheNode*> nodes(headers.size());
-    for (std::vector<CacheNode*> parents{&tree_.root()}; !parents.empty();) {
-        CacheNode& parent = *parents.back();
+    // A sequence may have begun under one identity and gone on under another, so a node is looked for under each.
+    struct Parent {
+        CacheNode* node;
+        std::vector<Digest> digests;
+    };
+    std::set<const CacheNode*> reached;
+    for (std::vector<Parent> parents{{&tree_.root(), identities}}; !parents.empty();) {
+        const Parent parent = std::move(parents.back());
         parents.pop_back();
-        for (auto [entry, last] = by_parent.equal_range(parent.digest); entry != last; ++entry) {
-            const EntryHeader& header = headers[entry->second];
-            CacheNode& node = tree_.child(parent, header.own_tokens());
-            nodes[entry->second] = &node;
-            if (header.is_state != 0) node.kind = header.kind;
-            if (header.is_state == 0 && node.full()) parents.push_back(&node);
+        for (size_t i = 0; i < identities.size(); ++i) {
+            for (auto [entry, last] = by_parent.equal_range(parent.digests[i]); entry != last; ++entry) {
+                const EntryHeader& header = headers[entry->second];
+                const bool is_state = header.is_state != 0;
+                Parent child{&tree_.child(*parent.node, header.own_tokens()), parent.digests};
+                for (Digest& digest : child.digests) digest = digest.extended(std::as_bytes(header.own_tokens()));
+                nodes[entry->second] = child.node;
+                if (i > 0) disk_->stand_in(child.node->digest, is_state, identities[i], child.digests[i]);
+                if (is_state) child.node->kind = header.kind;
+                if (!is_state && child.node->full() && reached.insert(child.node).second)
+                    parents.push_back(std::move(child));
+            }
         }
     }
     // A shared start was written long ago, but is as recent as the last sequence that builds on it.
@@ -177,11 +193,20 @@ bool CacheTiers::restore_state(CacheNode& node, int32_t slot) {
     return bytes != nullptr;
 }
 
+SharedBytes CacheTiers::read_from_disk(const CacheNode& node, bool is_state) {
+    const std::string name = disk_->name_of(node.digest, is_state);
+    const std::optional<Digest> other = disk_->identity_of_stand_in(name);
+    SharedBytes bytes = disk_->read(name);
+    if (bytes && other) bytes = identity_.converted(*other, *bytes, is_state);
+    if (bytes && bytes->size() == size_of(is_state)) return bytes;
+    disk_->remove(name);
+    return nullptr;
+}
+
 SharedBytes CacheTiers::fetch(CacheNode& node, bool is_state) {
     const Holding& holding = node.holding(is_state);
     if (holding.host) return holding.host;
-    if (holding.device < 0)
-        return disk_ ? disk_->read(disk_->name_of(node.digest, is_state), size_of(is_state)) : nullptr;
+    if (holding.device < 0) return disk_ ? read_from_disk(node, is_state) : nullptr;
     auto bytes = std::make_shared<Bytes>(size_of(is_state));
     if (is_state) {
         runner_.read_state(holding.device, *bytes);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/cache/disk_store.h"
+#include "engine/cache/identity.h"
 #include "engine/cache/tree.h"
 #include "engine/pool.h"
 #include "engine/runner.h"
@@ -15,7 +16,7 @@ namespace quern {
 /// as well once saved. It also lends pages to running sequences, which are never evicted.
 class CacheTiers {
 public:
-    CacheTiers(Runner& runner, CacheTree& tree, const CacheSettings& settings);
+    CacheTiers(Runner& runner, CacheTree& tree, const CacheSettings& settings, const CacheIdentity& identity);
 
     /// Pages that no running sequence uses.
     int32_t lendable() const { return pages_.size() - lent_; }
@@ -67,9 +68,11 @@ private:
     bool make_host_room(uint64_t bytes, uint64_t for_time);
     void release_host(Holding& holding);
     void load_disk_index();
+    SharedBytes read_from_disk(const CacheNode& node, bool is_state);
 
     Runner& runner_;
     CacheTree& tree_;
+    const CacheIdentity& identity_;
     Pool pages_;
     Pool states_;
     std::vector<int32_t> borrowers_;

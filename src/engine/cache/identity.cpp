@@ -1,0 +1,149 @@
+// The texts that are hashed here name stored files. Changing one loses every prompt that a release has cached.
+
+#include "engine/cache/identity.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <set>
+
+#include "device/kv_tile.h"
+#include "engine/runner.h"
+#include "formats/gguf_reader.h"
+#include "formats/model_file.h"
+
+namespace quern {
+namespace {
+
+std::set<std::filesystem::path> files_of(const std::string& path) {
+    std::set<std::filesystem::path> files;
+    if (std::filesystem::is_directory(path)) {
+        for (const auto& entry : std::filesystem::directory_iterator(path)) files.insert(entry.path());
+    } else if (const auto name = SplitName::parse(path)) {
+        for (int32_t part = 1; part <= name->count; ++part) files.insert(name->part(part));
+    } else {
+        files.insert(path);
+    }
+    std::erase_if(files, [](const auto& file) { return !std::filesystem::is_regular_file(file); });
+    return files;
+}
+
+std::string description_of(const ModelFile& file) {
+    std::string description;
+    // Hashing the weights themselves would add seconds to every start.
+    for (const auto& path : files_of(file.path())) {
+        description +=
+            fmt::format("{} {} {}\n", std::filesystem::canonical(path).string(), std::filesystem::file_size(path),
+                        std::filesystem::last_write_time(path).time_since_epoch().count());
+    }
+    for (const TensorInfo& tensor : file.tensors()) {
+        description += fmt::format("{} {} {}\n", tensor.name, type_info(tensor.type).name, tensor.values());
+    }
+    return description;
+}
+
+Digest digest_of(const std::string& text) {
+    return Digest{}.extended(std::as_bytes(std::span(text)));
+}
+
+std::string drafter_text(DrafterKind kind, bool sparse_history) {
+    return kind == DrafterKind::none ? "" : fmt::format("{} {}\n", name_of(kind), sparse_history);
+}
+
+std::vector<TensorType> possible_types(const std::optional<TensorType>& asked) {
+    return asked ? std::vector{*asked} : std::vector{TensorType::f16, TensorType::q8_0};
+}
+
+/// Of one head's keys or values in a page.
+struct TileFormat {
+    TensorType type;
+    int32_t rotation;
+};
+
+void convert_tile(int32_t head_size, TileFormat from, const std::byte* source, TileFormat to, std::byte* destination) {
+    if (from.type == to.type) {
+        std::copy_n(source, kv_tile_layout(to.type, head_size).bytes, destination);
+        return;
+    }
+    std::vector<float> row(head_size);
+    for (int32_t token = 0; token < page_tokens; ++token) {
+        load_kv_row(from.type, head_size, source, token, row.data());
+        // Past the end of a sequence lies garbage.
+        if (!std::ranges::all_of(row, [](float value) { return std::isfinite(value); })) continue;
+        walsh_hadamard(row, from.rotation);
+        walsh_hadamard(row, to.rotation);
+        store_kv_row(to.type, head_size, destination, token, row.data());
+    }
+}
+
+}  // namespace
+
+CacheIdentity::CacheIdentity(const ModelFile& file, const EngineSettings& settings, const Runner& runner)
+    : page_bytes_(runner.page_bytes()), state_bytes_(runner.state_bytes()) {
+    const KvTypes types{runner.capacity().key_type, runner.capacity().value_type};
+    const Model whole = outline_of(file, runner.group()[runner.group().size() - 1]);
+    models_state_bytes_ = whole.state_bytes();
+    caches_ = whole.caches();
+    for (KvCache& cache : caches_) {
+        cache.key_type = types.keys;
+        cache.value_type = types.values;
+    }
+
+    // Products that Quern chooses by itself must stay out of this, or a new default would lose the cache.
+    const bool asked_for_lossy_products = settings.device_options.eight_bit_products;
+    const std::string model = description_of(file);
+    const auto identity_with = [&](const KvTypes& kv, const std::string& drafter) {
+        return digest_of(fmt::format("{} {} {}\n{}{}", type_info(kv.keys).name, type_info(kv.values).name,
+                                     asked_for_lossy_products, model, drafter));
+    };
+    const DraftingChoice& drafting = runner.drafting();
+    own_ = identity_with(types, drafter_text(drafting.kind, runner.networks().sparse_history) +
+                                    (drafting.file ? description_of(*drafting.file) : ""));
+    for (const std::string& drafter : {drafter_text(DrafterKind::none, false), drafter_text(DrafterKind::mtp, false),
+                                       drafter_text(DrafterKind::mtp, true)}) {
+        for (const TensorType keys : possible_types(settings.key_type)) {
+            for (const TensorType values : possible_types(settings.value_type))
+                convertible_.emplace(identity_with({keys, values}, drafter), KvTypes{keys, values});
+        }
+    }
+    convertible_.erase(own_);
+}
+
+std::vector<Digest> CacheIdentity::convertible() const {
+    std::vector<Digest> identities;
+    identities.reserve(convertible_.size());
+    for (const auto& entry : convertible_) identities.push_back(entry.first);
+    return identities;
+}
+
+SharedBytes CacheIdentity::converted(const Digest& identity, std::span<const std::byte> payload, bool is_state) const {
+    auto bytes = std::make_shared<Bytes>(is_state ? state_bytes_ : page_bytes_);
+    if (is_state) {
+        if (payload.size() < models_state_bytes_) return nullptr;
+        std::copy_n(payload.begin(), models_state_bytes_, bytes->begin());
+        return bytes;
+    }
+    const KvTypes types = convertible_.at(identity);
+    std::byte* next = bytes->data();
+    for (const KvCache& to : caches_) {
+        const KvCache from{{}, types.keys, types.values, to.heads, to.head_size};
+        if (payload.size() < from.page_bytes()) return nullptr;
+        for (int32_t head = 0; head < to.heads; ++head) {
+            convert_tile(to.head_size, {from.key_type, from.key_rotation()}, payload.data(),
+                         {to.key_type, to.key_rotation()}, next);
+            convert_tile(to.head_size, {from.value_type, from.value_rotation()}, payload.data() + from.key_tile_bytes(),
+                         {to.value_type, to.value_rotation()}, next + to.key_tile_bytes());
+            payload = payload.subspan(from.head_bytes());
+            next += to.head_bytes();
+        }
+    }
+    return bytes;
+}
+
+Digest file_identity(const ModelFile& file) {
+    return digest_of(description_of(file));
+}
+
+}  // namespace quern

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "engine/cache/entry.h"
+#include "engine/settings.h"
+
+namespace quern {
+
+class ModelFile;
+class Runner;
+
+/// Which stored pages and states a loaded model can take.
+///
+/// Where a command line leaves the drafter or the KV types open, a later release or a fuller card may choose others.
+/// What it stored before is then converted.
+class CacheIdentity {
+public:
+    CacheIdentity(const ModelFile& file, const EngineSettings& settings, const Runner& runner);
+
+    /// Covers the files of the model and its drafter as they are now, the KV types, and lossy products that were asked
+    /// for. The digests of a sequence's pages start from it.
+    const Digest& own() const { return own_; }
+    /// The same without a drafter or with the model's own MTP layer, and with each KV type that the plan can choose.
+    std::vector<Digest> convertible() const;
+
+    /// A page or state of a convertible identity as it would be under this one, with zeros for the drafter's part. That
+    /// only costs some drafts. Null if it is too short.
+    SharedBytes converted(const Digest& identity, std::span<const std::byte> payload, bool is_state) const;
+
+private:
+    struct KvTypes {
+        TensorType keys;
+        TensorType values;
+    };
+
+    Digest own_;
+    std::map<Digest, KvTypes> convertible_;
+    /// The model's, in the order in which a stored page has them, before the drafter's.
+    std::vector<KvCache> caches_;
+    uint64_t page_bytes_;
+    uint64_t state_bytes_;
+    uint64_t models_state_bytes_ = 0;
+};
+
+/// It changes when the file does.
+Digest file_identity(const ModelFile& file);
+
+}  // namespace quern

@@ -1,6 +1,7 @@
 #include "app/device_choice.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 
 #include "app/settings.h"
@@ -9,8 +10,11 @@
 #include "device/group/cluster.h"
 #include "device/loader.h"
 #include "doctor/hardware.h"
+#include "doctor/model_verdict.h"
 #include "doctor/verdict.h"
-#include "engine/plan.h"
+#include "doctor/verdict_file.h"
+#include "engine/cache/disk_store.h"
+#include "engine/planned_operations.h"
 
 namespace quern {
 namespace {
@@ -123,6 +127,42 @@ private:
     std::vector<DeviceInfo> gpus_;
 };
 
+bool have_same_kernels(const DeviceOptions& first, const DeviceOptions& second) {
+    return std::ranges::equal(first.kernels, second.kernels, [](const KernelChoice& a, const KernelChoice& b) {
+        return a.level == b.level && a.tile_shape == b.tile_shape;
+    });
+}
+
+/// Tries the model's own operations on `gpus`, whose keys are their places in the plan.
+std::optional<UnusableDevice> check_model(EngineSettings& engine, const ModelFile& file,
+                                          const std::map<int32_t, DeviceInfo>& gpus, std::chrono::seconds patience) {
+    // Other kernels take other room, so the plan and its KV type may change with them.
+    for (bool changed = !gpus.empty(); std::exchange(changed, false);) {
+        std::map<int32_t, std::vector<Operation>> operations;
+        int32_t prompt_rows = 0;
+        {
+            const Lineup lineup(engine);
+            const Group group(lineup.devices);
+            const Plan plan = make_plan(file, engine, lineup, group.devices());
+            for (const auto& [index, device] : gpus)
+                operations[index] = planned_operations(file, engine, plan, index, *group.devices()[index]);
+            // An image's patches are one batch, however many.
+            prompt_rows = plan.projector ? INT32_MAX : plan.capacity.prompt_rows;
+        }
+        for (const auto& [index, device] : gpus) {
+            DeviceOptions& options = engine.split.options.at(device.name);
+            try {
+                const DeviceOptions fit =
+                    doctor::options_for_model(device, options, operations[index], prompt_rows, patience);
+                if (!have_same_kernels(std::exchange(options, fit), fit)) changed = true;
+            } catch (const Error& error) {
+                return UnusableDevice{device, error.what()};
+            }
+        }
+    }
+    return std::nullopt;
+}
+
 /// Gives `engine` the kernels for each of its GPUs, and stops at one that cannot run the model.
 std::optional<UnusableDevice> check_devices(EngineSettings& engine, const ModelFile& file,
                                             std::chrono::seconds patience) {
@@ -134,11 +174,13 @@ std::optional<UnusableDevice> check_devices(EngineSettings& engine, const ModelF
         if (engine.device.empty()) engine.device = lineup.devices[0].name + std::string(cluster::size(), ',');
     }
     bool planned = false;
-    for (const NamedDevice& own : lineup.devices) {
-        const DeviceInfo device = find_device(own.name);
+    std::map<int32_t, DeviceInfo> gpus;
+    for (int32_t index = 0; index < std::ssize(lineup.devices); ++index) {
+        const DeviceInfo device = find_device(lineup.devices[index].name);
         if (device.advice[0] != 0) log::warning("{}: {}", device.name, device.advice);
-        if (device.kind != DeviceKind::gpu || patience.count() == 0 || engine.split.options.contains(device.name))
-            continue;
+        if (device.kind != DeviceKind::gpu || patience.count() == 0) continue;
+        gpus[index] = device;
+        if (engine.split.options.contains(device.name)) continue;
         // A refusal should not wait for the check.
         if (!doctor::is_judged(device) && !std::exchange(planned, true)) make_plan(file, engine);
         try {
@@ -147,7 +189,7 @@ std::optional<UnusableDevice> check_devices(EngineSettings& engine, const ModelF
             return UnusableDevice{device, error.what()};
         }
     }
-    return std::nullopt;
+    return check_model(engine, file, gpus, patience);
 }
 
 bool leaves_the_choice(const EngineSettings& engine) {
@@ -162,18 +204,20 @@ std::string choose_devices(const EngineSettings& engine, const ModelFile& file) 
 
 EngineSettings on_checked_devices(const EngineSettings& engine, const ModelFile& file, std::chrono::seconds patience) {
     EngineSettings checked = engine;
-    if (!leaves_the_choice(engine)) {
-        if (const auto unusable = check_devices(checked, file, patience)) Candidates().refuse(*unusable);
-        return checked;
-    }
-    Candidates candidates;
-    candidates.warn_of_idle_hardware();
-    checked.device = candidates.choose(engine, file);
-    while (const auto unusable = check_devices(checked, file, patience)) {
-        candidates.pass_over(*unusable);
-        checked = engine;
+    if (leaves_the_choice(engine)) {
+        Candidates candidates;
+        candidates.warn_of_idle_hardware();
         checked.device = candidates.choose(engine, file);
+        while (const auto unusable = check_devices(checked, file, patience)) {
+            candidates.pass_over(*unusable);
+            checked = engine;
+            checked.device = candidates.choose(engine, file);
+        }
+    } else if (const auto unusable = check_devices(checked, file, patience)) {
+        Candidates().refuse(*unusable);
     }
+    if (!engine.cache.disk_folder.empty() && engine.cache.disk_bytes > 0)
+        drop_suspect_entries(engine.cache.disk_folder, doctor::faulty_kernels());
     return checked;
 }
 

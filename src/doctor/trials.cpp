@@ -1,5 +1,5 @@
 // The child reports in lines that each hold a JSON object: `step` before it starts one, and then `passed`, `measured`
-// or, to end a trial, `failure`.
+// or, to end a trial, `failure` or `error`.
 
 #include "doctor/trials.h"
 
@@ -11,6 +11,7 @@
 #include "base/dynamic_library.h"
 #include "base/json.h"
 #include "device/loader.h"
+#include "doctor/probes.h"
 #include "doctor/suites.h"
 
 namespace quern::doctor {
@@ -19,19 +20,45 @@ namespace {
 Json to_json(const Trial& trial) {
     Json kernels = Json::array();
     for (const KernelChoice& choice : trial.options.kernels) kernels.push_back({choice.level, choice.tile_shape});
-    return {trial.kind, trial.family, kernels};
+    Json probes = Json::array();
+    for (const std::string& probe : trial.probes) probes.push_back(parse_json(probe, "a probe"));
+    return {trial.kind, trial.family, kernels, probes};
 }
 
 Trial to_trial(const Json& fields) {
     Trial trial{fields.at(0), fields.at(1)};
     for (size_t i = 0; i < kernel_families; ++i)
         trial.options.kernels[i] = {fields.at(2).at(i).at(0), fields.at(2).at(i).at(1)};
+    for (const Json& probe : fields.size() > 3 ? fields[3] : Json::array()) trial.probes.push_back(dump(probe));
     return trial;
 }
 
 void report(const char* key, const Json& value) {
     fmt::print("{}\n", Json{{key, value}}.dump(-1, ' ', false, Json::error_handler_t::replace));
     std::fflush(stdout);
+}
+
+/// Empty if all pass.
+std::string first_failure(Device& device, std::span<const Check> checks) {
+    for (const Check& check : checks) {
+        report("step", check.name);
+        if (const std::string difference = first_difference(device, check); !difference.empty())
+            return fmt::format("it was wrong in {}: {}", check.name, difference);
+    }
+    return {};
+}
+
+/// Each group counts as one check in the Outcome.
+std::vector<std::vector<Check>> groups_of(const Trial& trial) {
+    std::vector<std::vector<Check>> groups;
+    if (trial.kind == Trial::Kind::probes) {
+        for (const std::string& probe : trial.probes)
+            groups.push_back(checks_of(parse_json(probe, "a probe"), trial.family));
+    } else {
+        for (const Check& check : (trial.kind == Trial::Kind::long_check ? long_checks : short_checks)(trial.family))
+            groups.push_back({check});
+    }
+    return groups;
 }
 
 /// Returns the failure, if there is one.
@@ -43,11 +70,8 @@ std::string perform(const std::string& name, const Trial& trial) {
         report("measured", {"bandwidth", 1, measure_bandwidth(*device), 0});
         report("measured", {"matrix rate", 1, 0, measure_matrix_rate(*device)});
     } else {
-        for (const Check& check : (trial.kind == Trial::Kind::long_check ? long_checks : short_checks)(trial.family)) {
-            report("step", check.name);
-            if (const std::string difference = first_difference(*device, check); !difference.empty()) {
-                return fmt::format("it was wrong in {}: {}", check.name, difference);
-            }
+        for (const std::vector<Check>& group : groups_of(trial)) {
+            if (std::string failure = first_failure(*device, group); !failure.empty()) return failure;
             report("passed", true);
         }
         if (trial.kind != Trial::Kind::check_and_time) return {};
@@ -73,8 +97,9 @@ Outcome await_outcome(ChildProcess& child, std::chrono::seconds patience) {
         if (const auto own = message.find("measured"); own != message.end()) {
             outcome.measurements.push_back({own->at(0), own->at(1), own->at(2), own->at(3)});
         }
-        if (!message.contains("failure")) continue;
-        outcome.failure = message["failure"];
+        outcome.may_pass_later = message.contains("error");
+        if (!outcome.may_pass_later && !message.contains("failure")) continue;
+        outcome.failure = message[outcome.may_pass_later ? "error" : "failure"];
         return outcome;
     }
     outcome.failure = child.has_ended() ? fmt::format("it crashed in {}", step)
@@ -106,7 +131,7 @@ void serve_trials(std::string_view request) {
         try {
             report("failure", perform(fields.at("device"), to_trial(trial)));
         } catch (const std::exception& error) {
-            report("failure", error.what());
+            report("error", error.what());
         }
     }
 }

@@ -15,11 +15,14 @@ struct Trial {
         check_and_time,  ///< and then its first workload
         long_check,
         measure,  ///< the ceilings and every workload
+        probes,   ///< the family's checks of each of `probes`
     };
 
     Kind kind = Kind::check;
     KernelFamily family{};
     DeviceOptions options;
+    /// As JSON; see doctor/probes.h.
+    std::vector<std::string> probes;
 };
 
 struct Measurement {
@@ -32,6 +35,9 @@ struct Measurement {
 struct Outcome {
     /// Empty if all went well.
     std::string failure;
+    /// The failure is an error that the driver reported, such as a lack of memory, and no proof of a faulty kernel.
+    bool may_pass_later = false;
+    /// How many passed; of probes, how many whole ones.
     int32_t checks = 0;
     /// For `measure`, the first two are a second's worth of bandwidth and of matrix rate.
     std::vector<Measurement> measurements;

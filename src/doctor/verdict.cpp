@@ -1,47 +1,26 @@
 #include "doctor/verdict.h"
 
-#include <filesystem>
-#include <nlohmann/json.hpp>
+#include <optional>
 
 #include "base/fail.h"
-#include "base/files.h"
-#include "base/json.h"
 #include "base/log.h"
-#include "base/system.h"
-#include "device/loader.h"
 #include "doctor/trials.h"
+#include "doctor/verdict_file.h"
 
 namespace quern::doctor {
 namespace {
 
-constexpr int format_version = 1;
-
-std::filesystem::path path_for(const DeviceInfo& device) {
-    return fmt::format("{}/quern/devices/{}.json", user_cache_folder(), device.name);
-}
-
-Json identity_of(const DeviceInfo& device) {
-    const std::string code = code_path(device.name);
-    return {{"version", format_version},
-            {"description", device.description},
-            {"driver", device.driver},
-            {"build", fmt::format("{} {}", std::filesystem::file_size(code),
-                                  std::filesystem::last_write_time(code).time_since_epoch().count())}};
-}
-
-/// A file that is damaged, or of another version, only costs a new trial.
 std::optional<Verdict> recall(const DeviceInfo& device) {
     try {
-        const Json kept = parse_json(read_file(path_for(device).string()), "the verdict");
-        if (kept.at("for") != identity_of(device)) return std::nullopt;
+        const VerdictFile file(device);
         Verdict verdict;
         for (size_t i = 0; i < kernel_families; ++i) {
-            const Json& own = kept.at(name_of(static_cast<KernelFamily>(i)));
+            const Json& own = file.contents.at(name_of(static_cast<KernelFamily>(i)));
             const KernelChoice choice{own.at("level"), own.at("tile_shape")};
             if (choice.level > KernelLevel::plain || choice.tile_shape < 0 ||
                 choice.tile_shape >= device.tile_shapes[i])
                 return std::nullopt;
-            verdict.families[i] = {choice, own.at("fault")};
+            verdict.families[i] = {choice, own.at("fault"), own.value("unusable", false)};
         }
         return verdict;
     } catch (const std::exception&) {
@@ -49,20 +28,13 @@ std::optional<Verdict> recall(const DeviceInfo& device) {
     }
 }
 
-void keep(const DeviceInfo& device, const Verdict& verdict) {
-    try {
-        Json kept{{"for", identity_of(device)}};
-        for (size_t i = 0; i < kernel_families; ++i) {
-            const FamilyVerdict& own = verdict.families[i];
-            kept[name_of(static_cast<KernelFamily>(i))] = {
-                {"level", own.choice.level}, {"tile_shape", own.choice.tile_shape}, {"fault", own.fault}};
-        }
-        std::filesystem::create_directories(path_for(device).parent_path());
-        AtomicFile file(path_for(device).string());
-        file.write(kept.dump(2));
-        file.commit();
-    } catch (const std::exception& error) {
-        log::warning("{} will be checked again at the next start: {}", device.name, error.what());
+void keep(VerdictFile& file, const Verdict& verdict) {
+    for (size_t i = 0; i < kernel_families; ++i) {
+        const FamilyVerdict& own = verdict.families[i];
+        file.contents[name_of(static_cast<KernelFamily>(i))] = {{"level", own.choice.level},
+                                                                {"tile_shape", own.choice.tile_shape},
+                                                                {"fault", own.fault},
+                                                                {"unusable", own.unusable}};
     }
 }
 
@@ -76,6 +48,9 @@ DeviceOptions Verdict::applied_to(DeviceOptions options) const {
 }
 
 Verdict judge(const DeviceInfo& device, std::chrono::seconds patience) {
+    VerdictFile file(device);
+    file.forget_verdicts();
+    bool may_pass_later = false;
     Verdict verdict;
     for (FamilyVerdict& family : verdict.families) family.unusable = true;
     for (const KernelLevel level : {KernelLevel::best, KernelLevel::portable, KernelLevel::plain}) {
@@ -90,7 +65,7 @@ Verdict judge(const DeviceInfo& device, std::chrono::seconds patience) {
         }
         const std::vector<Outcome> outcomes = run_trials(device.name, trials, patience);
         std::array<double, kernel_families> fastest{};
-        std::array<std::string, kernel_families> failures;
+        std::array<Outcome, kernel_families> failures;
         for (size_t i = 0; i < trials.size(); ++i) {
             const auto index = static_cast<size_t>(trials[i].family);
             FamilyVerdict& family = verdict.families[index];
@@ -98,7 +73,7 @@ Verdict judge(const DeviceInfo& device, std::chrono::seconds patience) {
             log::debug("{} {}, shape {}: {:.3f} ms {}", name_of(level), name_of(trials[i].family),
                        trials[i].options.kernels[index].tile_shape, 1e3 * seconds, outcomes[i].failure);
             if (!outcomes[i].failure.empty()) {
-                failures[index] = outcomes[i].failure;
+                failures[index] = outcomes[i];
             } else if (std::exchange(family.unusable, false) || seconds < 0.98 * fastest[index]) {
                 // A later shape must win by more than the noise.
                 family.choice = trials[i].options.kernels[index];
@@ -106,11 +81,14 @@ Verdict judge(const DeviceInfo& device, std::chrono::seconds patience) {
             }
         }
         for (size_t i = 0; i < kernel_families; ++i) {
-            if (verdict.families[i].unusable) verdict.families[i].fault = failures[i];
+            if (!verdict.families[i].unusable) continue;
+            verdict.families[i].fault = failures[i].failure;
+            if (!failures[i].may_pass_later) file.note_faulty(static_cast<KernelFamily>(i), level);
+            may_pass_later = may_pass_later || (failures[i].may_pass_later && level == KernelLevel::plain);
         }
     }
-    if (std::none_of(verdict.families.begin(), verdict.families.end(), [](auto& own) { return own.unusable; }))
-        keep(device, verdict);
+    if (!may_pass_later) keep(file, verdict);
+    file.save();
     return verdict;
 }
 
@@ -127,7 +105,8 @@ DeviceOptions checked_options(const DeviceInfo& device, const DeviceOptions& wan
     for (size_t i = 0; i < kernel_families; ++i) {
         const FamilyVerdict& own = verdict->families[i];
         const char* family = name_of(static_cast<KernelFamily>(i));
-        if (own.unusable) fail("{} cannot run the kernel for {}: {}", device.name, family, own.fault);
+        if (own.unusable)
+            fail("{} cannot run the kernel for {}: {}. 'quern doctor' tries again", device.name, family, own.fault);
         if (own.fault.empty()) continue;
         log::warning("{} uses the slower {} kernel for {}, since with a faster one {}. 'quern doctor' tries again",
                      device.name, name_of(own.choice.level), family, own.fault);

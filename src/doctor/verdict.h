@@ -24,7 +24,7 @@ struct Verdict {
     DeviceOptions applied_to(DeviceOptions options) const;
 };
 
-/// Tries the kernels, and keeps the result if the device is usable.
+/// Tries the kernels, and keeps the result in place of all earlier ones, unless an error left the device unusable.
 Verdict judge(const DeviceInfo& device, std::chrono::seconds patience);
 
 /// Whether a verdict is kept.

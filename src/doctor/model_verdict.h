@@ -1,0 +1,17 @@
+#pragma once
+
+#include <chrono>
+#include <span>
+
+#include "device/device.h"
+
+namespace quern::doctor {
+
+/// The best options, from `allowed` downwards, with which the device runs these operations rightly. Each probe
+/// (doctor/probes.h) is tried once for each driver, build and choice of kernels, whichever model brings it. It warns of
+/// each kernel that was replaced, and throws an Error if none will do.
+DeviceOptions options_for_model(const DeviceInfo& device, const DeviceOptions& allowed,
+                                std::span<const Operation> operations, int32_t prompt_rows,
+                                std::chrono::seconds patience);
+
+}  // namespace quern::doctor

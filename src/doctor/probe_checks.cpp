@@ -1,0 +1,68 @@
+// The row counts at which a probe is tried: on both sides of each place where a back end changes kernels.
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "doctor/probe_scenarios.h"
+#include "doctor/probes.h"
+
+namespace quern::doctor {
+namespace {
+
+/// They are padded as the engine pads them.
+std::vector<RowCase> batches_for(ProbeScenario::Work work) {
+    using enum ProbeScenario::Work;
+    using enum RowKind;
+    if (work == sample) return {{generated, 1, 0}, {generated, 6, 2}};
+    if (work == rows) return {{generated, 1, 0}, {generated, 17, 15}, {prompt, 65, 63}};
+    std::vector<RowCase> batches{{generated, 1, 0},  {generated, 2, 0},   {generated, 3, 1},  {generated, 7, 1},
+                                 {generated, 16, 0}, {generated, 17, 15}, {generated, 64, 0}, {prompt, 5, 3},
+                                 {prompt, 17, 15},   {prompt, 64, 0},     {prompt, 65, 63}};
+    if (work != head) batches.push_back({prompt, 200, 56});
+    if (work == product) batches.insert(batches.end(), {{prompt, 450, 62}, {prompt, most_checked_rows - 40, 40}});
+    return batches;
+}
+
+KernelFamily family_of(ProbeScenario::Work work, const RowCase& batch) {
+    if (work == ProbeScenario::Work::attention) return KernelFamily::attention;
+    if (work == ProbeScenario::Work::delta_net) return KernelFamily::delta_net;
+    // The narrow products' level also chooses the layout of weights and activations, which the other operations share.
+    const bool wide = work == ProbeScenario::Work::product && batch.rows > max_generated_rows;
+    return wide ? KernelFamily::wide_products : KernelFamily::narrow_products;
+}
+
+std::string title_of(const Json& probe) {
+    std::string title = probe.at("operation");
+    const char* joint = " in ";
+    for (const Json& type : probe.value("types", Json::array()))
+        title += std::exchange(joint, ", ") + type.get<std::string>();
+    if (probe.contains("head_size"))
+        title += fmt::format(" with heads of {} in {}", dump(probe["head_size"]), probe.value("key_type", ""));
+    return title;
+}
+
+}  // namespace
+
+std::vector<Check> checks_of(const Json& probe, KernelFamily family) {
+    const ProbeScenario& scenario = scenario_for(probe);
+    std::vector<Check> checks;
+    int32_t largest_prompt = 0;
+    for (const RowCase& batch : batches_for(scenario.work)) {
+        const bool is_prompt = batch.kind == RowKind::prompt;
+        if (is_prompt &&
+            std::exchange(largest_prompt, batch.rows + batch.padding) >= probe.value("most_rows", INT32_MAX))
+            break;
+        // Fewer rows meet the host's matrices on the CPU.
+        const bool on_the_cpu = scenario.work == ProbeScenario::Work::product && probe.contains("on_host") &&
+                                batch.rows <= max_generated_rows;
+        if (on_the_cpu || family_of(scenario.work, batch) != family) continue;
+        checks.push_back(
+            {fmt::format("{} for {} {} rows", title_of(probe), batch.rows, is_prompt ? "prompt" : "generated"),
+             [run = scenario.run, probe, batch](Rig& rig) { run(rig, probe, batch); },
+             after_roundings(scenario.roundings)});
+    }
+    return checks;
+}
+
+}  // namespace quern::doctor

@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RADEONS = ("gfx1201", "navi31", "strix1", "navi21", "vega20")
 ARCS = {"b70": "e223", "b580": "e20b", "a770": "56a0"}
 MOST_GENERATED_ROWS = 16
+WARM_UP_ROWS = 128  # as warm_up in src/engine/engine.cpp
 
 
 class Pipeline(NamedTuple):
@@ -67,12 +68,10 @@ class Mesa:
 
     def pipelines(self, chip: str, model: Path, shape: int, rows: list[int]) -> dict[int, list[Pipeline]] | None:
         """What a step of each row count uses, or None if the chip has no such tile shape."""
-        rows = sorted(rows)
         command = [str(self.quern), "bench", "-m", str(model), "-dev", "Vulkan0", "--tile-shape", str(shape)]
         command += ["-ctk", "q8_0", "-ctv", "q8_0", "-t", "1", "-r", "1", "--no-warmup", "-o", "jsonl", "-p", "0"]
-        # A prompt ends in a step of one row. Taking that first keeps its kernels out of the prompt's list.
-        command += ["-n", "1", "-ub", str(max(rows[-1], 256))]
-        for count in rows:
+        command += ["-n", "1", "-ub", str(max(*rows, 256))]
+        for count in sorted({*rows, WARM_UP_ROWS}):
             if count > 1:
                 command += ["--rows", str(count)] if count <= MOST_GENERATED_ROWS else ["-pg", f"{count},0"]
         environment = self.environment(chip, self.drivers / "list_pipelines.so")
@@ -83,6 +82,8 @@ class Mesa:
             if done.returncode != 0:
                 raise SystemExit(f"quern failed on {chip} with status {done.returncode}:\n{done.stderr}")
             used = self.read_events(done.stdout.splitlines(), Path(folder))
+        # The first test's list also has the engine's warm-up.
+        used[1] = [pipeline for pipeline in used[1] if pipeline not in used[WARM_UP_ROWS]]
         return {count: used[count] for count in rows}
 
     def read_events(self, lines: Iterable[str], modules: Path) -> dict[int, list[Pipeline]]:

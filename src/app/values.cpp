@@ -7,6 +7,7 @@
 #include "base/ascii.h"
 #include "base/fail.h"
 #include "base/log.h"
+#include "device/kv_layout.h"
 
 namespace quern {
 namespace {
@@ -88,8 +89,12 @@ TensorType parse_kv_type(std::string_view text) {
         log::warning("a cache of iq4_nl is stored as q4_0, which is as large");
         return TensorType::q4_0;
     }
-    const std::string_view name = parse_choice(text, "f32|f16|bf16|q8_0|q5_1|q5_0|q4_1|q4_0");
-    return std::ranges::find(tensor_types, name, &TensorTypeInfo::name)->type;
+    std::string names;
+    for (const TensorType type : kv_types) {
+        if (ascii_upper(type_info(type).name) == ascii_upper(text)) return type;
+        names.append(names.empty() ? "" : "|").append(type_info(type).name);
+    }
+    fail("expected one of {}, not '{}'", names, text);
 }
 
 SplitSettings::Mode parse_split_mode(std::string_view text) {

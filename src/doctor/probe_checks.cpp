@@ -18,7 +18,7 @@ std::vector<RowCase> batches_for(ProbeScenario::Work work) {
     if (work == rows) return {{generated, 1, 0}, {generated, 17, 15}, {prompt, 65, 63}};
     std::vector<RowCase> batches{{generated, 1, 0},  {generated, 2, 0},   {generated, 3, 1},  {generated, 7, 1},
                                  {generated, 16, 0}, {generated, 17, 15}, {generated, 64, 0}, {prompt, 5, 3},
-                                 {prompt, 17, 15},   {prompt, 64, 0},     {prompt, 65, 63}};
+                                 {prompt, 13, 3},    {prompt, 17, 15},    {prompt, 64, 0},    {prompt, 65, 63}};
     if (work != head) batches.push_back({prompt, 200, 56});
     if (work == product) batches.insert(batches.end(), {{prompt, 450, 62}, {prompt, most_checked_rows - 40, 40}});
     return batches;

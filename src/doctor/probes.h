@@ -12,7 +12,7 @@
 namespace quern::doctor {
 
 /// No back end changes kernels above this many rows.
-inline constexpr int32_t most_checked_rows = 1024;
+inline constexpr int32_t most_checked_rows = 2048;
 
 /// A few probes that cover every kind of operation among these, with each weight type, KV type and head size that it
 /// has there. No batch will have more than `prompt_rows`.

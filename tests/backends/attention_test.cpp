@@ -111,8 +111,8 @@ TEST(Attention, GeneratedRowsDoNotDependOnHowTheyAreBatched) {
         return joined;
     };
     const std::vector<float> singly = outputs_in_batches_of(1);
-    EXPECT_EQ(outputs_in_batches_of(4), singly);
-    EXPECT_EQ(outputs_in_batches_of(12), singly);
+    // Vulkan has a size of block for each of these, where the device has room for it.
+    for (const int32_t size : {4, 6, 12}) EXPECT_EQ(outputs_in_batches_of(size), singly) << size;
 }
 
 TEST(Attention, LargeHeadsOfThe27B) {

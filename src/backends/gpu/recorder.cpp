@@ -162,8 +162,8 @@ public:
             attention.splits = static_cast<int32_t>(std::clamp<uint64_t>(filling / queries, 1, most_wide_splits));
             partials = std::max(queries, std::min(filling, queries * most_wide_splits));
         }
-        // A kernel may read the whole of the last block.
-        attention.queries = recording.take<uint16_t>((queries + wide_attention_queries) * cache.head_size);
+        // A kernel may read the whole of the last block, which on Vulkan has up to 96 queries.
+        attention.queries = recording.take<uint16_t>((queries + 2 * wide_attention_queries) * cache.head_size);
         attention.partials = recording.take<float>(partials * cache.head_size);
         attention.weights = recording.take<float>(partials * 2);
         recording.add(prepare_attention(attention));

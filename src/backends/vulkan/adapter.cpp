@@ -11,6 +11,7 @@ namespace quern::gpu {
 namespace {
 
 constexpr uint32_t intel = 0x8086;
+constexpr uint32_t nvidia = 0x10de;
 
 const char* meaning_of(VkResult result) {
     switch (result) {
@@ -106,6 +107,9 @@ void choose_lanes(Adapter& adapter) {
     }
     if (lanes < 8 || lanes > 32) fail("has subgroups of {}, where 8, 16 or 32 are needed", lanes);
     adapter.lanes = static_cast<int32_t>(lanes);
+    uint32_t threads = adapter.properties.limits.maxComputeWorkGroupInvocations;
+    if (adapter.must_request_lanes) threads = std::min(threads, sizes.maxComputeWorkgroupSubgroups * lanes);
+    adapter.most_threads = static_cast<int32_t>(threads);
     // Some drivers promise more than they can address.
     adapter.fixed_info.largest_buffer_bytes =
         std::min<uint64_t>({subgroups.maxMemoryAllocationSize, sizes.maxBufferSize, 4095 * mebibyte});
@@ -159,6 +163,7 @@ std::optional<TileShape> find_tile([[maybe_unused]] const Adapter& adapter) {
             own.scope != VK_SCOPE_SUBGROUP_KHR)
             continue;
         if (!usable(own.MSize) || !usable(own.NSize) || !usable(own.KSize)) continue;
+        if (static_cast<int32_t>(own.MSize) > adapter.lanes) continue;
         const TileShape tile{static_cast<int32_t>(own.MSize), static_cast<int32_t>(own.NSize),
                              static_cast<int32_t>(own.KSize)};
         if (!best || tile.rows * tile.columns * tile.depth > best->rows * best->columns * best->depth) best = tile;
@@ -186,6 +191,7 @@ void examine(Adapter& adapter, size_t index) {
     choose_queues(adapter);
     adapter.multiprocessors = count_multiprocessors(adapter);
     adapter.tile = find_tile(adapter);
+    adapter.transposes_tiles = adapter.properties.vendorID == nvidia;
     adapter.reports_budget = has_extension(adapter, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
 
     info.overhead_bytes = 256 * mebibyte;

@@ -35,10 +35,14 @@ struct Adapter {
     /// Of every subgroup: 8, 16 or 32.
     int32_t lanes = 0;
     bool must_request_lanes = false;
+    /// Of a block: at least 512.
+    int32_t most_threads = 0;
     /// An estimate, where the driver does not tell.
     int32_t multiprocessors = 0;
     /// Of its cooperative matrices of f16 with sums in f32.
     std::optional<TileShape> tile;
+    /// Whether it loads a tile from transposed lines as fast as from straight ones.
+    bool transposes_tiles = false;
     bool reports_budget = false;
 
     int32_t shared_bytes() const { return static_cast<int32_t>(properties.limits.maxComputeSharedMemorySize); }

@@ -36,35 +36,61 @@ Launch launch_heads(const char* name, const Attention& attention, bool finishes,
         {batch.shape.rows, heads});
 }
 
-int32_t block_queries(const Attention& attention) {
-    return attention.input.narrow ? 16 : wide_attention_queries;
+/// A block of attend.comp.
+struct AttendShape {
+    int32_t queries = 0;
+    int32_t threads = 0;
+    int32_t row_teams = 0;
+    bool values_by_channel = false;
+
+    /// Its shared memory, in units of 16 bytes: a tile or else the scores, and then each query's weights and factor.
+    int32_t pool_quads() const {
+        const int32_t tile = values_by_channel ? 128 * 9 : page_tokens * 17;
+        return std::max(tile, queries * 17) + queries * (9 + 4);
+    }
+};
+
+AttendShape attend_shape(const Adapter& adapter, bool cooperative, int32_t queries) {
+    const TileShape tile = tile_of(adapter, cooperative);
+    const int32_t column_teams = adapter.lanes == 8 && tile.columns == 8 ? 8 : 4;
+    // With 8 threads for each query, a thread has 32 sums of a head of 256, which is all that Intel has room for. Teams
+    // of 32 have room for twice that, and in a large block they use each loaded tile for two bands of queries.
+    const int32_t threads_for_query = adapter.lanes == 32 && queries >= 64 ? 4 : 8;
+    const int32_t row_threads = column_teams * adapter.lanes;
+    const int32_t row_teams = std::min(queries / tile.rows, threads_for_query * queries / row_threads);
+    return {queries, row_teams * row_threads, row_teams, !adapter.transposes_tiles};
+}
+
+/// The smallest block that takes a span's queries in as few blocks as the device allows, since each converts every
+/// tile.
+AttendShape narrow_shape(const Adapter& adapter, bool cooperative, const Attention& attention) {
+    const int32_t wanted = ceil_div(attention.batch.shape.rows, attention.batch.shape.spans) * attention.group;
+    AttendShape best = attend_shape(adapter, cooperative, 16);
+    for (const int32_t queries : {32, 48, 64, 96}) {
+        const AttendShape shape = attend_shape(adapter, cooperative, queries);
+        // The shader has one word of shared memory beside the pool.
+        const bool fits = shape.threads <= adapter.most_threads && 16 * shape.pool_quads() < adapter.shared_bytes();
+        // Without matrix units, converting is a small part of the work, and the largest block spills on Vega.
+        if (!fits || (!cooperative && queries > 64)) break;
+        if (ceil_div(wanted, queries) < ceil_div(wanted, best.queries)) best = shape;
+    }
+    return best;
 }
 
 /// Takes `blocks` blocks of queries, from `last_block` downwards.
-Launch attend_blocks(const Attention& attention, const DeviceTraits& traits, int32_t last_block, int32_t blocks,
-                     double work) {
-    const bool cooperative = traits.unit_for(KernelFamily::attention) != MatrixUnit::none;
-    const bool narrow = attention.input.narrow;
+void dispatch_attend(Queue& queue, const Attention& attention, bool cooperative, const AttendShape& shape,
+                     int32_t last_block, int32_t blocks) {
     const Batch& batch = attention.batch;
-    const auto start = [=](Queue& queue) {
-        // Four teams lie across the keys or the channels. With few lanes, two rounds of them keep the sums in
-        // registers.
-        const int32_t lanes = queue.adapter.lanes;
-        const bool doubled = lanes < 32 && tile_of(queue.adapter, cooperative).rows <= 8;
-        queue.dispatch(
-            {Shader::attend, (narrow ? 4 : 8) * (doubled ? 2 : 1) * lanes,
-             constants_of(attention, {block_queries(attention), bits_of(attention.scale), bits_of(attention.soft_cap)}),
-             cooperative},
-            Arguments(batch.counts, batch.spans, batch.page_tables, attention.pages, attention.queries,
-                      attention.partials, attention.weights, batch.shape.rows, batch.pages_per_slot, attention.splits,
-                      last_block),
-            {attention.cache.heads, attention.splits, blocks});
-        queue.work += work;
-    };
-    return {!cooperative ? "attend_plain" : narrow ? "attend_narrow" : "attend_wide", start};
+    queue.dispatch(
+        {Shader::attend, shape.threads,
+         constants_of(attention, {shape.queries, bits_of(attention.scale), bits_of(attention.soft_cap), shape.row_teams,
+                                  shape.values_by_channel, shape.pool_quads()}),
+         cooperative},
+        Arguments(batch.counts, batch.spans, batch.page_tables, attention.pages, attention.queries, attention.partials,
+                  attention.weights, batch.shape.rows, batch.pages_per_slot, attention.splits, last_block),
+        {attention.cache.heads, attention.splits, blocks});
 }
 
-/// For a shader that multiplies tiles, `threads` counts subgroups.
 Launch launch_delta(const char* name, Shader shader, const DeltaNet& own, int32_t threads, Grid grid,
                     bool gates = false) {
     const Arguments arguments(own.batch.counts, own.batch.spans, own.input.values, own.output.values, own.output.runs,
@@ -73,9 +99,9 @@ Launch launch_delta(const char* name, Shader shader, const DeltaNet& own, int32_
     return {name, [=](Queue& queue) {
                 const bool multiplies = shader >= Shader::gemm;
                 queue.dispatch({shader,
-                                multiplies ? threads * queue.adapter.lanes : threads,
+                                threads,
                                 {own.key_heads, own.value_heads, own.input.stride, own.input.narrow,
-                                 bits_of(own.norm.epsilon), gates},
+                                 bits_of(own.norm.epsilon), gates, multiplies && !queue.adapter.transposes_tiles},
                                 multiplies},
                                arguments, grid);
             }};
@@ -95,20 +121,29 @@ Launch finish_attention(const Attention& attention) {
 }
 
 Launch attend(const Attention& attention, const DeviceTraits& traits) {
-    const int32_t blocks = attention.most_query_blocks(block_queries(attention));
-    return attend_blocks(attention, traits, blocks - 1, blocks, 0);
+    const bool cooperative = traits.unit_for(KernelFamily::attention) != MatrixUnit::none;
+    return {cooperative ? "attend_narrow" : "attend_plain", [=](Queue& queue) {
+                const AttendShape shape = narrow_shape(queue.adapter, cooperative, attention);
+                const int32_t blocks = attention.most_query_blocks(shape.queries);
+                dispatch_attend(queue, attention, cooperative, shape, blocks - 1, blocks);
+            }};
 }
 
 std::vector<Launch> attend_in_parts(const Attention& attention, const DeviceTraits& traits) {
-    const double slowness = traits.unit_for(KernelFamily::attention) == MatrixUnit::none ? 8 : 1;
+    const bool cooperative = traits.unit_for(KernelFamily::attention) != MatrixUnit::none;
+    const double slowness = cooperative ? 1 : 8;
     const double block_work = slowness * 4 * wide_attention_queries * attention.cache.heads *
                               attention.cache.head_size * page_tokens * attention.batch.pages_per_slot;
     const auto most =
         static_cast<int32_t>(std::clamp(most_work_in_submission(traits.multiprocessors) / block_work, 1.0, 65535.0));
     std::vector<Launch> parts;
     for (int32_t left = attention.most_query_blocks(wide_attention_queries); left > 0; left -= most) {
-        parts.push_back(
-            attend_blocks(attention, traits, left - 1, std::min(left, most), std::min(left, most) * block_work));
+        const int32_t blocks = std::min(left, most);
+        parts.push_back({cooperative ? "attend_wide" : "attend_plain", [=](Queue& queue) {
+                             const AttendShape shape = attend_shape(queue.adapter, cooperative, wide_attention_queries);
+                             dispatch_attend(queue, attention, cooperative, shape, left - 1, blocks);
+                             queue.work += blocks * block_work;
+                         }});
         parts.back().independent = parts.size() > 1;
     }
     return parts;
@@ -128,12 +163,12 @@ Launch delta_convolve(const DeltaNet& delta_net) {
 }
 
 Launch delta_solve(const DeltaNet& delta_net, const DeviceTraits& /*traits*/) {
-    return launch_delta("delta_solve", Shader::delta_solve, delta_net, 8,
+    return launch_delta("delta_solve", Shader::delta_solve, delta_net, 256,
                         {delta_net.value_heads, delta_net.most_chunks()});
 }
 
 Launch delta_scan(const DeltaNet& delta_net, const DeviceTraits& /*traits*/) {
-    return launch_delta("delta_scan", Shader::delta_scan, delta_net, 8,
+    return launch_delta("delta_scan", Shader::delta_scan, delta_net, 256,
                         {4 * delta_net.value_heads, delta_net.batch.shape.spans});
 }
 

@@ -8,7 +8,8 @@
 
 const int BLOCK(BAND) = BLOCK_ROW_TEAMS * TILE_ROWS;
 const int BLOCK(BANDS) = BLOCK_ROWS / BLOCK(BAND);
-const int BLOCK(TILES) = BLOCK_COLUMNS / (TEAMS / BLOCK_ROW_TEAMS) / TILE_COLUMNS;
+const int BLOCK(COLUMN_TEAMS) = TEAMS / BLOCK_ROW_TEAMS;  ///< a power of two
+const int BLOCK(TILES) = BLOCK_COLUMNS / BLOCK(COLUMN_TEAMS) / TILE_COLUMNS;
 
 Sums BLOCK(sums)[BLOCK_COUNT * BLOCK(BANDS) * BLOCK(TILES)];
 
@@ -16,24 +17,30 @@ Sums BLOCK(sums)[BLOCK_COUNT * BLOCK(BANDS) * BLOCK(TILES)];
 #define EACH_BAND UNROLL for (int band = 0; band < BLOCK(BANDS); ++band)
 #define EACH_TILE UNROLL for (int tile = 0; tile < BLOCK(TILES); ++tile)
 
-int BLOCK(row)(int band) { return band * BLOCK(BAND) + (team() & (BLOCK_ROW_TEAMS - 1)) * TILE_ROWS; }
-int BLOCK(column)(int tile) { return ((team() >> findLSB(BLOCK_ROW_TEAMS)) * BLOCK(TILES) + tile) * TILE_COLUMNS; }
+// The mask changes nothing, but shows the compiler that adding an offset cannot overflow, so that it goes into the load.
+int BLOCK(row)(int band) { return band * BLOCK(BAND) + (team() >> findLSB(BLOCK(COLUMN_TEAMS)) & 63) * TILE_ROWS; }
+int BLOCK(column)(int tile) { return ((team() & (BLOCK(COLUMN_TEAMS) - 1)) * BLOCK(TILES) + tile) * TILE_COLUMNS; }
 
 void BLOCK(clear)(int which) {
     EACH_BAND EACH_TILE OWN_SUMS(band, tile) = Sums(0.0);
 }
 
+void BLOCK(add_tiles)(int which, Operand left, Operand right, int depth) {
+    Left lefts[BLOCK(BANDS)];
+    EACH_BAND lefts[band] = load_left(left, BLOCK(row)(band), depth);
+    EACH_TILE {
+        const Right own = load_right(right, BLOCK(column)(tile), depth);
+        EACH_BAND OWN_SUMS(band, tile) = multiply_add(lefts[band], own, OWN_SUMS(band, tile));
+    }
+}
+
 void BLOCK(add)(int which, Operand left, Operand right, int depth) {
-    // Shallow tiles mean software, whose unrolled code takes long to compile and runs no faster.
-    const int unrolled = TILE_DEPTH < 16 ? TILE_DEPTH : depth;
-    ROLLED for (int first = 0; first < depth; first += unrolled) UNROLL for (int i = 0; i < unrolled; i += TILE_DEPTH) {
-        const int k = TILE_DEPTH < 16 ? first : i;
-        Left lefts[BLOCK(BANDS)];
-        EACH_BAND lefts[band] = load_left(left, BLOCK(row)(band), k);
-        EACH_TILE {
-            const Right own = load_right(right, BLOCK(column)(tile), k);
-            EACH_BAND OWN_SUMS(band, tile) = multiply_add(lefts[band], own, OWN_SUMS(band, tile));
-        }
+    // Shallow tiles mean software, whose unrolled code takes long to compile and runs no faster. The A770's loads take
+    // no constant offset, so unrolled it would keep an address for each in a register.
+    if (TILE_DEPTH < 16 || LANES == 8) {
+        ROLLED for (int first = 0; first < depth; first += TILE_DEPTH) BLOCK(add_tiles)(which, left, right, first);
+    } else {
+        UNROLL for (int first = 0; first < depth; first += TILE_DEPTH) BLOCK(add_tiles)(which, left, right, first);
     }
 }
 

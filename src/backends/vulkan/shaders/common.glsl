@@ -50,7 +50,12 @@ int block_z() { return int(gl_WorkGroupID.z); }
 int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 Address advanced(Address base, int count, int bytes) { return base + uint64_t(uint(count)) * uint(bytes); }
 
+// A shader that never exchanges values between teams can define WITHIN_TEAMS, and keep this memory for itself.
+#ifdef WITHIN_TEAMS
+shared float lane_scratch[1];
+#else
 shared float lane_scratch[THREADS];
+#endif
 
 /// What thread `thread() ^ distance` has. Past a subgroup, the whole block must call it.
 float exchange(float value, int distance) {

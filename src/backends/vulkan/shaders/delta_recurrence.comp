@@ -5,6 +5,8 @@
 #include "delta.glsl"
 
 const int PASS_ROWS = 16;
+/// Narrower teams mean Intel, where a thread has 128 registers at most. There nothing is loaded before it is needed.
+const bool ROOMY = LANES == 32;
 
 /// q, k and v after the convolution; outputs replace the values.
 shared vec4 streams[PASS_ROWS][3][SIZE / 4];
@@ -29,10 +31,12 @@ void advance(int row) {
     // One lane reads the value that it will replace.
     const float value = sum_threads(own == 0 ? streams[row][2][thread() >> 4][thread() >> 2 & 3] : 0, 4);
     const float update = gates[row].y * key_factor * (value - decay * key_factor * total(recalled));
+    // This makes the compiler load the keys again.
+    if (!ROOMY) subgroupMemoryBarrierShared();
     vec4 result = squares = vec4(0);
     UNROLL for (int j = 0; j < 8; ++j) {
         const vec4 query = streams[row][0][own + 4 * j];
-        memory[j] = fma(vec4(update), keys[j], decay * memory[j]);
+        memory[j] = fma(vec4(update), ROOMY ? keys[j] : streams[row][1][own + 4 * j], decay * memory[j]);
         result = fma(memory[j], query, result);
         squares = fma(query, query, squares);
     }
@@ -64,7 +68,8 @@ void main() {
         const int rows = min(PASS_ROWS, end - first);
         const int own_row = min(thread() >> 4, rows - 1);
         const int own_run = thread() & 15;
-        const Run gate = output_gate(first + own_row, head, 8 * own_run);
+        Run gate;
+        if (ROOMY) gate = output_gate(first + own_row, head, 8 * own_run);
         if (stream < 3) {
             for (int row = 0; row < rows; ++row) {
                 window = vec4(window.yzw, load_value(input_rows(), first + row, column));
@@ -77,6 +82,7 @@ void main() {
         barrier();
         ROLLED for (int row = 0; row < rows; ++row) advance(row);
         barrier();
+        if (!ROOMY) gate = output_gate(first + own_row, head, 8 * own_run);
         const Run values = normed(Run(streams[own_row][2][2 * own_run], streams[own_row][2][2 * own_run + 1]));
         if (!replays && thread() >> 4 < rows) store_values(output_rows(), first + own_row, head * SIZE + 8 * own_run, matrixCompMult(values, gate));
         if (first + PASS_ROWS < end) barrier();

@@ -5,13 +5,17 @@
 #include "batch.glsl"
 #include "delta.glsl"
 
+/// For devices that would load a transposed tile 16 bits at a time.
+layout(constant_id = 14) const bool KEYS_BY_CHANNEL = false;
+
 const int SLAB = 32;
 // Sums in f32 come first in the pool, and then operands in f16.
 const int STATE_STRIDE = SIZE / 4 + 1;
 const int SUM_STRIDE = CHUNK / 4 + 1;
 const int SECOND_SUMS_AT = SLAB * SUM_STRIDE;
-const int OPERAND_AT = 2 * SLAB * SUM_STRIDE;
 const int OPERAND_STRIDE = CHUNK / 8 + 1;
+/// A staged mixer takes the place of the second sums, and is a little larger.
+const int OPERAND_AT = SECOND_SUMS_AT + CHUNK * OPERAND_STRIDE;
 const int SECOND_OPERAND_AT = OPERAND_AT + SLAB * OPERAND_STRIDE;
 const int POOL_QUADS = SECOND_OPERAND_AT + SLAB * OPERAND_STRIDE;
 
@@ -19,44 +23,73 @@ const int POOL_QUADS = SECOND_OPERAND_AT + SLAB * OPERAND_STRIDE;
 #define BLOCK(name) memory_##name
 #define BLOCK_ROWS SLAB
 #define BLOCK_COLUMNS SIZE
-#define BLOCK_ROW_TEAMS 2
+#define BLOCK_ROW_TEAMS (SLAB / TILE_ROWS)
 #define BLOCK_COUNT 1
 #include "block.glsl"
 #define BLOCK(name) tokens_##name
 #define BLOCK_ROWS SLAB
 #define BLOCK_COLUMNS CHUNK
-#define BLOCK_ROW_TEAMS 2
+#define BLOCK_ROW_TEAMS (SLAB / TILE_ROWS)
 #define BLOCK_COUNT 2
 #include "block.glsl"
 
-/// A thread has runs of 8 tokens of one channel.
-const int OWN_RUNS = SLAB * 8 / THREADS;
-#define EACH_RUN UNROLL for (int i = 0, run = thread() >> 5; i < OWN_RUNS; ++i, run += THREADS / SLAB)
-
 int head() { return block_x() >> 2; }
 int first_value() { return (block_x() & 3) * SLAB; }
+// Each of the 256 threads has a run of 8 tokens of one channel.
 int channel() { return thread() & (SLAB - 1); }
+int run() { return thread() >> 5; }
 Run powers(Run exponents) { return Run(exp(exponents[0]), exp(exponents[1])); }
-Run own_sums(int first, int run) { return pool_run(first + channel() * SUM_STRIDE + 2 * run); }
-void set_operand(int first, int run, Run values) { pool[first + channel() * OPERAND_STRIDE + run] = narrow_f16(values); }
+Run own_sums(int first) { return pool_run(first + channel() * SUM_STRIDE + 2 * run()); }
+void set_operand(int first, Run values) { pool[first + channel() * OPERAND_STRIDE + run()] = narrow_f16(values); }
 
-/// The first operand times a mixer, into the pool.
-void mix_tokens(Address mixer) {
+/// The A770's compiler keeps every address of one access for a later one to the same place, and runs out of registers.
+/// Adding a 0 that it cannot see makes it compute them again.
+int hidden_zero(int count) { return LANES == 8 ? count >> 31 : 0; }
+
+/// Intel's driver loads a tile from memory word by word, with more addresses than its registers hold.
+const bool STAGES = LANES < 32;
+
+/// A line of `quads` for each token, read in place or else copied to `first` in the pool.
+Operand token_lines(Address lines, int quads, int first) {
+    if (!STAGES) return in_memory(lines, quads, false);
+    ConstWordQuads own = ConstWordQuads(advanced(lines, thread(), 16));
+    const int place = first + thread() + (thread() >> findLSB(quads));
+    UNROLL for (int i = 0; i < CHUNK * quads / THREADS; ++i) pool[place + i * (THREADS + THREADS / quads)] = own.at[i * THREADS];
+    barrier();
+    return in_pool(first, quads + 1, false);
+}
+
+/// The first operand times the solver (0) or the reader (1), into the pool.
+void mix_tokens(int chunk, int which) {
+    const Address mixer = solver_of(chunk, head()) + 2 * CHUNK * CHUNK * which;
     tokens_clear(0);
-    tokens_add(0, in_pool(OPERAND_AT, OPERAND_STRIDE, false), in_memory(mixer, CHUNK / 8, false), CHUNK);
-    tokens_store(0, 0, SUM_STRIDE);
+    tokens_add(0, in_pool(OPERAND_AT, OPERAND_STRIDE, false), token_lines(mixer, CHUNK / 8, SECOND_SUMS_AT), CHUNK);
+    tokens_store(0, 0, SUM_STRIDE + hidden_zero(chunk + 1 + which));
+}
+
+/// A line for each channel, over all that comes before the second operand. A thread takes runs of two tokens.
+void transpose_keys(Address keys) {
+    const int pair = thread() & 31;
+    UNROLL for (int i = 0; i < 2; ++i) {
+        const int own_run = run() + 8 * i;
+        ConstWordQuads own = ConstWordQuads(advanced(keys, 2 * pair * (SIZE / 8) + own_run, 16));
+        store_by_channel(8 * own_run * OPERAND_STRIDE, OPERAND_STRIDE, pair, own.at[0], own.at[SIZE / 8]);
+    }
+}
+
+void load_own(int chunk, Halves values, out Run decayed, out Run own) {
+    decayed = load_run(decays_of(chunk, head()), 8 * run());
+    UNROLL for (int j = 0; j < 8; ++j) own[j / 4][j % 4] = float(values.at[j * SIZE]);
 }
 
 void advance(int chunk) {
-    Halves values = Halves(chunk_head(chunk, conv_head(head(), 2)) + 2 * (first_value() + channel()));
+    Halves values = Halves(advanced(chunk_head(chunk, conv_head(head(), 2)), 8 * run() * SIZE + first_value() + channel(), 2));
     const Address keys = chunk_head(chunk, conv_head(head(), 1));
     const float last = ConstFloats(decays_of(chunk, head())).at[CHUNK - 1];
-    Run decayed[OWN_RUNS];
-    Run own[OWN_RUNS];
-    EACH_RUN {
-        decayed[i] = load_run(decays_of(chunk, head()), 8 * run);
-        UNROLL for (int j = 0; j < 8; ++j) own[i][j / 4][j % 4] = float(values.at[(8 * run + j) * SIZE]);
-    }
+    // Loading these early hides their latency, where there are registers for it.
+    Run decayed;
+    Run own;
+    if (!STAGES) load_own(chunk, values, decayed, own);
 
     for (int i = thread(); i < SLAB * SIZE / 8; i += THREADS) {
         pool[OPERAND_AT + i + (i >> 4)] = narrow_f16(pool_run(2 * i + (i >> 4)));
@@ -64,32 +97,35 @@ void advance(int chunk) {
     barrier();
     UNROLL for (int stream = 0; stream < 2; ++stream) {
         tokens_clear(stream);
-        tokens_add(stream, in_pool(OPERAND_AT, SIZE / 8 + 1, false), in_memory(chunk_head(chunk, conv_head(head(), stream)), SIZE / 8, false), SIZE);
+        tokens_add(stream, in_pool(OPERAND_AT, SIZE / 8 + 1, false), token_lines(chunk_head(chunk, conv_head(head(), stream)), SIZE / 8, 0), SIZE);
+        if (STAGES) barrier();
     }
-    tokens_store(0, SECOND_SUMS_AT, SUM_STRIDE);
-    tokens_store(1, 0, SUM_STRIDE);
+    tokens_store(0, SECOND_SUMS_AT, SUM_STRIDE + hidden_zero(chunk));
+    tokens_store(1, 0, SUM_STRIDE + hidden_zero(chunk));
+    if (STAGES) load_own(chunk, values, decayed, own);
     barrier();
-    EACH_RUN {
-        set_operand(OPERAND_AT, run, own[i] - matrixCompMult(powers(decayed[i]), own_sums(0, run)));
-        own[i] = matrixCompMult(powers(decayed[i]), own_sums(SECOND_SUMS_AT, run));
-    }
+    set_operand(OPERAND_AT, own - matrixCompMult(powers(decayed), own_sums(0)));
+    own = matrixCompMult(powers(decayed), own_sums(SECOND_SUMS_AT));
     barrier();
-    mix_tokens(solver_of(chunk, head()));
+    mix_tokens(chunk, 0);
     barrier();
-    EACH_RUN {
-        set_operand(OPERAND_AT, run, own_sums(0, run));
-        set_operand(SECOND_OPERAND_AT, run, matrixCompMult(own_sums(0, run), powers(last - decayed[i])));
-    }
+    set_operand(OPERAND_AT, own_sums(0));
+    set_operand(SECOND_OPERAND_AT, matrixCompMult(own_sums(0), powers(last - decayed)));
     barrier();
-    mix_tokens(solver_of(chunk, head()) + 2 * CHUNK * CHUNK);
+    mix_tokens(chunk, 1);
     memory_scale(0, exp(last));
-    memory_add(0, in_pool(SECOND_OPERAND_AT, OPERAND_STRIDE, false), in_memory(keys, SIZE / 8, true), CHUNK);
+    const Operand updates = in_pool(SECOND_OPERAND_AT, OPERAND_STRIDE, false);
+    if (!KEYS_BY_CHANNEL) memory_add(0, updates, in_memory(keys, SIZE / 8, true), CHUNK);
     barrier();
-    EACH_RUN {
-        own[i] += own_sums(0, run);
-        UNROLL for (int j = 0; j < 8; ++j) values.at[(8 * run + j) * SIZE] = float16_t(own[i][j / 4][j % 4]);
+    own += own_sums(0);
+    UNROLL for (int j = 0; j < 8; ++j) Halves(Address(values) + uint(hidden_zero(chunk))).at[j * SIZE] = float16_t(own[j / 4][j % 4]);
+    barrier();
+    if (KEYS_BY_CHANNEL) {
+        transpose_keys(keys);
+        barrier();
+        memory_add(0, updates, in_pool(0, OPERAND_STRIDE, false), CHUNK);
+        barrier();
     }
-    barrier();
     memory_store(0, 0, STATE_STRIDE);
     barrier();
 }
@@ -118,7 +154,7 @@ void main() {
     WordQuads stored = WordQuads(state_of(span.slot, head()) + 4 * SIZE * first_value());
     for (int i = thread(); i < SLAB * SIZE / 4; i += THREADS) pool[i + (i >> 5)] = span.past > 0 ? stored.at[i] : uvec4(0);
     barrier();
-    memory_load(0, 0, STATE_STRIDE);
+    memory_load(0, 0, STATE_STRIDE + hidden_zero(first_chunk));
     ROLLED for (int i = 0; i < ceil_div(span.rows, CHUNK); ++i) advance(first_chunk + i);
     for (int i = thread(); i < SLAB * SIZE / 4; i += THREADS) stored.at[i] = pool[i + (i >> 5)];
 }

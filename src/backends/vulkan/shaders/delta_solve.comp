@@ -1,4 +1,4 @@
-// The solver and the reader of one chunk and value head.
+// The solver and the reader of one chunk and value head, in a block of 256 threads.
 #version 460
 #include "common.glsl"
 #include "batch.glsl"
@@ -11,7 +11,7 @@ const int POOL_QUADS = CHUNK * STRIDE;
 #define BLOCK(name) square_##name
 #define BLOCK_ROWS CHUNK
 #define BLOCK_COLUMNS CHUNK
-#define BLOCK_ROW_TEAMS 2
+#define BLOCK_ROW_TEAMS (32 / TILE_ROWS)
 #define BLOCK_COUNT 1
 #include "block.glsl"
 
@@ -35,6 +35,28 @@ Run decayed_run(int row, int run, int end) {
         values[i / 4][i % 4] *= 8 * run + i < end ? exp(min(decayed[row] - decayed[8 * run + i], 0)) : 0;
     }
     return values;
+}
+
+/// Forward substitution. Four lanes share a column, and take turns at its quads of rows.
+void substitute(Halves solver) {
+    const int column = thread() >> 2;
+    const int own = thread() & 3;
+    const float strength = gates[column].y;
+    vec4 solved[CHUNK / 16];
+    UNROLL for (int i = 0; i < solved.length(); ++i) {
+        solved[i] = vec4(0);
+        const ivec4 own_rows = 16 * i + 4 * own + ivec4(0, 1, 2, 3);
+        ROLLED for (int row = 16 * i; row < 16 * i + 16; ++row) {
+            vec4 sums = vec4(0);
+            UNROLL for (int j = 0; j < solved.length(); ++j) {
+                if (j <= i) sums = fma(uintBitsToFloat(pool[row * STRIDE + 4 * j + own]), solved[j], sums);
+            }
+            const float value = (row == column ? strength : 0) - sum_threads(dot(sums, vec4(1)), 4);
+            // An index that is not constant would move the array out of registers.
+            solved[i] = mix(solved[i], vec4(value), equal(own_rows, ivec4(row)));
+        }
+        UNROLL for (int j = 0; j < 4; ++j) solver.at[own_rows[j] * CHUNK + column] = float16_t(solved[i][j]);
+    }
 }
 
 void main() {
@@ -62,17 +84,5 @@ void main() {
         UNROLL for (int j = 0; j < 2; ++j) pool[(i >> 3) * STRIDE + 2 * (i & 7) + j] = floatBitsToUint(lower[j]);
     }
     barrier();
-    if (column >= CHUNK) return;
-
-    // Forward substitution, one column for each thread.
-    vec4 solved[CHUNK / 4];
-    UNROLL for (int i = 0; i < CHUNK / 4; ++i) solved[i] = vec4(0);
-    ROLLED for (int row = 0; row < CHUNK; ++row) {
-        vec4 sums = vec4(0);
-        UNROLL for (int j = 0; j < CHUNK / 4; ++j) sums = fma(uintBitsToFloat(pool[row * STRIDE + j]), solved[j], sums);
-        const float value = (row == column ? gates[column].y : 0) - dot(sums, vec4(1));
-        // An index that is not constant would move the array out of registers.
-        UNROLL for (int j = 0; j < CHUNK / 4; ++j) solved[j] = mix(solved[j], vec4(value), equal(4 * j + ivec4(0, 1, 2, 3), ivec4(row)));
-        Halves(solver).at[row * CHUNK + column] = float16_t(value);
-    }
+    substitute(Halves(solver));
 }

@@ -22,19 +22,28 @@ Operand in_memory(Address address, int stride, bool transposed) { return Operand
 
 Run pool_run(int first) { return Run(uintBitsToFloat(pool[first]), uintBitsToFloat(pool[first + 1])); }
 
+/// Transposes a run of two neighbouring tokens: each of its 8 channels goes to a line, as that line's word `pair`.
+void store_by_channel(int first, int stride, int pair, uvec4 even, uvec4 odd) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const f16vec2 both = f16vec2(unpackFloat2x16(even[i / 2])[i % 2], unpackFloat2x16(odd[i / 2])[i % 2]);
+        pool[first + i * stride + (pair >> 2)][pair & 3] = packFloat2x16(both);
+    }
+}
+
 #ifdef COOPERATIVE
 
 #define Sums coopmat<float, gl_ScopeSubgroup, TILE_ROWS, TILE_COLUMNS, gl_MatrixUseAccumulator>
 #define Left coopmat<float16_t, gl_ScopeSubgroup, TILE_ROWS, TILE_DEPTH, gl_MatrixUseA>
 #define Right coopmat<float16_t, gl_ScopeSubgroup, TILE_DEPTH, TILE_COLUMNS, gl_MatrixUseB>
 
-#define LOAD_AS(tile, operand, place, order) \
-    if (operand.is_shared) coopMatLoad(tile, pool, place, operand.stride, order); \
-    else coopMatLoad(tile, WordQuads(operand.address).at, place, operand.stride, order)
+// With the line in the address and only the depth in the index, Mesa computes one 64-bit address for all depths.
+#define LOAD_AS(tile, operand, line_at, depth_at, order) \
+    if (operand.is_shared) coopMatLoad(tile, pool, operand.first + (line_at) + (depth_at), operand.stride, order); \
+    else coopMatLoad(tile, WordQuads(advanced(operand.address, line_at, 16)).at, depth_at, operand.stride, order)
 
 #define LOAD(tile, operand, line, depth, straight, turned) \
-    if (operand.transposed) { LOAD_AS(tile, operand, operand.first + depth * operand.stride + (line >> 3), turned); } \
-    else { LOAD_AS(tile, operand, operand.first + line * operand.stride + (depth >> 3), straight); }
+    if (operand.transposed) { LOAD_AS(tile, operand, line >> 3, depth * operand.stride, turned); } \
+    else { LOAD_AS(tile, operand, line * operand.stride, depth >> 3, straight); }
 
 Left load_left(Operand operand, int row, int depth) {
     Left tile;

@@ -60,9 +60,15 @@ std::vector<int> usable_devices() {
     }
     std::vector<int> devices;
     for (int device = 0; device < count; ++device) {
-        if (was_compiled_for(architecture_of(properties_of(device)))) devices.push_back(device);
+        const hipDeviceProp_t properties = properties_of(device);
+        if (properties.warpSize == warp_lanes && was_compiled_for(architecture_of(properties)))
+            devices.push_back(device);
     }
     if (devices.empty() && count > 0) {
+        if (const hipDeviceProp_t first = properties_of(0); first.warpSize != warp_lanes) {
+            fail("the {} ({}) has waves of {} lanes, and the HIP kernels need {}; Vulkan runs such cards", first.name,
+                 architecture_of(first), first.warpSize, warp_lanes);
+        }
         fail("the plug-in was compiled for {}; configure with -DQUERN_HIP_ARCHITECTURES={}", QUERN_HIP_ARCHITECTURES,
              architecture_of(properties_of(0)));
     }

@@ -91,7 +91,7 @@ bool has_extension(const Adapter& adapter, std::string_view name) {
     return std::any_of(all.begin(), all.end(), [&](const auto& own) { return own.extensionName == name; });
 }
 
-void choose_lanes(Adapter& adapter) {
+void choose_lanes(Adapter& adapter, bool halves_subgroups) {
     const auto subgroups = QUERN_PROPERTIES(Vulkan11Properties, VULKAN_1_1_PROPERTIES);
     const auto sizes = QUERN_PROPERTIES(Vulkan13Properties, VULKAN_1_3_PROPERTIES);
     constexpr uint32_t operations = VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
@@ -105,8 +105,9 @@ void choose_lanes(Adapter& adapter) {
         lanes =
             std::clamp(adapter.properties.vendorID == intel ? 8U : 32U, sizes.minSubgroupSize, sizes.maxSubgroupSize);
     }
-    if (lanes < 8 || lanes > 32) fail("has subgroups of {}, where 8, 16 or 32 are needed", lanes);
-    adapter.lanes = static_cast<int32_t>(lanes);
+    if (lanes < 8 || lanes > 64) fail("has subgroups of {}, where 8 to 64 are needed", lanes);
+    adapter.subgroup_lanes = static_cast<int32_t>(lanes);
+    adapter.lanes = adapter.subgroup_lanes / (lanes == 64 || halves_subgroups ? 2 : 1);
     uint32_t threads = adapter.properties.limits.maxComputeWorkGroupInvocations;
     if (adapter.must_request_lanes) threads = std::min(threads, sizes.maxComputeWorkgroupSubgroups * lanes);
     adapter.most_threads = static_cast<int32_t>(threads);
@@ -173,7 +174,7 @@ std::optional<TileShape> find_tile([[maybe_unused]] const Adapter& adapter) {
 }
 
 /// Throws an Error that says what the device lacks.
-void examine(Adapter& adapter, size_t index) {
+void examine(Adapter& adapter, size_t index, bool halves_subgroups = false) {
     if (adapter.properties.apiVersion < VK_API_VERSION_1_3) fail("lacks Vulkan 1.3");
     if (adapter.properties.limits.maxComputeWorkGroupInvocations < 512 || adapter.shared_bytes() < 32768) {
         fail("lacks blocks of 512 threads with 32 KiB of shared memory");
@@ -187,10 +188,11 @@ void examine(Adapter& adapter, size_t index) {
     DeviceInfo& info = adapter.fixed_info;
     info.kind = adapter.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU ? DeviceKind::emulated : DeviceKind::gpu;
     info.integrated = adapter.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
-    choose_lanes(adapter);
+    choose_lanes(adapter, halves_subgroups);
     choose_queues(adapter);
     adapter.multiprocessors = count_multiprocessors(adapter);
-    adapter.tile = find_tile(adapter);
+    // A cooperative matrix belongs to a whole subgroup.
+    adapter.tile = adapter.lanes == adapter.subgroup_lanes ? find_tile(adapter) : std::nullopt;
     adapter.transposes_tiles = adapter.properties.vendorID == nvidia;
     adapter.reports_budget = has_extension(adapter, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
 
@@ -204,8 +206,8 @@ void examine(Adapter& adapter, size_t index) {
     fmt::format_to_n(info.name, sizeof info.name - 1, "Vulkan{}", index);
     fmt::format_to_n(info.description, sizeof info.description - 1, "{}", adapter.properties.deviceName);
     fmt::format_to_n(
-        info.driver, sizeof info.driver - 1, "{} {}, subgroups of {}, {}", driver.driverName, driver.driverInfo,
-        adapter.lanes,
+        info.driver, sizeof info.driver - 1, "{} {}, subgroups of {}{}, {}", driver.driverName, driver.driverInfo,
+        adapter.subgroup_lanes, adapter.lanes == adapter.subgroup_lanes ? "" : " in two teams",
         adapter.tile ? fmt::format("{}x{}x{} matrices", adapter.tile->rows, adapter.tile->columns, adapter.tile->depth)
                      : "no matrices");
     if (QUERN_COOPERATIVE == 0 && has_extension(adapter, "VK_KHR_cooperative_matrix")) {
@@ -302,6 +304,14 @@ std::vector<Adapter> find_adapters() {
         } catch (const Error& error) {
             reasons += fmt::format("{}{} {}", reasons.empty() ? "" : "; ", adapter.properties.deviceName, error.what());
         }
+    }
+    // lavapipe cannot have 64 lanes. When it is given 16, it is listed again with teams of 8, to test the same code.
+    if (!usable.empty() && usable.back().fixed_info.kind == DeviceKind::emulated && usable.back().lanes == 16) {
+        Adapter halved{usable.back().handle, usable.back().properties};
+        examine(halved, usable.size(), true);
+        // NVIDIA's layout of attention's values is tested here too.
+        halved.transposes_tiles = true;
+        usable.push_back(halved);
     }
     if (usable.empty() && !reasons.empty()) throw Error(reasons);
     return usable;

@@ -32,8 +32,10 @@ struct Adapter {
     QueuePlace computing;
     /// For weights from the host. It is the same queue if the device has no other for them.
     QueuePlace fetching;
-    /// Of every subgroup: 8, 16 or 32.
+    /// Of a team, which is what the shaders are written for: 8, 16 or 32.
     int32_t lanes = 0;
+    /// The same, or twice as many.
+    int32_t subgroup_lanes = 0;
     bool must_request_lanes = false;
     /// Of a block: at least 512.
     int32_t most_threads = 0;

@@ -65,8 +65,11 @@ VkPipeline Pipelines::get(const Variant& variant) {
 
 VkPipeline Pipelines::compile(const Variant& variant) const {
     const TileShape tile = tile_of(adapter_, variant.cooperative);
-    std::vector<int32_t> values{
-        variant.threads, variant.threads, adapter_.lanes, tile.rows, tile.columns, tile.depth, 0, 0};
+    // A block is whole subgroups. The only smaller ones are those of attention_heads.comp, which allows spare threads.
+    const int32_t threads = std::max(variant.threads, adapter_.subgroup_lanes);
+    const int32_t subgroup_teams = adapter_.subgroup_lanes / adapter_.lanes;
+    std::vector<int32_t> values{threads,      threads,    adapter_.lanes, tile.rows,
+                                tile.columns, tile.depth, subgroup_teams, 0};
     values.insert(values.end(), variant.constants.begin(), variant.constants.end());
     std::vector<VkSpecializationMapEntry> entries;
     for (uint32_t id = 0; id < values.size(); ++id) entries.push_back({id, 4 * id, 4});
@@ -80,7 +83,7 @@ VkPipeline Pipelines::compile(const Variant& variant) const {
     check(vkCreateShaderModule(device_, &source, nullptr, &module), "loading a shader");
     const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo lanes{
         VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr,
-        static_cast<uint32_t>(adapter_.lanes)};
+        static_cast<uint32_t>(adapter_.subgroup_lanes)};
     const VkComputePipelineCreateInfo info{
         .sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
         .stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO, adapter_.must_request_lanes ? &lanes : nullptr,

@@ -85,12 +85,12 @@ void store_values(InputRows rows, int row, int column, Run values) {
     Floats(run).at[8 + (column >> 4 & 1) + (column >> 3 & 1) * 2] = largest * (1.0 / 127) * ((column & 8) == 0 ? 1 : sum);
 }
 
-/// What finishes a half-done norm. A whole subgroup calls it.
+/// What finishes a half-done norm. A whole team calls it.
 float norm_factor(Address squares, int row, int width, float epsilon) {
     float sum = 0;
     for (int i = lane(); i < width / 32; i += LANES) {
         const vec2 pair = ConstFloatPairs(squares).at[row * (width / 32) + i];
         sum += pair.x + pair.y;
     }
-    return inversesqrt(subgroupAdd(sum) / width + epsilon);
+    return inversesqrt(sum_team(sum) / width + epsilon);
 }

@@ -1,5 +1,6 @@
-// What every shader builds on. Memory is reached by address, so no limit on a binding's size applies. Subgroups have 8,
-// 16 or 32 lanes, and are full.
+// What every shader builds on. Memory is reached by address, so no limit on a binding's size applies. Threads work in
+// teams of 8, 16 or 32 lanes. A team is a whole subgroup, or half of one where subgroups have 64 lanes, so a shader may
+// shuffle within its team but takes every other subgroup operation from here.
 
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
@@ -17,6 +18,7 @@
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const int THREADS = 32;
 layout(constant_id = 2) const int LANES = 32;
+layout(constant_id = 6) const int SUBGROUP_TEAMS = 1;
 const int TEAMS = THREADS / LANES;
 
 #define Address uint64_t
@@ -40,8 +42,8 @@ ARRAY(FloatQuads, vec4, 16)
 
 const float LOG2_E = 1.4426950408889634;
 
-int lane() { return int(gl_SubgroupInvocationID); }
-int team() { return int(gl_SubgroupID); }
+int lane() { return int(SUBGROUP_TEAMS == 1 ? gl_SubgroupInvocationID : gl_SubgroupInvocationID % LANES); }
+int team() { return int(SUBGROUP_TEAMS == 1 ? gl_SubgroupID : gl_SubgroupID * SUBGROUP_TEAMS + gl_SubgroupInvocationID / LANES); }
 /// Neighbouring threads are neighbouring lanes, which the local index does not promise.
 int thread() { return team() * LANES + lane(); }
 int block_x() { return int(gl_WorkGroupID.x); }
@@ -57,7 +59,7 @@ shared float lane_scratch[1];
 shared float lane_scratch[THREADS];
 #endif
 
-/// What thread `thread() ^ distance` has. Past a subgroup, the whole block must call it.
+/// What thread `thread() ^ distance` has. Past a team, the whole block must call it.
 float exchange(float value, int distance) {
     if (distance < LANES) return subgroupShuffleXor(value, distance);
     barrier();
@@ -78,8 +80,17 @@ float max_threads(float value, int count) {
     return value;
 }
 
+float sum_team(float value) { return SUBGROUP_TEAMS == 1 ? subgroupAdd(value) : sum_threads(value, LANES); }
+float max_team(float value) { return SUBGROUP_TEAMS == 1 ? subgroupMax(value) : max_threads(value, LANES); }
+
+/// Over the team's lanes before this one.
+int sum_earlier_lanes(int value) {
+    const int sum = subgroupExclusiveAdd(value);
+    return SUBGROUP_TEAMS == 1 ? sum : sum - subgroupShuffle(sum, gl_SubgroupInvocationID - lane());
+}
+
 float reduce_block(float value, bool largest) {
-    value = largest ? subgroupMax(value) : subgroupAdd(value);
+    value = largest ? max_team(value) : sum_team(value);
     if (TEAMS == 1) return value;
     barrier();
     if (lane() == 0) lane_scratch[team()] = value;

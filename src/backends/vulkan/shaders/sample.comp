@@ -91,7 +91,7 @@ void choose_runs(float floor) {
     for (int run = share * thread(); run < end; ++run) own += maxima.at[run] >= floor && maxima.at[run] > REMOVED ? 1 : 0;
     chosen_count = int(sum_block(own));
     // That sum left each team's count in the scratch.
-    int place = subgroupExclusiveAdd(own);
+    int place = sum_earlier_lanes(own);
     for (int i = 0; i < team(); ++i) place += int(lane_scratch[i]);
     for (int run = share * thread(); run < end; ++run) {
         if (maxima.at[run] >= floor && maxima.at[run] > REMOVED) chosen[place++] = run;

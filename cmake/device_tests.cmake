@@ -76,6 +76,9 @@ function(quern_vulkan_runs suite)
     quern_device_run(${suite} ${suite}_vulkan_rest -${QUERN_NEVER_EMULATED}:${QUERN_SAMPLED_TESTS} RELEASE ${device})
     quern_device_run(${suite} ${suite}_vulkan_16_plain ${QUERN_VARIANT_TESTS} RELEASE ${device}
                      LP_NATIVE_VECTOR_WIDTH=512 ARGUMENTS --plain)
+    # With 16 lanes, lavapipe is listed a second time with two teams in each subgroup, as a Vega has.
+    quern_device_run(${suite} ${suite}_vulkan_8_in_16 ${QUERN_VARIANT_TESTS} RELEASE ${device}
+                     LP_NATIVE_VECTOR_WIDTH=512 ARGUMENTS --device Vulkan1)
 endfunction()
 
 # quern_device_test(NAME [LIBRARIES...]): as quern_test, for such a suite. It runs on the CPU with its best and its

@@ -81,7 +81,7 @@ def hip_cases(args: argparse.Namespace) -> list[Case]:
 
 
 def gather(args: argparse.Namespace) -> list[Case]:
-    cases = []
+    cases: list[Case] = []
     if chips := [chip for chip in args.chips if chip != "hip"]:
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
             mesa = Mesa(args.toolchains / "drivers", args.build, Path(folder))

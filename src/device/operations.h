@@ -259,7 +259,7 @@ struct Attention {
 ///
 /// A row of `input` is q and k (key_heads x 128 each), v and z (value_heads x 128 each), a and b (value_heads each).
 /// Each channel of q, k and v becomes SiLU(sum over j of conv[channel][j] * its input at token t - 3 + j). Then, for
-/// value head h, which uses key head h % key_heads:
+/// value head h, which uses key head h / key_repeats % key_heads:
 ///
 ///   k = k / sqrt(sum k^2 + 1e-6)      q = q / sqrt(sum q^2 + 1e-6) / sqrt(128)
 ///   decay = exp(decay_rate[h] softplus(a + decay_bias[h]))      u = sigmoid(b) (v - decay S^T k)
@@ -271,6 +271,8 @@ struct DeltaNet {
     Activations input;  ///< output role
     int32_t key_heads = 0;
     int32_t value_heads = 0;
+    /// How many value heads in a row use one key head: 1, or value_heads / key_heads.
+    int32_t key_repeats = 1;
     Address conv;        ///< [(2 key_heads + value_heads) x 128][4]
     Address decay_rate;  ///< [value_heads], negative
     Address decay_bias;  ///< [value_heads]

@@ -294,7 +294,8 @@ void try_delta_net(Rig& rig, const Json& probe, const RowCase& batch) {
     const std::vector<SpanCase> spans = spans_of(batch, 5);
     const int32_t key_heads = batch.rows <= 3 ? 2 : 1;
     rig.set_batch(batch.kind, spans, batch.padding);
-    DeltaMixer mixer(rig, key_heads, key_heads * probe.at("group").get<int32_t>(), static_cast<int32_t>(spans.size()));
+    DeltaMixer mixer(rig, key_heads, key_heads * probe.at("group").get<int32_t>(), static_cast<int32_t>(spans.size()),
+                     probe.at("key_repeats").get<int32_t>());
     mixer.run(rig);
     if (batch.kind == RowKind::prompt || batch.rows == 1) return;
     // A verification holds its rows back, and its replay gives the state those that were accepted.

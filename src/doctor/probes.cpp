@@ -119,7 +119,7 @@ Json probe_of(const op::Attention& op) {
 }
 
 Json probe_of(const op::DeltaNet& op) {
-    return {{"operation", "DeltaNet"}, {"group", op.value_heads / op.key_heads}};
+    return {{"operation", "DeltaNet"}, {"group", op.value_heads / op.key_heads}, {"key_repeats", op.key_repeats}};
 }
 
 Json probe_of(const op::Sample& op) {

@@ -147,7 +147,8 @@ Check attention_check(const AttentionCase& test, bool twice) {
             after_roundings(7)};
 }
 
-DeltaMixer::DeltaMixer(Rig& rig, int32_t key_heads, int32_t value_heads, int32_t slots) : heads(slots * value_heads) {
+DeltaMixer::DeltaMixer(Rig& rig, int32_t key_heads, int32_t value_heads, int32_t slots, int32_t key_repeats)
+    : heads(slots * value_heads) {
     std::vector<float> rates(value_heads);
     // From a head that hardly forgets to one that forgets at once.
     for (int32_t head = 0; head < value_heads; ++head)
@@ -157,13 +158,15 @@ DeltaMixer::DeltaMixer(Rig& rig, int32_t key_heads, int32_t value_heads, int32_t
     std::memcpy(states.data(), values.data(), values.size() * sizeof(float));
     // Value heads that share a key head have equal copies of its history.
     for (int32_t head = 0; head < heads; ++head) {
-        const DeltaHeadState& first = states[head - head % value_heads + head % key_heads];
+        const int32_t key_head = head % value_heads / key_repeats % key_heads;
+        const DeltaHeadState& first = states[head - head % value_heads + key_head * key_repeats];
         for (int32_t age = 0; age < 3; ++age)
             std::memmove(states[head].history[age], first.history[age], 2 * sizeof first.history[0][0]);
     }
     delta_net = {
         .key_heads = key_heads,
         .value_heads = value_heads,
+        .key_repeats = key_repeats,
         .conv = rig.upload(rig.random(size_t{4} * (2 * key_heads + value_heads) * delta_head_size, 0.4F, 0.15F)),
         .decay_rate = rig.upload(rates),
         .decay_bias = rig.upload(rig.random(value_heads)),
@@ -196,11 +199,12 @@ void DeltaMixer::run(Rig& rig) {
 }
 
 /// The chunked form rounds q, k, v, the state, two triangular matrices, two intermediates and the output twice.
-Check delta_net_check(RowKind kind, const std::vector<SpanCase>& spans, int32_t key_heads, int32_t value_heads) {
+Check delta_net_check(RowKind kind, const std::vector<SpanCase>& spans, int32_t key_heads, int32_t value_heads,
+                      int32_t key_repeats) {
     return {fmt::format("DeltaNet of {} rows with {} heads", spans[0].rows, value_heads),
             [=](Rig& rig) {
                 rig.set_batch(kind, spans, 2);
-                DeltaMixer mixer(rig, key_heads, value_heads, static_cast<int32_t>(spans.size()));
+                DeltaMixer mixer(rig, key_heads, value_heads, static_cast<int32_t>(spans.size()), key_repeats);
                 mixer.run(rig);
                 rig.continue_batch(std::vector<int32_t>(spans.size(), 2));
                 mixer.run(rig);

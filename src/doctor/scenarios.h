@@ -66,7 +66,7 @@ Check attention_check(const AttentionCase& test, bool twice = true);
 struct DeltaMixer {
     static constexpr int32_t state_floats = sizeof(DeltaHeadState) / sizeof(float);
 
-    DeltaMixer(Rig& rig, int32_t key_heads, int32_t value_heads, int32_t slots);
+    DeltaMixer(Rig& rig, int32_t key_heads, int32_t value_heads, int32_t slots, int32_t key_repeats = 1);
     int32_t width() const {
         return 2 * (delta_net.key_heads + delta_net.value_heads) * delta_head_size + 2 * delta_net.value_heads;
     }
@@ -76,6 +76,7 @@ struct DeltaMixer {
     op::DeltaNet delta_net;
 };
 
-Check delta_net_check(RowKind kind, const std::vector<SpanCase>& spans, int32_t key_heads, int32_t value_heads);
+Check delta_net_check(RowKind kind, const std::vector<SpanCase>& spans, int32_t key_heads, int32_t value_heads,
+                      int32_t key_repeats = 1);
 
 }  // namespace quern::doctor

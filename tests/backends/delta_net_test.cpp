@@ -53,6 +53,11 @@ TEST(DeltaNet, SmallDecaysCountAfterATokenThatErasesTheState) {
         after_roundings(10));
 }
 
+TEST(DeltaNet, ValueHeadsGroupedByTheirKeyHead) {
+    expect_conforms(delta_net_check(RowKind::generated, {{1, 9}, {3, 0}}, 2, 4, 2));
+    expect_conforms(delta_net_check(RowKind::prompt, {{65, 7}}, 2, 4, 2));
+}
+
 TEST(DeltaNet, GeneratedRowsDoNotDependOnHowTheyAreBatched) {
     const auto after_batches_of = [](int32_t size) {
         const auto results = results_on(tested_device(), [&](Rig& rig) {

@@ -19,7 +19,7 @@ Work compute(const Context& context, const op::DeltaNet& delta_net) {
         const int32_t rows = delta_net.output.data ? span.rows : span.kept();
         if (rows == 0) return;
         const int64_t head = index % heads;
-        const int64_t key_column = head % delta_net.key_heads * delta_head_size;
+        const int64_t key_column = head / delta_net.key_repeats % delta_net.key_heads * delta_head_size;
         const int64_t columns[]{key_column, keys + key_column, 2 * keys + head * delta_head_size};
         const float* input = context.row(delta_net.input, span.first_row);
         const float* conv = context.floats(delta_net.conv);

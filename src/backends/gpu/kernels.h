@@ -357,6 +357,7 @@ struct DeltaNet {
     InputRows output;
     int32_t key_heads = 0;
     int32_t value_heads = 0;
+    int32_t key_repeats = 1;
     const float* conv = nullptr;
     const float* decay_rate = nullptr;
     const float* decay_bias = nullptr;

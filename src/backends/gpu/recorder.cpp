@@ -181,6 +181,7 @@ public:
                            .output = produced(op.output),
                            .key_heads = op.key_heads,
                            .value_heads = op.value_heads,
+                           .key_repeats = op.key_repeats,
                            .conv = at<float>(op.conv),
                            .decay_rate = at<float>(op.decay_rate),
                            .decay_bias = at<float>(op.decay_bias),

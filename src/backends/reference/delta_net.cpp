@@ -46,8 +46,9 @@ void advance(const Batch& batch, const op::DeltaNet& delta_net, int32_t row, siz
     const auto gate = input.subspan((2 * key_heads + value_heads + head) * size, size);
     const auto scalars = input.subspan(2 * (key_heads + value_heads) * size);
 
-    HeadVector query = convolve(batch, delta_net, input, head % key_heads, query_stream, state);
-    HeadVector key = convolve(batch, delta_net, input, key_heads + head % key_heads, key_stream, state);
+    const size_t key_head = head / delta_net.key_repeats % key_heads;
+    HeadVector query = convolve(batch, delta_net, input, key_head, query_stream, state);
+    HeadVector key = convolve(batch, delta_net, input, key_heads + key_head, key_stream, state);
     const HeadVector value = convolve(batch, delta_net, input, 2 * key_heads + head, value_stream, state);
     scale_to_length(query, 1 / std::sqrt(size));
     scale_to_length(key, 1);

@@ -7,7 +7,14 @@ namespace quern::gpu {
 
 /// Which head of the input, counting across q, k and v, a value head reads for stream 0 (q), 1 (k) or 2 (v).
 QUERN_DEVICE int conv_head(const DeltaNet& delta_net, int value_head, int stream) {
-    return stream * delta_net.key_heads + (stream == 2 ? value_head : value_head % delta_net.key_heads);
+    const int key_head =
+        delta_net.key_repeats == 1 ? value_head % delta_net.key_heads : value_head / delta_net.key_repeats;
+    return stream * delta_net.key_heads + (stream == 2 ? value_head : key_head);
+}
+
+/// The first value head that reads this head of the input, and so has its history.
+QUERN_DEVICE int first_reader(const DeltaNet& delta_net, int head, int stream) {
+    return (head - stream * delta_net.key_heads) * (stream == 2 ? 1 : delta_net.key_repeats);
 }
 
 QUERN_DEVICE DeltaHeadState& state_of(const DeltaNet& delta_net, int slot, int value_head) {

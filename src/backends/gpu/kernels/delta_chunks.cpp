@@ -55,7 +55,7 @@ struct DeltaConvolve {
         Floats<4> window[4] = {};
         QUERN_UNROLL
         for (int i = 0; i < 4; ++i) taps[i] = view<Floats<4>>(delta_net.conv + 4 * (column + i));
-        const DeltaHeadState& state = state_of(delta_net, span.slot, head - stream * delta_net.key_heads);
+        const DeltaHeadState& state = state_of(delta_net, span.slot, first_reader(delta_net, head, stream));
         QUERN_UNROLL
         for (int age = 0; age < 3; ++age) {
             if (first > 0) {

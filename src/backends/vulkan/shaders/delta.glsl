@@ -6,6 +6,7 @@ layout(constant_id = 9) const int VALUE_HEADS = 1;
 layout(constant_id = 10) const int INPUT_STRIDE = 0;
 layout(constant_id = 11) const bool NARROW = true;
 layout(constant_id = 12) const float EPSILON = 0;
+layout(constant_id = 13) const int KEY_REPEATS = 1;
 
 layout(push_constant) uniform Arguments {
     Counts counts;
@@ -36,7 +37,9 @@ OutputRows input_rows() { return OutputRows(inputs, INPUT_STRIDE, NARROW); }
 InputRows output_rows() { return InputRows(output_values, output_runs, VALUE_HEADS * SIZE); }
 
 /// Which head of the input, counting across q, k and v, a value head reads for stream 0 (q), 1 (k) or 2 (v).
-int conv_head(int value_head, int stream) { return stream * KEY_HEADS + (stream == 2 ? value_head : value_head % KEY_HEADS); }
+int conv_head(int value_head, int stream) { return stream * KEY_HEADS + (stream == 2 ? value_head : value_head / KEY_REPEATS % KEY_HEADS); }
+// The first value head that reads this head of the input, and so has its history.
+int first_reader(int head, int stream) { return (head - stream * KEY_HEADS) * (stream == 2 ? 1 : KEY_REPEATS); }
 Address state_of(int slot, int value_head) { return advanced(states + slot * slot_bytes, value_head, 4 * STATE_FLOATS); }
 int history_index(int age, int stream, int channel) { return HISTORY_AT + (3 * age + stream) * SIZE + channel; }
 Address chunk_head(int chunk, int head) { return advanced(heads, chunk * CONV_HEADS + head, 2 * CHUNK * SIZE); }

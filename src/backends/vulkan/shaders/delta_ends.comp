@@ -4,7 +4,7 @@
 #include "batch.glsl"
 #include "delta.glsl"
 
-layout(constant_id = 13) const bool GATES = false;
+layout(constant_id = 14) const bool GATES = false;
 
 Run convolve(vec4 taps[8], Run window[4]) {
     Run values;
@@ -43,7 +43,7 @@ void main() {
     UNROLL for (int age = 0; age < 3; ++age) {
         window[age + 1] = Run(0);
         if (first > 0) window[age + 1] = load_values(input_rows(), min(span.first_row + first - 3 + age, last_row), column);
-        else if (span.past > 0) window[age + 1] = load_run(state_of(span.slot, head - stream * KEY_HEADS), history_index(age, stream, channel));
+        else if (span.past > 0) window[age + 1] = load_run(state_of(span.slot, first_reader(head, stream)), history_index(age, stream, channel));
     }
     UNROLL for (int i = 0; i < 8; ++i) {
         UNROLL for (int age = 0; age < 3; ++age) window[age] = window[age + 1];

@@ -6,7 +6,7 @@
 #include "delta.glsl"
 
 /// For devices that would load a transposed tile 16 bits at a time.
-layout(constant_id = 14) const bool KEYS_BY_CHANNEL = false;
+layout(constant_id = 15) const bool KEYS_BY_CHANNEL = false;
 
 const int SLAB = 32;
 // Sums in f32 come first in the pool, and then operands in f16.

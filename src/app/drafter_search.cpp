@@ -13,6 +13,7 @@
 #include "device/loader.h"
 #include "engine/networks.h"
 #include "formats/side_files.h"
+#include "models/registry.h"
 
 namespace quern {
 namespace {
@@ -143,7 +144,7 @@ private:
             log::warning("there is no drafter for --spec-type {}; name one with -md", name_of(*asked_.drafter));
         } else if (!stranger_.empty()) {
             log::warning("running without a drafter: {} is named after another model; -md takes it even so", stranger_);
-        } else if (!model_.hub_name.empty() && file_.architecture().starts_with("qwen35")) {
+        } else if (!model_.hub_name.empty() && architecture_of(file_).published_with_mtp) {
             log::warning(
                 "this copy of {} lacks the MTP layer that Qwen's model has, so it generates more slowly; look for a "
                 "repository that has it, often named ...-MTP-GGUF",

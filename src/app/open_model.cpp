@@ -5,7 +5,7 @@
 #include "app/tensor_overrides.h"
 #include "base/fail.h"
 #include "formats/projector.h"
-#include "models/model.h"
+#include "models/registry.h"
 
 namespace quern {
 namespace {
@@ -30,7 +30,7 @@ ModelFile open_any_model(const Settings& settings) {
     if (!model.quantisation.empty()) source.quantisation = model.quantisation;
     source.threads = settings.engine.device_options.threads;
     source.maps = model.maps;
-    ModelFile file = ModelFile::open(source);
+    ModelFile file = open_model_file(source);
     require_language_model(file);
     if (model.forbids_rope_scaling) refuse_scaled_rope(file);
     return file;
@@ -38,7 +38,7 @@ ModelFile open_any_model(const Settings& settings) {
 
 ModelFile open_model(const Settings& settings) {
     ModelFile file = open_any_model(settings);
-    require_known_architecture(file);
+    require_runnable(file);
     return file;
 }
 
@@ -46,7 +46,8 @@ EngineSettings unchecked_engine_settings(const Settings& settings, const ModelFi
     EngineSettings engine = settings.engine;
     engine.speculation.maps = engine.vision.maps = settings.model.maps;
     if (!engine.vision.path.empty()) engine.vision.required = true;
-    if (engine.vision.path.empty() && settings.model.finds_projector) engine.vision.path = find_projector(file);
+    if (engine.vision.path.empty() && settings.model.finds_projector && architecture_of(file).takes_images)
+        engine.vision.path = find_projector(file);
     if (engine.fit.gpu_layers == 0) engine.device = "CPU";
     apply_tensor_overrides(settings.model.tensor_overrides, file, engine);
     engine.speculation = usable_speculation(engine.speculation, settings.model, file);

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "formats/model_file.h"
+#include "models/registry.h"
 
 namespace quern {
 
@@ -49,11 +50,16 @@ SamplingChoices recommended_sampling(const ModelFile& file, bool thinking) {
                            .top_p = number("top_p"),
                            .min_p = number("min_p"),
                            .repeat_penalty = number("penalty_repeat")};
-    if (!file.architecture().starts_with("qwen3")) return stated;
-    // Qwen's model cards give values for each mode; a file states only those for thinking.
-    const bool hybrid = file.architecture().starts_with("qwen35");
-    if (thinking) return stated.over({.temperature = hybrid ? 1.0F : 0.6F, .top_k = 20, .top_p = 0.95F, .min_p = 0});
-    return {.temperature = 0.7F, .top_k = 20, .top_p = 0.8F, .min_p = 0, .presence_penalty = hybrid ? 1.5F : 0};
+    const std::optional<CardSampling>& card = architecture_of(file).sampling;
+    if (!card) return stated;
+    const CardSampling::Mode& mode = thinking ? card->thinking : card->not_thinking;
+    const SamplingChoices recommended{.temperature = mode.temperature,
+                                      .top_k = mode.top_k,
+                                      .top_p = mode.top_p,
+                                      .min_p = 0,
+                                      .presence_penalty = mode.presence_penalty};
+    // Model cards give values for each mode; a file states only those for thinking.
+    return thinking ? stated.over(recommended) : recommended;
 }
 
 }  // namespace quern

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "formats/side_files.h"
+#include "models/registry.h"
 
 namespace quern {
 namespace {
@@ -38,7 +39,7 @@ std::vector<DraftingChoice> drafting_choices(const ModelFile& file, const Specul
 
     DraftingChoice choice{DrafterKind::mtp};
     if (!path.empty()) {
-        const ModelFile& own = choice.file.emplace(ModelFile::open(ModelSource{.path = path, .maps = settings.maps}));
+        const ModelFile& own = choice.file.emplace(open_model_file(ModelSource{.path = path, .maps = settings.maps}));
         if (const std::string_view kind = unsupported_drafter_kind(own); !kind.empty())
             fail("{} is a drafter of the kind {}, which Quern cannot run yet", path, kind);
         choice.kind = drafter_kind_of(own);

@@ -1,6 +1,7 @@
 // How a step goes through the devices.
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/runner.h"
 
@@ -59,7 +60,7 @@ void Runner::embed(Shard& shard) {
     const ForwardMemory& memory = shard.memory.forward;
     run(shard, Job::embed, last_shape_, 0, [&] {
         Pass pass;
-        StackWriter(pass, memory, memory.own).add_embedding(shard.model());
+        Builder(pass, memory, memory.own, model().width()).embed(shard.model().embedding);
         return pass;
     });
     for (const Cells& cells : std::exchange(cells_, {}))
@@ -110,7 +111,7 @@ void Runner::pass_together(const Step& step, const PassKind& kind) {
         if (stage == reductions) break;
         // After the last layer, only the outputs matter.
         const int32_t first =
-            stage + 1 == 2 * model().layers.size() && !drafter_reads ? std::ranges::min(step.output_rows) : 0;
+            std::cmp_equal(stage + 1, model().additions()) && !drafter_reads ? std::ranges::min(step.output_rows) : 0;
         transfers.clear();
         for (int32_t from = 0; from <= last; ++from) {
             for (int32_t to = 0; to <= last; ++to) {

@@ -4,8 +4,6 @@
 #include <map>
 #include <utility>
 
-#include "device/delta_state.h"
-
 namespace quern {
 namespace {
 
@@ -84,9 +82,8 @@ std::vector<Piece> page_pieces(const std::vector<Shard>& shards) {
             ++cache;
         };
         for (int32_t i = 0; i < std::ssize(model.layers); ++i) {
-            const Layer& layer = model.layers[i];
-            if (std::holds_alternative<op::Attention>(layer.mixer) && layer.heads[0].count > 0)
-                add(model.first_layer + i, layer.heads[0].first);
+            const auto& kv = model.layers[i].needs.cache;
+            if (kv && kv->shape.heads > 0) add(model.first_layer + i, kv->first_head);
         }
         while (cache < std::ssize(shard.caches)) add(INT32_MAX, cache);
     }
@@ -99,9 +96,10 @@ std::vector<Piece> state_pieces(const std::vector<Shard>& shards) {
         const Model& model = shard.model();
         uint64_t offset = 0;
         for (int32_t i = 0; i < std::ssize(model.layers); ++i) {
-            if (!std::holds_alternative<op::DeltaNet>(model.layers[i].mixer)) continue;
-            for (const Range& heads : model.layers[i].heads) {
-                const uint64_t bytes = heads.count * sizeof(DeltaHeadState);
+            const auto& state = model.layers[i].needs.state;
+            if (!state) continue;
+            for (const Range& heads : state->heads) {
+                const uint64_t bytes = heads.count * state->head_bytes;
                 sorted[{model.first_layer + i, heads.first}] = {model.share.index, 0,
                                                                 std::exchange(offset, offset + bytes), bytes};
             }

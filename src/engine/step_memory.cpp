@@ -130,10 +130,10 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
     }
     forward.projected = arena.take(
         std::max({activation_bytes(ActivationRole::output, projected_width), image_bytes(ActivationRole::output, true),
-                  forward.log_stride * (1 + model.delta_layers() + drafting.delta_layers())}));
+                  forward.log_stride * (1 + model.recurrent_layers() + drafting.recurrent_layers())}));
     if (vision) lay_out_vision(*vision, patches, arena, memory);
     forward.own.log = forward.projected + forward.log_stride;
-    forward.drafter.log = forward.own.log + forward.log_stride * model.delta_layers();
+    forward.drafter.log = forward.own.log + forward.log_stride * model.recurrent_layers();
     if (networks.drafts) forward.drafts = arena.take(draft_bytes);
     if (networks.drafter) {
         forward.drafter.residual = arena.take(rows * drafting.width() * sizeof(float));

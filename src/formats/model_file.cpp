@@ -14,10 +14,11 @@
 
 namespace quern {
 
-ModelFile ModelFile::open(const ModelSource& source) {
+ModelFile ModelFile::open(const ModelSource& source, const safetensors::Families& families) {
     const Recipe* recipe = source.quantisation.empty() ? nullptr : &find_recipe(source.quantisation);
+    if (is_folder(source.path) && families.empty()) fail("{} is a folder, not a GGUF file", source.path);
     ModelFile stored =
-        is_folder(source.path) ? safetensors::open_folder(source.path) : open_gguf(source.path, source.maps);
+        is_folder(source.path) ? safetensors::open_folder(source.path, families) : open_gguf(source.path, source.maps);
     if (recipe == nullptr) return stored;
     return quantised(std::move(stored), *recipe, source.threads);
 }
@@ -39,6 +40,14 @@ ModelFile::ModelFile(std::string path, Metadata metadata, std::vector<TensorInfo
 const TensorInfo* ModelFile::find(std::string_view name) const {
     const auto entry = indices_.find(name);
     return entry == indices_.end() ? nullptr : &tensors_[entry->second];
+}
+
+std::vector<const TensorInfo*> ModelFile::starting_with(std::string_view prefix) const {
+    std::vector<const TensorInfo*> found;
+    for (auto entry = indices_.lower_bound(prefix); entry != indices_.end() && entry->first.starts_with(prefix);
+         ++entry)
+        found.push_back(&tensors_[entry->second]);
+    return found;
 }
 
 const TensorInfo& ModelFile::tensor(std::string_view name) const {

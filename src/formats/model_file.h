@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "formats/metadata.h"
+#include "formats/safetensors/family.h"
 #include "formats/tensor_info.h"
 
 namespace quern {
@@ -38,7 +39,8 @@ public:
     /// The same for some of its bytes, where those can be had without the rest.
     using PartReader = std::function<TensorData(size_t index, uint64_t offset, uint64_t bytes)>;
 
-    static ModelFile open(const ModelSource& source);
+    /// A folder must be of one of `families`. `open_model_file` in models/registry.h gives them all.
+    static ModelFile open(const ModelSource& source, const safetensors::Families& families = {});
     static ModelFile open(const std::string& path) { return open(ModelSource{path}); }
 
     ModelFile(std::string path, Metadata metadata, std::vector<TensorInfo> tensors, Reader reader,
@@ -51,6 +53,7 @@ public:
     std::span<const TensorInfo> tensors() const { return tensors_; }
     /// Null if absent.
     const TensorInfo* find(std::string_view name) const;
+    std::vector<const TensorInfo*> starting_with(std::string_view prefix) const;
     /// An Error if absent.
     const TensorInfo& tensor(std::string_view name) const;
 

@@ -17,7 +17,6 @@ ModelFile open_projector(const std::string& path, bool maps) {
 }
 
 std::string find_projector(const ModelFile& model) {
-    if (!model.architecture().starts_with("qwen35")) return {};
     if (is_folder(model.path())) return safetensors::has_vision(model.path()) ? model.path() : "";
     for (const SideFile& candidate : side_files_of(model, GgufRole::projector)) {
         try {

@@ -3,9 +3,12 @@
 
 #include <algorithm>
 #include <map>
+#include <vector>
 
 #include "base/fail.h"
 #include "models/binder.h"
+#include "models/blocks/attention.h"
+#include "models/blocks/mlp.h"
 #include "models/drafter.h"
 
 namespace quern {
@@ -22,6 +25,19 @@ void require_plain_backbone(const Binder& binder) {
         fail("the key {} is not supported", binder.key("hidden_activation"));
     if (std::ranges::count(metadata.integers(binder.key("attention.rope_pattern")), 0) > 0)
         fail("the key {} is not supported", binder.key("attention.rope_pattern"));
+}
+
+block::AttentionOptions attention_options(const Binder& binder, int32_t layer) {
+    const Metadata& metadata = binder.metadata();
+    block::AttentionOptions options{.head_norms = true,
+                                    .causal = metadata.find_flag(binder.key("attention.causal")).value_or(false)};
+    const int64_t window = metadata.find_integer(binder.key("attention.sliding_window")).value_or(0);
+    const auto windowed = metadata.integers(binder.key("attention.sliding_window_pattern"));
+    if (window > 0 && layer < std::ssize(windowed) && windowed[layer] != 0)
+        options.window = binder.size("attention.sliding_window");
+    if (const double scale = metadata.find_number(binder.key("attention.scale")).value_or(0); scale != 0)
+        options.scale = static_cast<float>(scale);
+    return options;
 }
 
 class DFlash final : public Drafter {
@@ -63,21 +79,19 @@ public:
         };
         stack.embedding = table("token_embd.weight", model.embedding);
         stack.head = table("output.weight", head);
-        stack.final_norm = binder.norm("output_norm.weight");
-        context_norm_ = binder.norm(old ? "dflash_hidden_norm.weight" : "enc.output_norm.weight");
-        const op::Rope rope = binder.rope(false);
-        const int64_t window = metadata.find_integer(binder.key("attention.sliding_window")).value_or(0);
-        const auto windowed = metadata.integers(binder.key("attention.sliding_window_pattern"));
+        stack.final_norm = binder.norm("output_norm");
+        context_norm_ = binder.norm(old ? "dflash_hidden_norm" : "enc.output_norm");
         for (int32_t index = 0; index < binder.layers(); ++index) {
-            Layer& layer = stack.layers.emplace_back();
-            binder.bind_attention(layer, index, rope, false);
-            binder.bind_ffn(layer, index, old ? "post_attention_norm" : "ffn_norm");
-            auto& attention = std::get<op::Attention>(layer.mixer);
-            attention.sees_whole_span = !metadata.find_flag(binder.key("attention.causal")).value_or(false);
-            if (const double scale = metadata.find_number(binder.key("attention.scale")).value_or(0); scale != 0)
-                attention.scale = static_cast<float>(scale);
-            if (window > 0 && index < std::ssize(windowed) && windowed[index] != 0)
-                attention.window = binder.size("attention.sliding_window");
+            const op::NormWeights attention_norm = binder.norm(index, "attn_norm");
+            const block::Attention attention(binder, index, attention_options(binder, index));
+            const op::NormWeights mlp_norm = binder.norm(index, old ? "post_attention_norm" : "ffn_norm");
+            const block::Mlp mlp(binder, index);
+            binder.require_all_bound(index);
+            attentions_.push_back(attention);
+            stack.layers.emplace_back([=](Builder& b) {
+                b.add(attention(b, b.norm(attention_norm)));
+                b.add(mlp(b, b.norm(mlp_norm)));
+            });
         }
     }
 
@@ -91,17 +105,17 @@ public:
     }
 
     void add_history(Pass& pass, const ForwardMemory& memory, bool /*verifies*/) const override {
-        StackWriter writer(pass, memory, memory.drafter);
-        pass.emplace_back(op::Norm{{memory.drafter.residual, context_norm_, writer.normed(stack.width())}});
-        for (const Layer& layer : stack.layers) writer.add_history(layer);
+        Builder builder(pass, memory, memory.drafter, stack.width());
+        const Activations context = builder.norm(context_norm_);
+        for (const block::Attention& attention : attentions_) attention.store(builder, context);
     }
 
     Pass draft_pass(const ForwardMemory& memory, bool /*first*/) const override {
         Pass pass;
-        StackWriter writer(pass, memory, memory.drafter);
-        writer.add_embedding(stack);
-        writer.add_layers(stack, true);
-        writer.add_head(stack.final_norm, stack.head, Outputs::logits);
+        Builder builder(pass, memory, memory.drafter, stack.width());
+        builder.embed(stack.embedding);
+        builder.run_layers(stack, true);
+        builder.head(stack.final_norm, stack.head);
         return pass;
     }
 
@@ -109,9 +123,14 @@ private:
     /// By the layer whose input each takes: its columns of the matrix that mixes them.
     std::multimap<size_t, Matrix> mixers_;
     op::NormWeights context_norm_;
+    std::vector<block::Attention> attentions_;
 };
 
 }  // namespace
+
+bool is_dflash(const ModelFile& file) {
+    return file.architecture().starts_with("dflash");
+}
 
 std::unique_ptr<Drafter> bind_dflash(Weights& weights, const Model& model, const Matrix& head) {
     Binder binder(weights);

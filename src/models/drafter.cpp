@@ -2,9 +2,9 @@
 
 #include "models/drafter.h"
 
-#include <algorithm>
-
 #include "base/fail.h"
+#include "formats/side_files.h"
+#include "models/registry.h"
 #include "models/weights.h"
 
 namespace quern {
@@ -13,13 +13,13 @@ namespace {
 class SmallModel final : public Drafter {
 public:
     void add_history(Pass& pass, const ForwardMemory& memory, bool verifies) const override {
-        StackWriter writer(pass, memory, memory.drafter, verifies);
-        writer.add_embedding(stack);
-        writer.add_layers(stack, false);
+        Builder builder(pass, memory, memory.drafter, stack.width(), verifies);
+        builder.embed(stack.embedding);
+        builder.run_layers(stack, false);
     }
 
     void add_replay(Pass& pass, const ForwardMemory& memory) const override {
-        StackWriter(pass, memory, memory.drafter, true).add_replays(stack);
+        add_replays(pass, stack, memory, memory.drafter);
     }
 
     Pass draft_pass(const ForwardMemory& memory, bool /*first*/) const override {
@@ -27,10 +27,10 @@ public:
         on_copy.states = memory.draft_states;
         on_copy.slot_stride = state_bytes;
         Pass pass;
-        StackWriter writer(pass, memory, on_copy);
-        writer.add_embedding(stack);
-        writer.add_layers(stack, true);
-        writer.add_head(stack.final_norm, stack.head, Outputs::logits);
+        Builder builder(pass, memory, on_copy, stack.width());
+        builder.embed(stack.embedding);
+        builder.run_layers(stack, true);
+        builder.head(stack.final_norm, stack.head);
         return pass;
     }
 };
@@ -38,9 +38,8 @@ public:
 }  // namespace
 
 DrafterKind drafter_kind_of(const ModelFile& file) {
-    if (file.architecture().starts_with("dflash")) return DrafterKind::dflash;
-    const auto is_joiner = [](const TensorInfo& tensor) { return tensor.name.ends_with(".nextn.eh_proj.weight"); };
-    return std::ranges::any_of(file.tensors(), is_joiner) ? DrafterKind::mtp : DrafterKind::small_model;
+    if (is_dflash(file)) return DrafterKind::dflash;
+    return has_mtp_layer(file) ? DrafterKind::mtp : DrafterKind::small_model;
 }
 
 std::unique_ptr<Drafter> bind_small_model(Weights& weights, const Model& model) {

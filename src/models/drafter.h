@@ -8,6 +8,7 @@
 namespace quern {
 
 class ModelFile;
+class Weights;
 
 /// A network that guesses the model's next tokens. Its history follows the model's row by row, in the same passes and
 /// the same pages, so it is cached, restored and rolled back with the model's.
@@ -40,6 +41,7 @@ public:
     double history_cost = 0;
 };
 
+bool is_dflash(const ModelFile& file);
 /// What the file can draft with. A model that is no other kind is a small model.
 DrafterKind drafter_kind_of(const ModelFile& file);
 

@@ -1,55 +1,91 @@
 #include "models/model.h"
 
 #include <algorithm>
+#include <type_traits>
+#include <utility>
 
-#include "device/delta_state.h"
+#include "models/builder.h"
 
 namespace quern {
+namespace {
 
-int32_t Layer::projected_width() const {
-    int32_t width = 0;
-    for (const Matrix& matrix : projections) width += matrix.rows;
-    return width;
+double weights_in(const Matrix& matrix) {
+    return static_cast<double>(matrix.rows) * matrix.columns;
 }
 
-double Layer::weight_count() const {
-    const double networks = mixture ? 1 + mixture->route.router.used : 1;
-    return (projected_width() + mixer_output.columns + 3 * networks * ffn.inner()) * mixer_output.rows;
+double weights_in(const op::FeedForward& mlp) {
+    return weights_in(mlp.gate.matrix) + weights_in(mlp.up.matrix) + weights_in(mlp.down.matrix);
+}
+
+template <class Kind>
+double active_weights_of(const Kind& op) {
+    double count = 0;
+    if constexpr (std::is_same_v<Kind, op::Project>) {
+        for (const Matrix& matrix : op.matrices) count += weights_in(matrix);
+    } else if constexpr (std::is_same_v<Kind, op::GateUp>) {
+        count = weights_in(op.gate.matrix) + weights_in(op.up.matrix);
+    } else if constexpr (std::is_same_v<Kind, op::ProjectAdd>) {
+        count = weights_in(op.linear.matrix);
+    } else if constexpr (std::is_same_v<Kind, op::Experts>) {
+        count = weights_in(op.routed) / op.count * op.used + weights_in(op.shared);
+    }
+    return count;
+}
+
+int32_t most_needed(const std::vector<Layer>& layers, int32_t LayerNeeds::*need) {
+    int32_t most = 0;
+    for (const Layer& layer : layers) most = std::max(most, layer.needs.*need);
+    return most;
+}
+
+}  // namespace
+
+Layer::Layer(LayerCode layer_code) : code(std::move(layer_code)) {
+    // The operations get no addresses, and are never run.
+    Pass pass;
+    const ForwardMemory nowhere;
+    Builder builder(pass, nowhere, {.caches = {KvCache{}}}, 0);
+    code(builder);
+    needs = builder.needs();
+    for (const Operation& operation : pass)
+        operation.visit([&](const auto& op) { active_weights += active_weights_of(op); });
 }
 
 int32_t Model::projected_width() const {
-    int32_t width = 0;
-    for (const Layer& layer : layers) width = std::max(width, layer.projected_width());
-    return width;
+    return most_needed(layers, &LayerNeeds::projected_width);
 }
 
 int32_t Model::mixed_width() const {
-    int32_t width = 0;
-    for (const Layer& layer : layers) width = std::max({width, layer.mixer_output.columns, layer.ffn.inner()});
-    return width;
+    return most_needed(layers, &LayerNeeds::mixed_width);
 }
 
 int32_t Model::choices() const {
-    const auto found = std::ranges::find_if(layers, [](const Layer& layer) { return layer.mixture.has_value(); });
-    return found == layers.end() ? 0 : found->mixture->route.router.used + 1;
+    return most_needed(layers, &LayerNeeds::choices);
 }
 
-int32_t Model::delta_layers() const {
-    return static_cast<int32_t>(layers.size() - caches().size());
+int32_t Model::additions() const {
+    int32_t count = 0;
+    for (const Layer& layer : layers) count += layer.needs.additions;
+    return count;
+}
+
+int32_t Model::recurrent_layers() const {
+    return static_cast<int32_t>(
+        std::ranges::count_if(layers, [](const Layer& layer) { return layer.needs.state.has_value(); }));
 }
 
 uint64_t Model::state_bytes() const {
-    uint64_t heads = 0;
+    uint64_t bytes = 0;
     for (const Layer& layer : layers) {
-        if (const auto* delta_net = std::get_if<op::DeltaNet>(&layer.mixer)) heads += delta_net->value_heads;
+        if (const auto& state = layer.needs.state) bytes += state->bytes();
     }
-    return heads * sizeof(DeltaHeadState);
+    return bytes;
 }
 
 std::vector<KvCache> Model::caches() const {
     std::vector<KvCache> all;
     for (const Layer& layer : layers) {
-        if (const auto* attention = std::get_if<op::Attention>(&layer.mixer)) all.push_back(attention->cache);
+        if (const auto& cache = layer.needs.cache) all.push_back(cache->shape);
     }
     return all;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <functional>
 #include <optional>
-#include <variant>
 #include <vector>
 
 #include "device/operations.h"
@@ -9,31 +9,45 @@
 
 namespace quern {
 
-class ModelFile;
-class Weights;
+class Builder;
 
-struct Mixture {
-    op::Route route;
-    op::FeedForward experts;
+/// A layer as plain code, which reads the residual stream and adds to it through the builder.
+using LayerCode = std::function<void(Builder&)>;
+
+/// What a layer asks of the builder. On a device that holds a slice of the layer, these are the slice's.
+struct LayerNeeds {
+    struct Cache {
+        /// Without pages or types yet.
+        KvCache shape;
+        /// Counted among the KV heads of the whole layer.
+        int64_t first_head = 0;
+    };
+    struct State {
+        /// Counted among the heads of the whole layer.
+        Ranges heads;
+        uint64_t head_bytes = 0;
+
+        uint64_t bytes() const { return count_of(heads) * head_bytes; }
+    };
+
+    std::optional<Cache> cache;
+    std::optional<State> state;
+    int32_t projected_width = 0;
+    int32_t mixed_width = 0;
+    /// The experts that a row chooses, with the shared one; 0 without experts.
+    int32_t choices = 0;
+    /// How often it adds to the residual stream. Under a split by tensor, each time takes an all-reduce.
+    int32_t additions = 0;
 };
 
-/// x += mixer_output Mixer(projections N(x)), then x += down SwiGLU(gate, up; N(x)). The mixer has its weights and
-/// widths, but no activations, cache or state yet. In a slice, the mixer or the feed-forward part may be empty.
 struct Layer {
-    /// Which of the whole layer's KV heads or value heads the mixer has.
-    Ranges heads;
-    op::NormWeights mixer_norm;
-    std::vector<Matrix> projections;
-    std::variant<op::Attention, op::DeltaNet> mixer;
-    Matrix mixer_output;
-    op::NormWeights ffn_norm;
-    /// With a mixture, it is the shared expert.
-    op::FeedForward ffn;
-    std::optional<Mixture> mixture;
+    /// Runs the code once, to find what it needs.
+    explicit Layer(LayerCode layer_code);
 
-    int32_t projected_width() const;
-    /// What a row costs, in weights.
-    double weight_count() const;
+    LayerCode code;
+    LayerNeeds needs;
+    /// The weights that one row is multiplied by, without a router's.
+    double active_weights = 0;
 };
 
 /// As much of a model as one device holds.
@@ -49,12 +63,13 @@ struct Model {
     std::optional<Range> head_slice;
     int32_t trained_context = 0;
 
-    /// The widest that any layer's activations are.
+    // The most that any layer needs.
     int32_t projected_width() const;
     int32_t mixed_width() const;
-    /// That a row makes in a layer; 0 without experts.
     int32_t choices() const;
-    int32_t delta_layers() const;
+
+    int32_t additions() const;
+    int32_t recurrent_layers() const;
     /// Of one sequence; 0 if the model has attention only.
     uint64_t state_bytes() const;
     /// One for each attention layer, without pages or types yet.
@@ -63,11 +78,5 @@ struct Model {
     int32_t width() const { return embedding.columns; }
     int32_t vocabulary() const { return embedding.rows; }
 };
-
-/// An Error that names the file's architecture, unless Quern runs it.
-void require_known_architecture(const ModelFile& file);
-
-/// Checks the file against its architecture and places its weights, without loading them.
-Model bind_model(Weights& weights);
 
 }  // namespace quern

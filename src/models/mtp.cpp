@@ -4,9 +4,22 @@
 #include "base/fail.h"
 #include "models/binder.h"
 #include "models/drafter.h"
+#include "models/registry.h"
 
 namespace quern {
 namespace {
+
+/// What keeping the MTP layer's history adds to a prompt, as a share. It takes the joiner, the layer's keys and values,
+/// and all of the model's last layer, which a prompt otherwise leaves after its projections.
+double history_cost_of(const Model& model, const Layer& mtp_layer) {
+    double whole = 0;
+    for (const Layer& layer : model.layers) whole += layer.active_weights;
+    const KvCache cache = mtp_layer.needs.cache.value_or(LayerNeeds::Cache{}).shape;
+    const double width = model.width();
+    const Layer& last = model.layers.back();
+    const double rest_of_last = last.active_weights - width * last.needs.projected_width;
+    return (2 * width * width + 2 * width * cache.heads * cache.head_size + rest_of_last) / whole;
+}
 
 /// A sequence's state is the model's residual at its last token.
 class Mtp final : public Drafter {
@@ -26,27 +39,23 @@ public:
         stack.embedding = table("nextn.embed_tokens", model.embedding);
         stack.head = table("nextn.shared_head_head", head);
         stack.final_norm =
-            has("nextn.shared_head_norm") ? binder.norm(index, "nextn.shared_head_norm", width) : model.final_norm;
-        embedded_norm_ = binder.norm(index, "nextn.enorm", width);
-        hidden_norm_ = binder.norm(index, "nextn.hnorm", width);
+            has("nextn.shared_head_norm") ? binder.norm(index, "nextn.shared_head_norm") : model.final_norm;
+        embedded_norm_ = binder.norm(index, "nextn.enorm");
+        hidden_norm_ = binder.norm(index, "nextn.hnorm");
         joiner_ = binder.matrix(index, "nextn.eh_proj", 2 * width, width);
-        Layer& layer = stack.layers.emplace_back();
-        binder.bind_attention(layer, index, binder.rope(false), true);
-        binder.bind_ffn(layer, index, "post_attention_norm");
+        const Layer& layer =
+            stack.layers.emplace_back(architecture_of(binder.weights().file()).bind_layer(binder, index));
+        binder.require_all_bound(index);
 
         state_bytes = round_up(sizeof(float) * width, address_alignment);
         needs_last_layer = true;
-        double whole = 0;
-        for (const Layer& own : model.layers) whole += own.weight_count();
-        const Layer& last = model.layers.back();
-        history_cost =
-            (last.weight_count() + width * (2.0 * width + 2 * layer.projections[1].rows - last.projected_width())) /
-            whole;
+        history_cost = history_cost_of(model, layer);
     }
 
     void add_history(Pass& pass, const ForwardMemory& memory, bool /*verifies*/) const override {
-        add_input(pass, memory, memory.drafter.states, memory.drafter.slot_stride, model_norm_);
-        StackWriter(pass, memory, memory.drafter).add_history(stack.layers[0]);
+        Builder builder(pass, memory, memory.drafter, stack.width());
+        add_input(builder, memory, memory.drafter.states, memory.drafter.slot_stride, model_norm_);
+        builder.store_keys_and_values(stack.layers[0]);
         add_replay(pass, memory);
     }
 
@@ -57,31 +66,28 @@ public:
 
     Pass draft_pass(const ForwardMemory& memory, bool first) const override {
         Pass pass;
+        Builder builder(pass, memory, memory.drafter, stack.width());
         if (first) {
-            add_input(pass, memory, memory.drafter.states, memory.drafter.slot_stride, model_norm_);
+            add_input(builder, memory, memory.drafter.states, memory.drafter.slot_stride, model_norm_);
         } else {
-            add_input(pass, memory, memory.draft_states, state_bytes, stack.final_norm);
+            add_input(builder, memory, memory.draft_states, state_bytes, stack.final_norm);
         }
-        StackWriter writer(pass, memory, memory.drafter);
-        writer.add_mixer(stack.layers[0]);
-        writer.add_rest(stack.layers[0], stack.width(), {});
-        pass.emplace_back(op::Carry{memory.drafter.residual, stack.width(), memory.draft_states, state_bytes});
-        writer.add_head(stack.final_norm, stack.head, Outputs::logits);
+        builder.run_layers(stack, true);
+        builder.emit(op::Carry{memory.drafter.residual, stack.width(), memory.draft_states, state_bytes});
+        builder.head(stack.final_norm, stack.head);
         return pass;
     }
 
 private:
-    void add_input(Pass& pass, const ForwardMemory& memory, Address carried, uint64_t stride,
+    void add_input(Builder& builder, const ForwardMemory& memory, Address carried, uint64_t stride,
                    const op::NormWeights& final_norm) const {
         const Address residual = memory.drafter.residual;
         const Activations joined{memory.mixed, joiner_.columns};
-        pass.insert(pass.end(),
-                    {op::Embed{stack.embedding, residual, memory.drafts},
-                     op::JoinHidden{residual, embedded_norm_, memory.own.residual, carried, stride, final_norm,
-                                    hidden_norm_, joined},
-                     op::Clear{residual, stack.width()},
-                     op::ProjectAdd{
-                         joined, {joiner_}, {residual, stack.layers[0].mixer_norm, {memory.normed, stack.width()}}}});
+        builder.embed(stack.embedding);
+        builder.emit(op::JoinHidden{residual, embedded_norm_, memory.own.residual, carried, stride, final_norm,
+                                    hidden_norm_, joined});
+        builder.emit(op::Clear{residual, stack.width()});
+        builder.add(op::ProjectAdd{joined, {joiner_}});
     }
 
     op::NormWeights model_norm_;

@@ -15,8 +15,19 @@ struct Range {
     constexpr Range operator*(int64_t size) const { return {first * size, count * size}; }
 };
 
-/// In ascending order.
+/// What they hold is taken in this order.
 using Ranges = std::vector<Range>;
+
+inline int64_t count_of(const Ranges& ranges) {
+    int64_t count = 0;
+    for (const Range& range : ranges) count += range.count;
+    return count;
+}
+
+inline Ranges operator*(Ranges ranges, int64_t size) {
+    for (Range& range : ranges) range = range * size;
+    return ranges;
+}
 
 /// One device's part of a model: some layers, or a slice of every layer. The last device is the main one, which draws
 /// the tokens and runs the drafter.
@@ -33,9 +44,14 @@ struct Share {
     bool is_main() const { return index == count() - 1; }
     bool embeds() const { return by_tensor ? is_main() : index == 0; }
 
-    /// Of things that cannot be divided. What is left over goes to another device in each `turn`.
+    /// This device's part of `units` things that cannot be divided, such as heads. Where the cuts fall inside units,
+    /// some device gets one more; over successive values of `turn`, such as layers, each gets it equally often.
     Range of(int64_t units, int32_t turn = 0) const {
-        const double phase = 0.01 + 0.98 * std::fmod(0.5 + 0.6180339887 * turn, 1.0);
+        // Multiples of the golden ratio spread evenly over 0 to 1, however few are taken.
+        constexpr double golden_ratio = 0.6180339887;
+        const double spread = std::fmod(0.5 + golden_ratio * turn, 1.0);
+        // Away from 0 and 1, so that a cut which falls between two units stays there despite rounding.
+        const double phase = 0.01 + 0.98 * spread;
         const auto at = [&](int32_t cut) {
             return static_cast<int64_t>(cuts[cut] * static_cast<double>(units) + phase);
         };

@@ -12,12 +12,6 @@ namespace {
 /// A tensor is loaded in bands of about this size, so that little of the file is ever resident.
 constexpr uint64_t band_bytes = 24 * mebibyte;
 
-int64_t count_of(const Ranges& ranges) {
-    int64_t count = 0;
-    for (const Range& range : ranges) count += range.count;
-    return count;
-}
-
 Ranges joined(const Ranges& ranges, int64_t all) {
     if (ranges.empty()) return {{0, all}};
     Ranges fewer;
@@ -45,10 +39,9 @@ Ranges sources_of(Range wanted, const Ranges& part, int64_t expert_rows) {
 }  // namespace
 
 const TensorInfo* Weights::find_unbound(std::string_view prefix) const {
-    for (const TensorInfo& tensor : file_.tensors()) {
+    for (const TensorInfo* tensor : file_.starting_with(prefix)) {
         // An input scale serves only to round activations to 4 bits, which Quern never does.
-        if (tensor.name.starts_with(prefix) && !tensor.name.ends_with(".input_scale") && !bound_.contains(&tensor))
-            return &tensor;
+        if (!tensor->name.ends_with(".input_scale") && !bound_.contains(tensor)) return tensor;
     }
     return nullptr;
 }

@@ -2,6 +2,7 @@
 
 import json
 
+import gguf_files
 import numpy as np
 import pytest
 from harness import Server, error_line, quern
@@ -10,6 +11,7 @@ from test_images import data_url, encoded, noise, showing
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
+safetensors = pytest.importorskip("safetensors.torch")
 
 TEXT = "It's 12345 o'clock,\r\n  so the naïve cafe\u0301 SERVES   tea 中文 😀!\n\n" * 3
 PATTERN = (
@@ -24,29 +26,36 @@ LLAMA3 = dict(
     high_freq_factor=4.0,
     original_max_position_embeddings=64,
 )
+HYBRID = dict(num_key_value_heads=1, head_dim=256, linear_num_key_heads=2, linear_num_value_heads=6)
+EXPERTS = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=96)
+LETTERS, LETTERS_AND_MARKS = (r"\p{L}", "", ""), (r"[\p{L}\p{M}]", "", r"\p{M}")
 CASES = {
     "llama": ("LlamaConfig", dict(num_key_value_heads=1, rope_parameters=LLAMA3), (r"\p{L}", "{1,3}", "")),
-    "qwen2": ("Qwen2Config", dict(num_key_value_heads=2, tie_word_embeddings=True), (r"\p{L}", "", "")),
-    "qwen3": ("Qwen3Config", dict(num_key_value_heads=1, head_dim=128), (r"\p{L}", "", "")),
-    "qwen35": (
-        "Qwen3_5TextConfig",
-        dict(num_key_value_heads=1, head_dim=256, linear_num_key_heads=2, linear_num_value_heads=6),
-        (r"[\p{L}\p{M}]", "", r"\p{M}"),
+    "qwen2": ("Qwen2Config", dict(num_key_value_heads=2, tie_word_embeddings=True), LETTERS),
+    "qwen3": ("Qwen3Config", dict(num_key_value_heads=1, head_dim=128), LETTERS),
+    "qwen3moe": ("Qwen3MoeConfig", dict(EXPERTS, num_key_value_heads=2, head_dim=128, norm_topk_prob=True), LETTERS),
+    "qwen3next": ("Qwen3NextConfig", dict(**HYBRID, **EXPERTS, shared_expert_intermediate_size=96), LETTERS),
+    "qwen35": ("Qwen3_5TextConfig", HYBRID, LETTERS_AND_MARKS),
+    "qwen35moe": (
+        "Qwen3_5MoeTextConfig",
+        dict(**HYBRID, **EXPERTS, shared_expert_intermediate_size=160),
+        LETTERS_AND_MARKS,
     ),
 }
 
 
-def write_checkpoint(folder, name, vision=None):
+def write_checkpoint(folder, name, vision=None, **changes):
     kind, sizes, pattern = CASES[name]
     torch.manual_seed(1)
-    config = getattr(transformers, kind)(**SIZES, **sizes)
+    config = getattr(transformers, kind)(**SIZES, **sizes | changes)
     if vision:
         whole = transformers.Qwen3_5Config(text_config=config.to_dict(), vision_config=vision, image_token_id=1)
         model = transformers.Qwen3_5ForConditionalGeneration(whole).eval()
     else:
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for weights in model.parameters():
-        weights.data += torch.randn_like(weights) * (0.2 if weights.dim() != 2 else weights.shape[1] ** -0.5)
+    for parameter, weights in model.named_parameters():
+        is_matrix = weights.dim() == 2 or "experts" in parameter
+        weights.data += torch.randn_like(weights) * (weights.shape[-1] ** -0.5 if is_matrix else 0.2)
     if vision:
         # Quern holds the encoder in 16 bits, as published checkpoints do.
         model.model.visual.half().float()
@@ -89,8 +98,75 @@ def test_a_folder_and_its_gguf_agree_with_transformers(tmp_path, name):
         for position, step in steps:
             for entry in step["top_logprobs"]:
                 assert entry["logprob"] == pytest.approx(float(expected[position, entry["id"]]), abs=2e-3)
-        assert again["timings"]["cache_n"] == (0 if name == "qwen35" else 69)
+        assert again["timings"]["cache_n"] == (0 if "linear_num_key_heads" in CASES[name][1] else 69)
         np.testing.assert_allclose(embedding, pooled / pooled.norm(), atol=1e-3)
+
+
+def expect_agreement(path, model, tokens, *flags):
+    request = {"prompt": tokens, "n_predict": 4, "n_probs": 8, "return_tokens": True, "ignore_eos": True}
+    with Server("-ctk", "f32", "-ctv", "f32", "-c", "512", *flags, model=path) as server:
+        reply = server.post("/completion", request)
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens + reply["tokens"]])).logits[0].log_softmax(-1)
+    assert len(reply["completion_probabilities"]) == 4
+    for position, step in enumerate(reply["completion_probabilities"], len(tokens) - 1):
+        for entry in step["top_logprobs"]:
+            assert entry["logprob"] == pytest.approx(float(expected[position, entry["id"]]), abs=2e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen3next", "qwen35moe"])
+def test_experts_agree_under_both_splits(tmp_path, name):
+    model, tokens = write_checkpoint(tmp_path, name)
+    expect_agreement(tmp_path, model, tokens, "-dev", "CPU,CPU", "-sm", "layer")
+    expect_agreement(tmp_path, model, tokens, "-dev", "CPU,CPU", "-sm", "tensor")
+    # Most of these slices have no heads, and some have only the routed experts or only the shared one.
+    expect_agreement(tmp_path, model, tokens, "-dev", ",".join(["CPU"] * 5), "-sm", "tensor")
+
+
+def test_expert_weights_that_are_not_renormalised(tmp_path):
+    expect_agreement(tmp_path, *write_checkpoint(tmp_path, "qwen3moe", norm_topk_prob=False))
+
+
+def rewrite_weights(folder, change):
+    tensors = {}
+    for path in folder.glob("model*.safetensors"):
+        tensors |= {name: value.clone() for name, value in safetensors.load_file(path).items()}
+    for path in list(folder.glob("model*.safetensors*")):
+        path.unlink()
+    safetensors.save_file(change(tensors), folder / "model.safetensors")
+
+
+def test_experts_stored_as_one_tensor(tmp_path):
+    model, tokens = write_checkpoint(tmp_path, "qwen35moe")
+    rewrite_weights(tmp_path, lambda _: model.state_dict())
+    assert "model.layers.0.mlp.experts.gate_up_proj" in model.state_dict()
+    expect_agreement(tmp_path, model, tokens)
+
+
+def test_qwen3_next_with_the_converters_split_projection(tmp_path):
+    model, tokens = write_checkpoint(tmp_path, "qwen3next")
+    assert quern("quantize", tmp_path, tmp_path / "m.gguf", "F32").returncode == 0
+    keys, tensors = gguf_files.read(tmp_path / "m.gguf")
+    for layer in range(3):
+        by_key_head = tensors.pop(f"blk.{layer}.ssm_in.weight")[0].reshape(2, 8, 128, -1)
+        q, k, v, z = (part.reshape(-1, 128) for part in np.split(by_key_head, [1, 2, 5], axis=1))
+        tensors[f"blk.{layer}.attn_qkv.weight"] = gguf_files.floats(np.concatenate([q, k, v]))
+        tensors[f"blk.{layer}.attn_gate.weight"] = gguf_files.floats(z)
+    path = gguf_files.write(tmp_path / "split.gguf", keys, tensors)
+    expect_agreement(path, model, tokens, "-dev", "CPU,CPU", "-sm", "tensor")
+    # The layers are Qwen3.5's, and Ollama has a key for the order of their value heads.
+    keys = {name.replace("qwen3next", "qwen35moe"): value for name, value in keys.items()}
+    keys |= {"general.architecture": ("qwen35moe",), "qwen35moe.ssm.v_head_reordered": (False, gguf_files.Type.BOOL)}
+    expect_agreement(gguf_files.write(tmp_path / "ollama.gguf", keys, tensors), model, tokens)
+
+
+def test_a_missing_expert_and_layers_without_experts_are_named(tmp_path):
+    write_checkpoint(tmp_path, "qwen3moe")
+    rewrite_weights(tmp_path, lambda tensors: {n: v for n, v in tensors.items() if "1.mlp.experts.2.up" not in n})
+    assert "expert 2 of blk.1.ffn_up_exps.weight is missing" in error_line("run", "-m", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"mlp_only_layers": [0]}))
+    assert "mlp_only_layers" in error_line("run", "-m", tmp_path)
 
 
 def test_a_folders_vision_encoder_agrees_with_transformers(tmp_path):

@@ -18,6 +18,7 @@
 #include "formats/hub/repository.h"
 #include "formats/hub/selection.h"
 #include "formats/printable.h"
+#include "formats/safetensors/folder.h"
 #include "formats/side_files.h"
 
 namespace quern {
@@ -58,7 +59,7 @@ CacheSearch search_caches(const std::string& repository, const hub::Wanted& want
             const ModelSource source =
                 source_in(copy, hub::select_model(copy.files, as_cached, "the cached copy of " + repository), wanted);
             // A checkpoint's download may have stopped between two shards.
-            if (is_file(source.path + "/model.safetensors.index.json")) ModelFile::open(source.path);
+            if (is_file(source.path + "/model.safetensors.index.json")) safetensors::require_whole_weights(source.path);
             return {source};
         } catch (const Error& error) {
             if (search.shortfall.empty()) search.shortfall = error.what();

@@ -39,20 +39,19 @@ std::vector<float> llama3_divisors(const Json& rope, double base, int64_t channe
     return divisors;
 }
 
-std::vector<float> convert_rope(const Json& config, const std::string& prefix, int64_t head_size, Metadata& metadata) {
+std::vector<float> convert_rope(const Json& config, const std::string& prefix, const Family& family, int64_t head_size,
+                                Metadata& metadata) {
     Json rope = Json::object();
     for (const char* key : {"rope_scaling", "rope_parameters"}) {
         if (has(config, key)) rope.update(config[key]);
     }
-    const bool hybrid = prefix == "qwen35.";
     const double base = rope.value("rope_theta", config.value("rope_theta", 10000.0));
-    const double share =
-        rope.value("partial_rotary_factor", config.value("partial_rotary_factor", hybrid ? 0.25 : 1.0));
+    const double share = rope.value("partial_rotary_factor", config.value("partial_rotary_factor", family.rope_share));
     const auto channels = static_cast<int64_t>(std::clamp(share, 0.0, 1.0) * static_cast<double>(head_size));
     metadata.set_number(prefix + "rope.freq_base", base);
     metadata.set_integer(prefix + "rope.dimension_count", channels);
-    if (hybrid) {
-        auto sections = rope.value("mrope_section", std::vector<int64_t>{11, 11, 10});
+    if (!family.rope_sections.empty()) {
+        auto sections = rope.value("mrope_section", family.rope_sections);
         sections.resize(4);
         metadata.set_integers(prefix + "rope.dimension_sections", sections);
     }
@@ -66,53 +65,79 @@ std::vector<float> convert_rope(const Json& config, const std::string& prefix, i
     return {};
 }
 
-void convert_delta_net(const Json& config, Metadata& metadata) {
+void convert_delta_net(const Json& config, const std::string& prefix, Metadata& metadata) {
     const int64_t value_heads = size_of(config, "linear_num_value_heads");
-    metadata.set_integer("qwen35.ssm.conv_kernel", size_of(config, "linear_conv_kernel_dim"));
-    metadata.set_integer("qwen35.ssm.state_size", size_of(config, "linear_key_head_dim"));
-    metadata.set_integer("qwen35.ssm.group_count", size_of(config, "linear_num_key_heads"));
-    metadata.set_integer("qwen35.ssm.time_step_rank", value_heads);
-    metadata.set_integer("qwen35.ssm.inner_size", value_heads * size_of(config, "linear_value_head_dim"));
+    metadata.set_integer(prefix + "ssm.conv_kernel", size_of(config, "linear_conv_kernel_dim"));
+    metadata.set_integer(prefix + "ssm.state_size", size_of(config, "linear_key_head_dim"));
+    metadata.set_integer(prefix + "ssm.group_count", size_of(config, "linear_num_key_heads"));
+    metadata.set_integer(prefix + "ssm.time_step_rank", value_heads);
+    metadata.set_integer(prefix + "ssm.inner_size", value_heads * size_of(config, "linear_value_head_dim"));
     const int64_t interval = has(config, "full_attention_interval") ? size_of(config, "full_attention_interval") : 4;
-    metadata.set_integer("qwen35.full_attention_interval", interval);
+    metadata.set_integer(prefix + "full_attention_interval", interval);
     std::vector<int64_t> recurrent;
     bool regular = true;
     for (const Json& type : config.value("layer_types", Json::array())) {
         recurrent.push_back(type == "linear_attention" ? 1 : 0);
         regular = regular && (recurrent.back() == 1) == (std::ssize(recurrent) % interval != 0);
     }
-    if (!regular) metadata.set_integers("qwen35.attention.recurrent_layers", recurrent, ValueType::flag);
+    if (!regular) metadata.set_integers(prefix + "attention.recurrent_layers", recurrent, ValueType::flag);
+}
+
+void convert_experts(const Json& config, const std::string& prefix, Metadata& metadata) {
+    if (config.value("decoder_sparse_step", 1) != 1 ||
+        (has(config, "mlp_only_layers") && !config["mlp_only_layers"].empty()))
+        fail("models with experts in only some layers (decoder_sparse_step, mlp_only_layers) are not supported");
+    metadata.set_integer(prefix + "expert_count",
+                         size_of(config, has(config, "num_local_experts") ? "num_local_experts" : "num_experts"));
+    metadata.set_integer(prefix + "expert_used_count", size_of(config, "num_experts_per_tok"));
+    metadata.set_integer(prefix + "expert_feed_forward_length", size_of(config, "moe_intermediate_size"));
+    if (config.value("shared_expert_intermediate_size", 0) != 0) {
+        metadata.set_integer(prefix + "expert_shared_feed_forward_length",
+                             size_of(config, "shared_expert_intermediate_size"));
+    }
+    if (!config.value("norm_topk_prob", true)) metadata.set_flag(prefix + "expert_weights_norm", false);
 }
 
 }  // namespace
 
-std::vector<float> convert_config(const Json& config, Metadata& metadata) {
-    std::string architecture = config.value("model_type", "");
-    if (architecture == "qwen3_5" || architecture == "qwen3_5_text") architecture = "qwen35";
-    if (architecture != "qwen35" && architecture != "qwen3" && architecture != "qwen2" && architecture != "llama") {
-        fail("the model's type is '{}', but Quern runs qwen3_5, qwen3, qwen2 and llama", printable(architecture));
+const Families::value_type& find_family(const Json& config, const Families& families) {
+    const std::string type = config.value("model_type", "");
+    std::string known;
+    for (const auto& entry : families) {
+        const auto& types = entry.second.model_types;
+        if (std::ranges::count(types, type) > 0) return entry;
+        known += fmt::format("{}{}", known.empty() ? "" : ", ", types.front());
     }
+    fail("the model's type is '{}', but Quern runs {}", printable(type), known);
+}
+
+std::vector<float> convert_config(const Json& config, std::string_view architecture, const Family& family,
+                                  Metadata& metadata) {
     if (config.value("hidden_act", "silu") != "silu")
         fail("the activation {} is not supported", printable(config.value("hidden_act", "")));
     if (config.value("use_sliding_window", false)) fail("models with use_sliding_window are not supported");
-    const std::string prefix = architecture + ".";
+    const std::string prefix = fmt::format("{}.", architecture);
     const int64_t heads = size_of(config, "num_attention_heads");
     const int64_t head_size =
         has(config, "head_dim") ? size_of(config, "head_dim") : size_of(config, "hidden_size") / heads;
-    metadata.set_text("general.architecture", architecture);
+    metadata.set_text("general.architecture", std::string(architecture));
     metadata.set_text("general.type", "model");
     metadata.set_integer(prefix + "block_count", size_of(config, "num_hidden_layers"));
     metadata.set_integer(prefix + "context_length", size_of(config, "max_position_embeddings"));
     metadata.set_integer(prefix + "embedding_length", size_of(config, "hidden_size"));
-    metadata.set_integer(prefix + "feed_forward_length", size_of(config, "intermediate_size"));
     metadata.set_integer(prefix + "attention.head_count", heads);
     metadata.set_integer(prefix + "attention.head_count_kv",
                          has(config, "num_key_value_heads") ? size_of(config, "num_key_value_heads") : heads);
     metadata.set_integer(prefix + "attention.key_length", head_size);
     metadata.set_integer(prefix + "attention.value_length", head_size);
     metadata.set_number(prefix + "attention.layer_norm_rms_epsilon", config.value("rms_norm_eps", 1e-6));
-    if (architecture == "qwen35") convert_delta_net(config, metadata);
-    return convert_rope(config, prefix, head_size, metadata);
+    if (family.has_experts) {
+        convert_experts(config, prefix, metadata);
+    } else {
+        metadata.set_integer(prefix + "feed_forward_length", size_of(config, "intermediate_size"));
+    }
+    if (family.has_delta_net) convert_delta_net(config, prefix, metadata);
+    return convert_rope(config, prefix, family, head_size, metadata);
 }
 
 void convert_generation_config(const Json& config, Metadata& metadata) {

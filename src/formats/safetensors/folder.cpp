@@ -1,13 +1,12 @@
-// Renames and rearranges a checkpoint's tensors.
+// Rearranges a checkpoint's tensors.
 
 #include "formats/safetensors/folder.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <filesystem>
 #include <nlohmann/json.hpp>
-#include <numeric>
+#include <utility>
 
 #include "base/fail.h"
 #include "formats/blocks.h"
@@ -15,59 +14,6 @@
 
 namespace quern::safetensors {
 namespace {
-
-using Names = std::map<std::string_view, std::string_view>;
-
-const Names outer_names{{"embed_tokens.weight", "token_embd.weight"},
-                        {"lm_head.weight", "output.weight"},
-                        {"norm.weight", "output_norm.weight"}};
-
-const Names mtp_names{{"mtp.fc.weight", "nextn.eh_proj.weight"},
-                      {"mtp.pre_fc_norm_embedding.weight", "nextn.enorm.weight"},
-                      {"mtp.pre_fc_norm_hidden.weight", "nextn.hnorm.weight"},
-                      {"mtp.norm.weight", "nextn.shared_head_norm.weight"}};
-
-const Names layer_names{{"input_layernorm", "attn_norm"},       {"post_attention_layernorm", "ffn_norm"},
-                        {"self_attn.q_proj", "attn_q"},         {"self_attn.k_proj", "attn_k"},
-                        {"self_attn.v_proj", "attn_v"},         {"self_attn.o_proj", "attn_output"},
-                        {"self_attn.q_norm", "attn_q_norm"},    {"self_attn.k_norm", "attn_k_norm"},
-                        {"mlp.gate_proj", "ffn_gate"},          {"mlp.up_proj", "ffn_up"},
-                        {"mlp.down_proj", "ffn_down"},          {"linear_attn.in_proj_qkv", "attn_qkv"},
-                        {"linear_attn.in_proj_z", "attn_gate"}, {"linear_attn.in_proj_a", "ssm_alpha"},
-                        {"linear_attn.in_proj_b", "ssm_beta"},  {"linear_attn.conv1d", "ssm_conv1d"},
-                        {"linear_attn.norm", "ssm_norm"},       {"linear_attn.out_proj", "ssm_out"}};
-
-bool remove_prefix(std::string_view& text, std::string_view prefix) {
-    if (!text.starts_with(prefix)) return false;
-    text.remove_prefix(prefix.size());
-    return true;
-}
-
-/// Empty for a tensor that a language model does not use.
-std::string gguf_name(const std::string& original, bool hybrid, int64_t layers) {
-    std::string_view name = original;
-    remove_prefix(name, "model.");
-    remove_prefix(name, "language_model.");
-    if (name.starts_with("visual.") || name.ends_with("rotary_emb.inv_freq")) return {};
-    if (outer_names.contains(name)) return std::string(outer_names.at(name));
-    if (mtp_names.contains(name)) return fmt::format("blk.{}.{}", layers, mtp_names.at(name));
-    const bool mtp = remove_prefix(name, "mtp.");
-    if (remove_prefix(name, "layers.")) {
-        int32_t index = 0;
-        std::from_chars(name.begin(), name.end(), index);
-        const std::string layer = fmt::format("blk.{}.", mtp ? layers + index : index);
-        name.remove_prefix(name.find('.') + 1);
-        if (name == "linear_attn.A_log") return layer + "ssm_a";
-        if (name == "linear_attn.dt_bias") return layer + "ssm_dt.bias";
-        const size_t dot = name.rfind('.');
-        if (const auto found = layer_names.find(name.substr(0, dot)); found != layer_names.end() && dot != name.npos) {
-            return fmt::format("{}{}{}", layer,
-                               hybrid && found->second == "ffn_norm" ? "post_attention_norm" : found->second,
-                               name.substr(dot));
-        }
-    }
-    fail("the tensor {} is not one that Quern knows", printable(original));
-}
 
 /// From unit `first`, each run of `outer` x `inner` units is transposed. A unit is `unit` values.
 struct Shuffle {
@@ -82,12 +28,24 @@ struct Conversion {
 
     TensorInfo info;
     TensorType stored_type = TensorType::f32;
-    MappedTensor place;
+    /// Several where each expert is stored apart.
+    std::vector<MappedTensor> places;
     Arithmetic arithmetic = Arithmetic::none;
     Shuffle shuffle;
 
+    TensorData read_stored() const {
+        if (places.size() == 1) return places[0].read();
+        auto stacked = std::make_shared<std::vector<std::byte>>();
+        stacked->reserve(places.size() * places[0].bytes.size());
+        for (const MappedTensor& place : places) {
+            const TensorData data = place.read();
+            stacked->insert(stacked->end(), data.bytes.begin(), data.bytes.end());
+        }
+        return {*stacked, stacked};
+    }
+
     TensorData read() const {
-        TensorData data = place.read();
+        TensorData data = read_stored();
         if (shuffle.unit > 0) {
             auto moved = std::make_shared<std::vector<std::byte>>(data.bytes.begin(), data.bytes.end());
             const auto bytes = static_cast<int64_t>(stored_bytes(stored_type, shuffle.unit));
@@ -110,17 +68,17 @@ struct Conversion {
     }
 };
 
-Shuffle shuffle_for(const TensorInfo& tensor, const Metadata& metadata) {
+Shuffle shuffle_for(const TensorInfo& tensor, const Family& family, const Metadata& metadata) {
     const auto is = [&](std::string_view role) { return tensor.name.find(role) != std::string::npos; };
     const int64_t row = tensor.rank == 1 ? 1 : tensor.columns();
-    const std::string_view architecture = metadata.text("general.architecture");
-    // Llama's RoPE turns neighbouring channels in GGUF, and the two halves of a head in a checkpoint.
-    if (architecture == "llama" && (is(".attn_q.") || is(".attn_k.")))
-        return {row, 0, 2, metadata.integer("llama.attention.key_length") / 2};
-    if (architecture != "qwen35") return {};
-    // A checkpoint groups value heads by their key head; GGUF takes the key heads in turn.
-    const int64_t key_heads = metadata.integer("qwen35.ssm.group_count");
-    const int64_t group = metadata.integer("qwen35.ssm.time_step_rank") / key_heads;
+    const auto size = [&](std::string_view key) {
+        return metadata.integer(fmt::format("{}.{}", metadata.text("general.architecture"), key));
+    };
+    if (family.interleaves_rope_halves && (is(".attn_q.") || is(".attn_k.")))
+        return {row, 0, 2, size("attention.key_length") / 2};
+    if (!family.tiles_value_heads) return {};
+    const int64_t key_heads = size("ssm.group_count");
+    const int64_t group = size("ssm.time_step_rank") / key_heads;
     if (group == 1) return {};
     if (is(".attn_qkv.") || is(".ssm_conv1d.")) return {128 * row, 2 * key_heads, key_heads, group};
     if (is(".attn_gate.")) return {128 * row, 0, key_heads, group};
@@ -129,25 +87,28 @@ Shuffle shuffle_for(const TensorInfo& tensor, const Metadata& metadata) {
     return {};
 }
 
-Conversion plan(std::string name, const StoredTensor& stored, const Metadata& metadata) {
-    Conversion conversion{{std::move(name), type_of(stored)}, type_of(stored), stored.place};
+Conversion plan(std::string name, const StoredTensor& stored, const Family& family, const Metadata& metadata) {
+    Conversion conversion{{std::move(name), type_of(stored)}, type_of(stored), {stored.place}};
     TensorInfo& info = conversion.info;
     std::vector<int64_t> shape = stored.shape;
-    if (shape.size() == 3 && shape[1] == 1) shape.erase(shape.begin() + 1);
+    const bool holds_experts = info.name.ends_with("_exps.weight");
+    if (shape.size() == 3 && shape[1] == 1 && !holds_experts) shape.erase(shape.begin() + 1);
     const auto sensible = [](int64_t size) { return size > 0 && size <= INT32_MAX; };
-    const bool shaped = (shape.size() == 1 || shape.size() == 2) && std::all_of(shape.begin(), shape.end(), sensible);
+    const bool shaped = !shape.empty() && shape.size() <= (holds_experts ? 3U : 2U) &&
+                        std::all_of(shape.begin(), shape.end(), sensible);
     if (shaped) std::copy(shape.rbegin(), shape.rend(), info.shape.begin());
-    if (!shaped || info.bytes() != stored.place.bytes.size())
+    // The first test keeps the second from overflowing.
+    if (!shaped || std::cmp_greater(info.rows(), stored.place.bytes.size() / info.columns()) ||
+        info.bytes() != stored.place.bytes.size())
         fail("the tensor {} has a shape that does not match its bytes", info.name);
     info.rank = static_cast<int32_t>(shape.size());
     if (info.rank == 1 || info.name.ends_with("ssm_conv1d.weight")) info.type = TensorType::f32;
 
-    if (info.rank == 1 && metadata.text("general.architecture") == "qwen35") {
-        if (info.name.ends_with("norm.weight") && !info.name.ends_with("ssm_norm.weight"))
-            conversion.arithmetic = Conversion::Arithmetic::add_one;
-        if (info.name.ends_with("ssm_a")) conversion.arithmetic = Conversion::Arithmetic::negated_exp;
-    }
-    const Shuffle& shuffle = conversion.shuffle = shuffle_for(info, metadata);
+    if (family.norms_add_one && info.name.ends_with("norm.weight") && !info.name.ends_with("ssm_norm.weight") &&
+        info.rank == 1)
+        conversion.arithmetic = Conversion::Arithmetic::add_one;
+    if (info.name.ends_with("ssm_a") && info.rank == 1) conversion.arithmetic = Conversion::Arithmetic::negated_exp;
+    const Shuffle& shuffle = conversion.shuffle = shuffle_for(info, family, metadata);
     if (shuffle.unit > 0) {
         const int64_t units = info.values() / shuffle.unit - shuffle.first;
         if (info.values() % shuffle.unit != 0 || shuffle.inner < 1 || units < 1 ||
@@ -158,6 +119,39 @@ Conversion plan(std::string name, const StoredTensor& stored, const Metadata& me
     return conversion;
 }
 
+/// One tensor from the matrices of all experts.
+Conversion stacked(const std::map<int32_t, Conversion>& experts) {
+    const Conversion& first = experts.begin()->second;
+    Conversion all{first.info, first.stored_type};
+    for (const auto& [number, expert] : experts) {
+        if (number != std::ssize(all.places)) fail("expert {} of {} is missing", all.places.size(), all.info.name);
+        if (expert.info != first.info || expert.info.rank != 2)
+            fail("the experts of {} are not matrices of one shape and type", all.info.name);
+        all.places.push_back(expert.places[0]);
+    }
+    all.info.rank = 3;
+    all.info.shape[2] = std::ssize(all.places);
+    return all;
+}
+
+std::vector<Conversion> plan_all(const std::string& folder, const Family& family, const Metadata& metadata,
+                                 int64_t layers) {
+    std::vector<Conversion> conversions;
+    std::map<std::string, std::map<int32_t, Conversion>> experts;
+    for (const auto& [original, stored] : read_tensors(folder)) {
+        const GgufName target = gguf_name(original, family, layers);
+        if (target.name.empty()) continue;
+        Conversion conversion = plan(target.name, stored, family, metadata);
+        if (target.expert) {
+            experts[target.name].emplace(*target.expert, std::move(conversion));
+        } else {
+            conversions.push_back(std::move(conversion));
+        }
+    }
+    for (const auto& entry : experts) conversions.push_back(stacked(entry.second));
+    return conversions;
+}
+
 /// In the hub's cache a model's folder is named after a commit.
 std::string name_of(const std::string& folder) {
     const std::filesystem::path path = std::filesystem::canonical(folder);
@@ -166,25 +160,27 @@ std::string name_of(const std::string& folder) {
     return repository.substr(repository.rfind("--") == std::string::npos ? 0 : repository.rfind("--") + 2);
 }
 
-ModelFile convert(const std::string& folder) {
+ModelFile convert(const std::string& folder, const Families& families) {
     const Json whole = read_json(folder, "config.json", true);
+    const Json config = whole.value("text_config", whole);
+    const Families::value_type& found = find_family(config, families);
+    const std::string architecture(found.first);
+    const Family& family = found.second;
     if (whole.contains("quantization_config"))
         fail("{} is quantised for another engine; use its GGUF or original weights", folder);
-    const Json config = whole.value("text_config", whole);
     Metadata metadata;
-    const auto rope_divisors = std::make_shared<std::vector<float>>(convert_config(config, metadata));
-    const std::string architecture(metadata.text("general.architecture"));
+    const auto rope_divisors =
+        std::make_shared<std::vector<float>>(convert_config(config, architecture, family, metadata));
     const int64_t layers = metadata.integer(architecture + ".block_count");
     const bool tied = whole.value("tie_word_embeddings", config.value("tie_word_embeddings", false));
 
-    std::vector<Conversion> conversions;
+    std::vector<Conversion> conversions = plan_all(folder, family, metadata, layers);
+    if (tied)
+        std::erase_if(conversions, [](const Conversion& planned) { return planned.info.name == "output.weight"; });
     std::vector<TensorInfo> tensors;
     int64_t vocabulary = 0;
-    for (const auto& [original, stored] : read_tensors(folder)) {
-        std::string name = gguf_name(original, architecture == "qwen35", layers);
-        if (name.empty() || (tied && name == "output.weight")) continue;
-        const TensorInfo& tensor =
-            tensors.emplace_back(conversions.emplace_back(plan(std::move(name), stored, metadata)).info);
+    for (const Conversion& conversion : conversions) {
+        const TensorInfo& tensor = tensors.emplace_back(conversion.info);
         if (tensor.name == "token_embd.weight" && tensor.columns() >= 32) vocabulary = tensor.rows();
         if (!tensor.name.ends_with("nextn.eh_proj.weight")) continue;
         metadata.set_integer(architecture + ".block_count", layers + 1);
@@ -206,6 +202,10 @@ ModelFile convert(const std::string& folder) {
             }};
 }
 
+[[noreturn]] void fail_on_form(const std::string& folder, const Json::exception& error) {
+    fail("a file in {} does not have the form that transformers writes: {}", folder, printable(error.what(), 200));
+}
+
 }  // namespace
 
 TensorType type_of(const StoredTensor& stored) {
@@ -216,11 +216,19 @@ TensorType type_of(const StoredTensor& stored) {
     return types.at(stored.dtype);
 }
 
-ModelFile open_folder(const std::string& folder) {
+ModelFile open_folder(const std::string& folder, const Families& families) {
     try {
-        return convert(folder);
+        return convert(folder, families);
     } catch (const Json::exception& error) {
-        fail("a file in {} does not have the form that transformers writes: {}", folder, printable(error.what(), 200));
+        fail_on_form(folder, error);
+    }
+}
+
+void require_whole_weights(const std::string& folder) {
+    try {
+        read_tensors(folder);
+    } catch (const Json::exception& error) {
+        fail_on_form(folder, error);
     }
 }
 

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "device/operations.h"
+
+namespace quern {
+
+/// What one stack of layers, the model's or a drafter's, keeps of each sequence.
+struct StackMemory {
+    Address residual;
+    std::vector<KvCache> caches;  ///< one for each attention layer
+    Address states;               ///< for each slot, every recurrent layer's heads in order
+    uint64_t slot_stride = 0;
+    /// Where each recurrent layer's input stays, `log_stride` apart, from a verification until its replay.
+    Address log;
+};
+
+/// Under a split by tensor, each block of a layer adds into a zeroed partial sum, and a Reduce takes all devices'.
+struct ReduceMemory {
+    /// Blocks take these in turn, so that a device may start the next while others still read its last.
+    Address partials[2];
+    /// Copies of the other devices' partial sums.
+    Address inbox[op::max_parts];
+    /// The originals, with peer access.
+    Address peers[2][op::max_parts];
+};
+
+/// Where a forward pass keeps what is not a weight.
+struct ForwardMemory {
+    StackMemory own;
+    Address normed;     ///< input role, as wide as the model
+    Address projected;  ///< output role
+    Address mixed;      ///< input role
+    Address choices;
+    Address hidden;
+    Address logits;
+    /// For a sliced head: the logits of this device's tokens.
+    Address own_logits;
+    ReduceMemory reduce;
+
+    // For speculation.
+    Address drafts;  ///< int32_t[]
+    uint64_t log_stride = 0;
+    StackMemory drafter;
+    /// The drafter's state as its drafts change it, with the stride of Drafter::state_bytes.
+    Address draft_states;
+};
+
+}  // namespace quern

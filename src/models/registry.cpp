@@ -1,0 +1,104 @@
+#include "models/registry.h"
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "base/arithmetic.h"
+#include "base/fail.h"
+#include "formats/printable.h"
+#include "formats/side_files.h"
+#include "models/binder.h"
+#include "models/drafter.h"
+
+namespace quern {
+
+namespace arch {
+
+Architecture llama();
+Architecture qwen2();
+Architecture qwen3();
+Architecture qwen35();
+Architecture qwen35moe();
+Architecture qwen3moe();
+Architecture qwen3next();
+
+}  // namespace arch
+
+namespace {
+
+const std::vector<Architecture>& architectures() {
+    static const std::vector all{arch::qwen35(), arch::qwen35moe(), arch::qwen3next(), arch::qwen3moe(),
+                                 arch::qwen3(),  arch::qwen2(),     arch::llama()};
+    return all;
+}
+
+/// llama.cpp's loader takes these, and they change the results.
+void require_supported_options(Binder& binder) {
+    if (!binder.metadata().find_flag(binder.key("attention.causal")).value_or(true))
+        fail("{} is false, but Quern runs only causal models", binder.key("attention.causal"));
+    for (const char* name : {"output.bias", "rope_factors_long.weight", "rope_factors_short.weight"}) {
+        if (binder.weights().has(name))
+            fail("{} has the tensor {}, which Quern does not support", binder.weights().file().path(), name);
+    }
+}
+
+void bind_embedding_and_head(Binder& binder, Model& model) {
+    Weights& weights = binder.weights();
+    const Share& share = model.share;
+    const int32_t width = binder.width();
+    const int64_t vocabulary = weights.file().tensor("token_embd.weight").rows();
+    const bool tied = !weights.has("output.weight");
+    model.embedding = {.rows = static_cast<int32_t>(vocabulary), .columns = width};
+    if (share.embeds() || (share.is_main() && (tied || share.lends_embedding)))
+        model.embedding = weights.matrix("token_embd.weight", width, vocabulary);
+    model.final_norm = binder.norm("output_norm");
+    if (share.by_tensor && !tied && !share.lends_head) {
+        Range tokens = share.of(ceil_div(vocabulary, 64)) * 64;
+        tokens.count = std::max<int64_t>(0, std::min(tokens.end(), vocabulary) - tokens.first);
+        model.head_slice = tokens;
+        if (tokens.count > 0) model.head = weights.matrix("output.weight", width, vocabulary, {{tokens}});
+    } else if (share.is_main()) {
+        model.head = tied ? model.embedding : weights.matrix("output.weight", width, vocabulary);
+    }
+}
+
+}  // namespace
+
+const Architecture& architecture_of(const ModelFile& file) {
+    const auto found = std::ranges::find(architectures(), file.architecture(), &Architecture::name);
+    if (found != architectures().end()) return *found;
+    std::string names;
+    for (const Architecture& known : architectures())
+        names += fmt::format("{}{}", names.empty() ? "" : ", ", known.name);
+    fail("{} has the architecture {}, but Quern runs {}", file.path(), printable(file.architecture()), names);
+}
+
+void require_runnable(const ModelFile& file) {
+    if (is_dflash(file) || (has_mtp_layer(file) && file.starting_with("blk.0.").empty()))
+        fail("{} is a drafter, not a whole model: give it with -md, and the model with -m", file.path());
+    architecture_of(file);
+}
+
+ModelFile open_model_file(const ModelSource& source) {
+    safetensors::Families families;
+    for (const Architecture& known : architectures()) families.emplace(known.name, known.checkpoint);
+    return ModelFile::open(source, families);
+}
+
+Model bind_model(Weights& weights) {
+    const Architecture& architecture = architecture_of(weights.file());
+    Binder binder(weights);
+    require_supported_options(binder);
+    const Range held = weights.share().layers(binder.layers());
+    Model model{.share = weights.share(), .first_layer = static_cast<int32_t>(held.first)};
+    bind_embedding_and_head(binder, model);
+    model.trained_context = binder.size("context_length");
+    for (int32_t index = model.first_layer; index < held.end(); ++index) {
+        model.layers.emplace_back(architecture.bind_layer(binder, index));
+        binder.require_all_bound(index);
+    }
+    return model;
+}
+
+}  // namespace quern

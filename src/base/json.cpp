@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <charconv>
 #include <numeric>
 #include <string>
 #include <utility>
@@ -96,6 +97,32 @@ private:
     std::vector<OpenContainer> open_;
 };
 
+/// The code unit of the escape at this offset, or 0 if it is no `\u`.
+unsigned escaped_unit(std::string_view text, size_t offset) {
+    unsigned unit = 0;
+    if (offset + 6 > text.size() || !text.substr(offset).starts_with("\\u")) return 0;
+    const char* end = text.data() + offset + 6;
+    return std::from_chars(end - 4, end, unit, 16).ptr == end ? unit : 0;
+}
+
+/// JavaScript writes half a surrogate pair where a string was cut inside a character. JSON allows that, but the library
+/// refuses it. Returns the text with U+FFFD for each, or nothing if there are none.
+std::string with_whole_characters(std::string_view text) {
+    const auto is_half = [&](size_t offset, unsigned half) { return (escaped_unit(text, offset) & 0xfc00U) == half; };
+    constexpr unsigned high = 0xd800;
+    constexpr unsigned low = 0xdc00;
+    std::string mended;
+    for (size_t at = text.find('\\'); at != text.npos; at = text.find('\\', at + 2)) {
+        if (is_half(at, high) && is_half(at + 6, low)) {
+            at += 6;
+        } else if (is_half(at, high) || is_half(at, low)) {
+            if (mended.empty()) mended = text;
+            mended.replace(at + 2, 4, "fffd");
+        }
+    }
+    return mended;
+}
+
 }  // namespace
 
 std::string dump(const Json& value, int indent) {
@@ -103,6 +130,8 @@ std::string dump(const Json& value, int indent) {
 }
 
 Json parse_json(std::string_view text, std::string_view source) {
+    const std::string mended = with_whole_characters(text);
+    if (!mended.empty()) text = mended;
     DocumentBuilder builder(source);
     Json::sax_parse(text.begin(), text.end(), &builder);
     return builder.document();

@@ -25,7 +25,7 @@ function(quern_foreign_library target)
 endfunction()
 
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/headers)
-foreach(folder boost fmt nlohmann spdlog xxhash.h)
+foreach(folder boost fmt nlohmann spdlog stb xxhash.h)
     file(CREATE_LINK /usr/include/${folder} ${PROJECT_BINARY_DIR}/headers/${folder} SYMBOLIC)
 endforeach()
 foreach(target nlohmann_json::nlohmann_json spdlog::spdlog Boost::headers PkgConfig::XXHASH)

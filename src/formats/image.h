@@ -21,7 +21,7 @@ struct Image {
     int32_t tokens() const { return rows() * columns(); }
 };
 
-/// PNG, JPEG or WebP, upright and on white. Anything else is an Error that says why.
+/// PNG, JPEG, WebP or GIF, upright and on white. Anything else is an Error that says why.
 Image decode_image(std::string_view bytes);
 
 /// The EXIF orientation of a JPEG file, from 1 to 8.

@@ -56,6 +56,7 @@ def encodings(server):
         *((mode, "PNG", {}) for mode in ("RGB", "RGBA", "P", "L", "LA", "1")),
         *((mode, "JPEG", {}) for mode in ("RGB", "L", "CMYK")),
         ("RGB", "JPEG", {"progressive": True}),
+        ("P", "GIF", {}),
         ("RGB", "WEBP", {}),
         ("RGBA", "WEBP", {"lossless": True}),
     ],
@@ -176,7 +177,9 @@ def test_the_cache_compares_content_even_after_a_restart():
 @pytest.mark.parametrize(
     ("url", "cause"),
     [
-        (data_url(b"GIF89a"), "not a PNG, JPEG or WebP"),
+        (data_url(b"GIF89a"), "damaged"),
+        (data_url(b"BM"), "not a PNG, JPEG, WebP or GIF"),
+        (None, "needs an 'image_url'"),
         (data_url(SHAPES.read_bytes()[:900]), "damaged"),
         (data_url(encoded(noise(96, 64), "JPEG")[:2000]), "damaged"),
         (data_url(encoded(Image.new("1", (8001, 8000)))), "64 megapixels"),
@@ -184,7 +187,7 @@ def test_the_cache_compares_content_even_after_a_restart():
         (f"file://{SHAPES}", "--media-path"),
         (str(SHAPES), "data URL"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_image_is_refused_with_its_cause(server, url, cause):
     status, answer = server.request("/v1/chat/completions", {"messages": [showing(url)]})

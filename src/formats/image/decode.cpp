@@ -12,6 +12,16 @@
 #include <jerror.h>
 // clang-format on
 
+#define STB_IMAGE_IMPLEMENTATION
+#define STBI_ONLY_GIF
+#define STBI_NO_STDIO
+#define STBI_NO_LINEAR
+#if __has_include(<stb/stb_image.h>)
+#include <stb/stb_image.h>
+#else
+#include <stb_image.h>  // where vcpkg puts it
+#endif
+
 #include "base/fail.h"
 #include "formats/image.h"
 
@@ -167,13 +177,30 @@ Image decode_webp(std::string_view bytes) {
     return on_white(std::move(image));
 }
 
+/// The first frame.
+Image decode_gif(std::string_view bytes) {
+    const auto size = static_cast<int>(std::min<size_t>(bytes.size(), INT32_MAX));
+    int width = 0;
+    int height = 0;
+    if (stbi_info_from_memory(unsigned_data(bytes), size, &width, &height, nullptr) == 0 ||
+        width * int64_t{height} == 0)
+        fail("the GIF image is damaged");
+    Image image = blank(width, height, 4);
+    const std::unique_ptr<stbi_uc, decltype(&stbi_image_free)> pixels(
+        stbi_load_from_memory(unsigned_data(bytes), size, &width, &height, nullptr, 4), stbi_image_free);
+    if (!pixels) fail("the GIF image is damaged");
+    std::copy_n(pixels.get(), image.rgb.size(), image.rgb.begin());
+    return on_white(std::move(image));
+}
+
 }  // namespace
 
 Image decode_image(std::string_view bytes) {
     if (bytes.starts_with("\x89PNG")) return decode_png(bytes);
     if (bytes.starts_with("\xff\xd8")) return decode_jpeg(bytes);
     if (bytes.starts_with("RIFF") && bytes.find("WEBP") == 8) return decode_webp(bytes);
-    fail("the image is not a PNG, JPEG or WebP file");
+    if (bytes.starts_with("GIF8")) return decode_gif(bytes);
+    fail("the image is not a PNG, JPEG, WebP or GIF file");
 }
 
 std::string decode_base64(std::string_view text) {

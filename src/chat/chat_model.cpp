@@ -1,6 +1,9 @@
 #include "chat/chat_model.h"
 
+#include <algorithm>
+#include <limits>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/fail.h"
 #include "base/log.h"
@@ -42,16 +45,25 @@ PreparedReply ChatModel::prepare(std::vector<int32_t> tokens, const ReplyOptions
     rules.schema = (own_format ? options.schema : default_schema_).get();
     const SamplingChoices choices = options.sampling.over(thinking ? thinking_sampling_ : plain_sampling_);
     const bool caches = options.use_cache.value_or(settings_.use_cache);
+    const SamplingChoices asked = options.sampling.over(settings_.sampling);
+    Sampling sampling = choices.decided();
+    // Code and paths repeat themselves, so only a penalty that the user chose applies inside a call.
+    sampling.penalties_in_calls = Penalties{asked.repeat_penalty ? sampling.repeat_penalty : 1,
+                                            asked.frequency_penalty ? sampling.frequency_penalty : 0,
+                                            asked.presence_penalty ? sampling.presence_penalty : 0};
+    std::vector<std::string> warnings;
+    std::shared_ptr<TokenConstraint> constraint = grammars_.compile(rules, &warnings);
     return {.request = {.prompt = std::move(tokens),
                         .max_tokens = std::max(-1, choices.max_tokens.value_or(-1)),
-                        .sampling = choices.decided(),
+                        .sampling = std::move(sampling),
                         .end_tokens = {tokenizer_.end_tokens().begin(), tokenizer_.end_tokens().end()},
                         .ignore_end = choices.ignore_eos.value_or(false),
                         .top_probabilities = options.top_probabilities,
-                        .constraint = grammars_.compile(rules),
+                        .constraint = std::move(constraint),
                         .reads_cache = caches,
                         .extends_cache = caches},
-            .stop = choices.stop};
+            .stop = choices.stop,
+            .warnings = std::move(warnings)};
 }
 
 PreparedReply ChatModel::prepare(std::vector<int32_t> tokens, const ReplyOptions& options) const {
@@ -60,28 +72,64 @@ PreparedReply ChatModel::prepare(std::vector<int32_t> tokens, const ReplyOptions
 
 Reasoning ChatModel::reasoning_rules(ReasoningStart start, int32_t budget) const {
     if (start == ReasoningStart::never) return {};
-    std::vector<int32_t> ending =
-        tokenizer_.encode(settings_.budget_message + "\n</think>\n\n", Specials::user_defined);
+    const ReasoningTags& tags = prompter_.chat_template().dialect().reasoning;
     return {start == ReasoningStart::open,
-            tokenizer_.find("<think>"),
-            {tokenizer_.find("</think>"), tokenizer_.find("<tool_call>")},
+            tokenizer_.find(tags.opening),
+            {tokenizer_.find(tags.closing)},
             budget,
-            std::move(ending)};
+            tokenizer_.encode(settings_.budget_message + std::string(tags.ending), Specials::user_defined)};
+}
+
+Conversation ChatModel::with_images_read(Conversation conversation) const {
+    std::vector<Message>& messages = conversation.messages;
+    // Clients put reminders after the user's message.
+    const auto last = std::find_if(messages.rbegin(), messages.rend(),
+                                   [](const Message& message) { return message.role != Role::system; });
+    int64_t tokens = 0;
+    for (Message& message : messages) {
+        const bool is_new = last != messages.rend() && &message == &*last && message.role == Role::user;
+        if (message.images.empty()) continue;
+        const std::string given = std::exchange(message.content, {});
+        size_t copied = 0;
+        for (MessageImage& image : std::exchange(message.images, {})) {
+            message.content.append(given, copied, image.offset - copied);
+            copied = std::exchange(image.offset, message.content.size());
+            try {
+                if (message.role == Role::system || message.role == Role::assistant)
+                    fail("only a user's message or a tool's result may hold an image");
+                // The rest could be thousands, and the prompt is too long already.
+                if (tokens < engine_.info().context) {
+                    image.read = std::make_shared<PromptImage>(images_.read(image));
+                    tokens += image.read->tokens();
+                }
+                if (!prompter_.shows_images()) fail("the model's chat template does not show the image");
+                message.images.push_back(std::move(image));
+            } catch (const Error& error) {
+                if (is_new) throw;
+                message.content += omission_note("an image");
+                // What a cause quotes is the client's, and stays out of the log.
+                const std::string_view cause = error.what();
+                message.omissions.push_back(fmt::format("an image ({})", cause.substr(0, cause.find(" '"))));
+            }
+        }
+        message.content.append(given, copied);
+    }
+    return conversation;
 }
 
 std::vector<PromptImage> ChatModel::place_images(Prompt& prompt) const {
     std::vector<PromptImage> images;
     std::vector<int32_t>& tokens = prompt.tokens;
-    const int32_t placeholder = tokenizer_.find("<|image_pad|>");
+    const int32_t placeholder = tokenizer_.find(image_placeholder);
     for (const MessageImage& shown : prompt.shown) {
         const auto place =
             std::find(tokens.begin() + (images.empty() ? 0 : images.back().end()), tokens.end(), placeholder);
-        PromptImage& own = images.emplace_back(images_.read(shown));
         if (place == tokens.end()) fail("the model's chat template does not show the image");
+        if (!shown.read) throw ContextOverflow(std::ssize(tokens), engine_.info().context);
+        PromptImage& own = images.emplace_back(*shown.read);
         own.position = static_cast<int32_t>(place - tokens.begin());
         const int32_t more = own.tokens() - 1;
         tokens.insert(place, more, placeholder);
-        // The rest could be thousands.
         if (own.position >= engine_.info().context) throw ContextOverflow(std::ssize(tokens), engine_.info().context);
         for (Boundary& boundary : prompt.boundaries) boundary.position += boundary.position > own.position ? more : 0;
         for (MessageOrigin& origin : prompt.origins) origin.position += origin.position > own.position ? more : 0;
@@ -90,20 +138,22 @@ std::vector<PromptImage> ChatModel::place_images(Prompt& prompt) const {
 }
 
 int64_t ChatModel::count_tokens(const Conversation& conversation) const {
-    Prompt prompt = prompter_.prompt(conversation);
+    Prompt prompt = prompter_.prompt(with_images_read(conversation));
     place_images(prompt);
     return std::ssize(prompt.tokens);
 }
 
-PreparedReply ChatModel::prepare(const Conversation& conversation) const {
+PreparedReply ChatModel::prepare(const Conversation& given) const {
+    const Conversation conversation = with_images_read(given);
     Prompt prompt = prompter_.prompt(conversation);
     std::vector<PromptImage> images = place_images(prompt);
     const ToolChoice& choice = conversation.tool_choice;
-    const bool may_call = choice.mode != ToolChoice::Mode::none && conversation.tools && !conversation.tools->empty();
-    const CallFormat format = prompter_.chat_template().call_format();
+    std::shared_ptr<const Json> tools = conversation.callable_tools ? conversation.callable_tools : conversation.tools;
+    if (choice.mode == ToolChoice::Mode::none) tools = nullptr;
+    const Dialect& dialect = prompter_.chat_template().dialect();
     const ReplyRules rules{.reasoning = prompt.reasoning,
-                           .tools = may_call ? conversation.tools.get() : nullptr,
-                           .call_format = format,
+                           .tools = tools.get(),
+                           .dialect = &dialect,
                            .call_required = choice.mode == ToolChoice::Mode::required,
                            .call_name = choice.name,
                            .parallel_calls = choice.parallel};
@@ -116,12 +166,20 @@ PreparedReply ChatModel::prepare(const Conversation& conversation) const {
     request.reasoning = reasoning_rules(
         prompt.reasoning, conversation.reasoning.budget.value_or(settings_.reasoning.budget.value_or(-1)));
     // The tools stay in the prompt when none may be called, which keeps it cached.
-    if (const int32_t call = tokenizer_.find("<tool_call>"); choice.mode == ToolChoice::Mode::none && call >= 0) {
+    if (const int32_t call = dialect.call_opening.empty() ? -1 : tokenizer_.find(dialect.call_opening);
+        choice.mode == ToolChoice::Mode::none && call >= 0) {
         request.sampling.biases.push_back({call, -std::numeric_limits<float>::infinity()});
     }
-    prepared.reasoning = settings_.extract_reasoning ? prompt.reasoning : ReasoningStart::never;
-    prepared.call_format = format;
-    prepared.tools = may_call ? conversation.tools : nullptr;
+    prepared.reasoning = prompt.reasoning;
+    prepared.extracts_reasoning = conversation.extract_reasoning.value_or(settings_.extract_reasoning);
+    prepared.dialect = &dialect;
+    prepared.warnings.insert(prepared.warnings.end(), conversation.warnings.begin(), conversation.warnings.end());
+    for (const Message& message : conversation.messages) {
+        for (const std::string& omission : message.omissions) prepared.warnings.push_back("left out: " + omission);
+    }
+    if (tools && !tools->empty() && dialect.call_reader == nullptr)
+        prepared.warnings.emplace_back("no calls are read: the chat template writes them in no form that is known");
+    prepared.tools = std::move(tools);
     prepared.single_call = !choice.parallel;
     return prepared;
 }
@@ -129,7 +187,7 @@ PreparedReply ChatModel::prepare(const Conversation& conversation) const {
 void ChatModel::read_ahead(const Conversation& conversation, const Message& reply) {
     if (!caches_ || !settings_.idle_prefill || !conversation.options.use_cache.value_or(settings_.use_cache)) return;
     try {
-        Prompt next = prompter_.next_prefix(conversation, reply);
+        Prompt next = prompter_.next_prefix(with_images_read(conversation), reply);
         std::vector<PromptImage> images = place_images(next);
         engine_.submit({.prompt = std::move(next.tokens), .max_tokens = 0, .idle = true, .images = std::move(images)},
                        [](const Event&) {});

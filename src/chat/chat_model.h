@@ -25,9 +25,12 @@ struct PreparedReply {
     Request request;
     std::vector<std::string> stop;
     ReasoningStart reasoning = ReasoningStart::never;
-    CallFormat call_format = CallFormat::none;
+    const Dialect* dialect = &dialects::plain;
     std::shared_ptr<const Json> tools;
     bool single_call = false;
+    bool extracts_reasoning = true;
+    /// What was asked for and will not be done, a line for each.
+    std::vector<std::string> warnings;
 };
 
 /// A loaded model with its tokenizer and template. Any thread may call any method.
@@ -54,6 +57,8 @@ public:
 private:
     PreparedReply prepare(std::vector<int32_t> tokens, const ReplyOptions& options, ReplyRules rules,
                           bool thinking) const;
+    /// Reads the images. One that is of no use becomes a note, unless the user has only just sent it.
+    Conversation with_images_read(Conversation conversation) const;
     /// Gives each image's placeholder a token for each of its cells.
     std::vector<PromptImage> place_images(Prompt& prompt) const;
     Reasoning reasoning_rules(ReasoningStart start, int32_t budget) const;

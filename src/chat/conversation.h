@@ -23,9 +23,11 @@ struct ToolCall {
 
 struct MessageImage {
     size_t offset = 0;  ///< in its message's content
-    /// A URL, or else the file's content.
+    /// A URL, or else the file's content. Null if the client sent neither.
     std::shared_ptr<const std::string> source;
     bool is_content = false;
+    /// Set once it has been read.
+    std::shared_ptr<const PromptImage> read;
 };
 
 struct Message {
@@ -37,6 +39,8 @@ struct Message {
     /// Its index in the client's own list, for explaining a cache miss.
     int32_t source = -1;
     std::vector<MessageImage> images;
+    /// What the model cannot be shown, such as "a part of type 'file'". The content has a note for each.
+    std::vector<std::string> omissions;
 };
 
 /// How to generate, with or without a conversation.
@@ -63,7 +67,16 @@ struct Conversation {
     ReasoningChoices reasoning;
     std::shared_ptr<const Json> template_variables;  ///< an object, or null
     ReplyOptions options;
+    /// The tools that may be called, with the schemas to enforce, where those are not the `tools` of the prompt.
+    std::shared_ptr<const Json> callable_tools;
+    bool add_generation_prompt = true;
+    std::optional<bool> extract_reasoning;  ///< as in ChatSettings
+    /// What the request asks for in vain, a line for each.
+    std::vector<std::string> warnings;
 };
+
+/// What stands in a message for something that the model cannot be shown.
+std::string omission_note(std::string_view what);
 
 /// `prefix` and 24 random letters and digits.
 std::string random_id(std::string_view prefix);

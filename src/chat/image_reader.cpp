@@ -95,6 +95,7 @@ std::string ImageReader::fetch(const std::string& url) const {
 
 PromptImage ImageReader::read(const MessageImage& given) const {
     if (!decoder_) fail("the model was loaded without a vision projector, so it takes no images; give --mmproj");
+    if (!given.source) fail("an image needs an 'image_url' or a 'source'; this server stores no files");
     const bool in_base64 = !given.is_content && scheme_of(*given.source) == "DATA";
     const Decoder::Source source{
         given.is_content || in_base64 ? given.source : std::make_shared<const std::string>(fetch(*given.source)),

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "base/ascii.h"
 #include "base/fail.h"
 
 namespace quern {
@@ -78,7 +79,56 @@ void order_results(std::vector<Message>& messages) {
     }
 }
 
+/// How the generation prompt leaves the reasoning.
+ReasoningStart reasoning_start(const ChatTemplate& chat_template, const RenderedPrompt& rendered) {
+    const ReasoningTags& tags = chat_template.dialect().reasoning;
+    const std::string_view generation = std::string_view(rendered.text).substr(rendered.turn_starts.back());
+    if (trim_white_space(generation).ends_with(tags.opening)) return ReasoningStart::open;
+    return chat_template.has_reasoning() && generation.find(tags.closing) == generation.npos ? ReasoningStart::optional
+                                                                                             : ReasoningStart::never;
+}
+
+std::string_view without_leading_space(std::string_view text) {
+    return text.substr(std::min(text.size(), text.find_first_not_of(" \t\r\n")));
+}
+
+/// Appends the start of a reply, so that the turn has one block of reasoning: the message's own if it has any.
+ReasoningStart continue_reply(const ChatTemplate& chat_template, const Message& started, RenderedPrompt& rendered) {
+    const ReasoningTags& tags = chat_template.dialect().reasoning;
+    ReasoningStart start = reasoning_start(chat_template, rendered);
+    std::string_view reasoning = started.reasoning;
+    std::string_view content = started.content;
+    bool closed = !content.empty();
+    bool has_own = chat_template.has_reasoning() && !reasoning.empty();
+    if (const std::string_view tagged = without_leading_space(content);
+        chat_template.has_reasoning() && tagged.starts_with(tags.opening)) {
+        const size_t end = tagged.find(tags.closing);
+        has_own = true;
+        closed = end != tagged.npos;
+        reasoning = tagged.substr(0, end).substr(tags.opening.size());
+        content = closed ? without_leading_space(tagged.substr(end + tags.closing.size())) : "";
+    }
+    std::string& text = rendered.text;
+    if (has_own) {
+        text.resize(std::min(text.size(), text.find(tags.opening, rendered.turn_starts.back())));
+        std::erase_if(rendered.spans, [&](const OriginSpan& span) { return span.end > text.size(); });
+        text.append(tags.opening).append("\n");
+        start = ReasoningStart::open;
+    }
+    const size_t begin = text.size();
+    if (has_own) text += closed ? trim_white_space(reasoning) : without_leading_space(reasoning);
+    if (closed && start == ReasoningStart::open) text += tags.ending;
+    text += content;
+    const auto index = static_cast<int32_t>(rendered.turn_starts.size()) - 1;
+    if (text.size() > begin) rendered.spans.push_back({begin, text.size(), index, Specials::user_defined});
+    return closed ? ReasoningStart::never : start;
+}
+
 }  // namespace
+
+std::string omission_note(std::string_view what) {
+    return fmt::format("[Left out, since it cannot be shown to you: {}]", what);
+}
 
 std::string random_id(std::string_view prefix) {
     constexpr std::string_view alphabet = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
@@ -98,7 +148,8 @@ Prompter::Prompter(const ModelFile& file, const Tokenizer& tokenizer, const Chat
       takes_late_system_(
           shows({{Role::user, "a"}, {Role::assistant, "b"}, {Role::system, "late text"}, {Role::user, "c"}},
                 Json::object(), "late text")),
-      needs_user_(!shows({{Role::system, "a"}}, Json::object(), "")) {
+      needs_user_(!shows({{Role::system, "a"}}, Json::object(), "")),
+      shows_images_(shows({{.content = "a", .images = {MessageImage{}}}}, Json::object(), image_placeholder)) {
     if (!default_variables_->is_object()) fail("--chat-template-kwargs must be a JSON object");
     for (const std::string_view effort : efforts)
         known_efforts_.push_back(shows({{Role::user, "a"}}, {{"reasoning_effort", effort}}, ""));
@@ -125,6 +176,8 @@ Json Prompter::variables(const Conversation& conversation) const {
     apply(settings_.reasoning);
     apply(conversation.reasoning);
     if (conversation.template_variables) result.update(*conversation.template_variables);
+    if (conversation.reasoning.budget.value_or(settings_.reasoning.budget.value_or(-1)) == 0)
+        result["enable_thinking"] = false;
 
     const Json asked = result.value("reasoning_effort", Json());
     const auto wanted = asked.is_string()
@@ -168,7 +221,7 @@ std::vector<Message> Prompter::fitted(std::vector<Message> messages) const {
 
 RenderedPrompt Prompter::render(const Conversation& conversation, const std::vector<Message>& messages) const {
     Json all = variables(conversation);
-    all["add_generation_prompt"] = true;
+    all["add_generation_prompt"] = conversation.add_generation_prompt;
     all["messages"] = to_json(messages);
     return template_.render(all);
 }
@@ -177,24 +230,14 @@ Prompt Prompter::prompt(const Conversation& conversation) const {
     if (conversation.messages.empty()) fail("there are no messages");
     std::vector<Message> messages = fitted(conversation.messages);
     std::optional<Message> started;
-    if (settings_.continue_assistant && messages.size() > 1 && messages.back().role == Role::assistant &&
-        messages.back().calls.empty()) {
+    if (settings_.continue_assistant && conversation.add_generation_prompt && messages.size() > 1 &&
+        messages.back().role == Role::assistant && messages.back().calls.empty()) {
         started = std::move(messages.back());
         messages.pop_back();
     }
     RenderedPrompt rendered = render(conversation, messages);
-    const bool closed = rendered.text.find("</think>", rendered.turn_starts.back()) != std::string::npos;
-    Prompt result{.reasoning = rendered.opens_reasoning()             ? ReasoningStart::open
-                               : template_.has_reasoning() && !closed ? ReasoningStart::optional
-                                                                      : ReasoningStart::never};
-    if (started && !started->content.empty()) {
-        const size_t begin = rendered.text.size();
-        if (result.reasoning == ReasoningStart::open) rendered.text += started->reasoning + "\n</think>\n\n";
-        rendered.text += started->content;
-        rendered.spans.push_back(
-            {begin, rendered.text.size(), static_cast<int32_t>(messages.size()), Specials::user_defined});
-        result.reasoning = ReasoningStart::never;
-    }
+    Prompt result{.reasoning =
+                      started ? continue_reply(template_, *started, rendered) : reasoning_start(template_, rendered)};
 
     TokenizedPrompt tokenized = tokenize_prompt(tokenizer_, rendered);
     const size_t first_turn = !messages.empty() && messages.front().role == Role::system ? 1 : 0;
@@ -206,7 +249,8 @@ Prompt Prompter::prompt(const Conversation& conversation) const {
                 {position, i == first_turn ? Boundary::Kind::system_end : Boundary::Kind::turn});
     }
     const auto generation = tokenized.tokens.begin() + static_cast<ptrdiff_t>(tokenized.turn_starts.back());
-    const auto think = std::find(generation, tokenized.tokens.end(), tokenizer_.find("<think>"));
+    const auto think =
+        std::find(generation, tokenized.tokens.end(), tokenizer_.find(template_.dialect().reasoning.opening));
     if (think != tokenized.tokens.end())
         result.boundaries.push_back({static_cast<int32_t>(think - tokenized.tokens.begin()), Boundary::Kind::reply});
     result.shown = images_of(messages);

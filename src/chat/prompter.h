@@ -11,6 +11,9 @@
 
 namespace quern {
 
+/// What a template writes for an image.
+inline constexpr std::string_view image_placeholder = "<|image_pad|>";
+
 struct Prompt {
     std::string text;
     std::vector<int32_t> tokens;
@@ -27,6 +30,7 @@ public:
     Prompter(const ModelFile& file, const Tokenizer& tokenizer, const ChatSettings& settings);
 
     const ChatTemplate& chat_template() const { return template_; }
+    bool shows_images() const { return shows_images_; }
     Prompt prompt(const Conversation& conversation) const;
     /// The start of the next request's prompt, if the client sends `reply` back as clients do.
     Prompt next_prefix(Conversation conversation, Message reply) const;
@@ -44,6 +48,7 @@ private:
     std::shared_ptr<const Json> default_variables_;
     bool takes_late_system_;
     bool needs_user_;
+    bool shows_images_;
     std::vector<bool> known_efforts_;
 };
 

@@ -14,7 +14,8 @@ Reply::Reply(ChatModel& model, PreparedReply prepared)
     : tokenizer_(model.tokenizer()),
       prompt_tokens_(static_cast<int32_t>(prepared.request.prompt.size())),
       single_call_(prepared.single_call),
-      parser_(prepared.reasoning, prepared.call_format, prepared.tools ? *prepared.tools : Json()),
+      parser_(prepared.reasoning, *prepared.dialect, prepared.tools ? *prepared.tools : Json(),
+              prepared.extracts_reasoning),
       stops_(prepared.stop),
       events_(model.engine(), std::move(prepared.request)) {}
 
@@ -36,7 +37,10 @@ std::optional<Reason> Reply::take(std::vector<OutputEvent> events, ReplyStep& st
             add_content(stops_.finish(), step);
             message_.calls.push_back({random_id("call_"), event.text, "", false});
         }
-        if (event.kind == Kind::reasoning) message_.reasoning += event.text;
+        if (event.kind == Kind::reasoning) {
+            message_.reasoning += event.text;
+            reasoning_tokens_ = static_cast<int32_t>(tokens_.size());
+        }
         if (event.kind == Kind::call_arguments) message_.calls.back().arguments += event.text;
         if (event.kind == Kind::call_end) message_.calls.back().finished = true;
         if (step.output.emplace_back(std::move(event)).kind == Kind::call_end && single_call_)
@@ -57,7 +61,8 @@ std::optional<ReplyStep> Reply::next(std::chrono::milliseconds timeout) {
         if (const auto reason = take(parser_.push(piece), step)) stop(*reason, stops_.match());
     } else {
         const Finish& finish = std::get<Finish>(*event);
-        const bool stopped = take(parser_.finish(), step) == Reason::stop_string;
+        const bool stopped =
+            take(parser_.finish(finish.reason != Finish::Reason::end_token), step) == Reason::stop_string;
         add_content(stops_.finish(), step);
         const bool cut_off =
             finish.reason != Finish::Reason::end_token || (!message_.calls.empty() && !message_.calls.back().finished);

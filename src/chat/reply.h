@@ -41,6 +41,8 @@ public:
     const Message& message() const { return message_; }
     const std::vector<GeneratedToken>& tokens() const { return tokens_; }
     int32_t prompt_tokens() const { return prompt_tokens_; }
+    /// The tokens up to the last that gave reasoning.
+    int32_t reasoning_tokens() const { return reasoning_tokens_; }
 
 private:
     /// Returns the reason to stop, if these events give one.
@@ -49,6 +51,7 @@ private:
 
     const Tokenizer& tokenizer_;
     int32_t prompt_tokens_;
+    int32_t reasoning_tokens_ = 0;
     bool single_call_;
     OutputParser parser_;
     StopStrings stops_;

@@ -79,6 +79,7 @@ void Scheduler::draw(Round& round, Step& step) {
         for (int32_t& accepted = member.accepted;; ++accepted, ++sequence.held) {
             verdict.ending = emit(sequence, tokens[verdict.first_output + accepted], verdict.first_output + accepted);
             if (accepted == verdict.usable_drafts || sequence.tokens.back() != member.drafts[accepted]) return;
+            if (sequence.drawing.has_left_free_text()) return;
             ++sequence.timings.accepted_drafts;
             if (verdict.ending || sequence.cancelled) return;
         }

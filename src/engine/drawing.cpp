@@ -9,7 +9,15 @@
 
 namespace quern {
 
-Drawing::Drawing(const Request& request) : request_(request), reasoning_(request.reasoning.open) {
+Drawing::Drawing(const Request& request)
+    : request_(request),
+      // As in OpenAI's API. The device keeps one count for a token, so the repeat penalty then leaves out the prompt
+      // too.
+      first_counted_(request.sampling.frequency_penalty != 0 || request.sampling.presence_penalty != 0
+                         ? request.prompt.size()
+                         : 0),
+      adjustments_{.counted = first_counted_},
+      reasoning_(request.reasoning.open) {
     for (const TokenBias& bias : request.sampling.biases) adjustments_.by_token[bias.token].bias += bias.bias;
     if (!request.ignore_end) return;
     for (const int32_t token : request.end_tokens)
@@ -28,7 +36,8 @@ void Drawing::count(Adjustments& adjustments, std::span<const int32_t> tokens, s
     const auto window = static_cast<size_t>(request_.sampling.penalty_window);
     for (auto& [by_token, counted] = adjustments; counted < tokens.size() + drafts.size(); ++counted) {
         if (token_at(counted) < first_image_token) ++by_token[token_at(counted)].count;
-        if (request_.sampling.penalty_window < 0 || counted < window || token_at(counted - window) >= first_image_token)
+        if (request_.sampling.penalty_window < 0 || counted < first_counted_ + window ||
+            token_at(counted - window) >= first_image_token)
             continue;
         const auto expired = by_token.find(token_at(counted - window));
         if (--expired->second.count == 0 && expired->second.bias == 0) by_token.erase(expired);
@@ -57,8 +66,11 @@ int32_t Drawing::add_to(Draws& draws, std::span<const int32_t> tokens, std::span
         draws.requests.push_back(request_at(static_cast<int32_t>(tokens.size() + i)));
     count(adjustments_, tokens, {});
     Adjustments ahead = penalises() && !drafts.empty() ? adjustments_ : Adjustments{};
-    const std::shared_ptr<TokenConstraint> constraint =
-        request_.constraint && !drafts.empty() ? request_.constraint->clone() : request_.constraint;
+    // Free text does not wait for its drafts, so their tokens are not known here.
+    masked_ = needs_mask();
+    const std::shared_ptr<TokenConstraint> constraint = !masked_         ? nullptr
+                                                        : drafts.empty() ? request_.constraint
+                                                                         : request_.constraint->clone();
     const size_t words = ceil_div(vocabulary, 32);
 
     for (int32_t row = 0; row <= std::ssize(drafts); ++row) {
@@ -78,6 +90,12 @@ int32_t Drawing::add_to(Draws& draws, std::span<const int32_t> tokens, std::span
         if (!constraint) continue;
         try {
             if (row > 0 && !constraint->accept(drafts[row - 1])) return row - 1;
+            if (constraint->is_free()) continue;
+            if (const auto& penalties = request_.sampling.penalties_in_calls; penalties && !constraint->is_complete()) {
+                draw.repeat_penalty = penalties->repeat;
+                draw.frequency_penalty = penalties->frequency;
+                draw.presence_penalty = penalties->presence;
+            }
             draw.mask = static_cast<int32_t>(draws.masks.size() / words);
             draws.masks.resize(draws.masks.size() + words);
             constraint->fill_mask(std::span(draws.masks).last(words));

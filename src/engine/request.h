@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,6 +19,12 @@ struct TokenBias {
     float bias = 0;  ///< minus infinity bans the token
 };
 
+struct Penalties {
+    float repeat = 1;
+    float frequency = 0;
+    float presence = 0;
+};
+
 /// See SampleRequest for the order in which these act.
 struct Sampling {
     float temperature = 0;  ///< 0 or less is greedy
@@ -27,10 +34,13 @@ struct Sampling {
     float repeat_penalty = 1;
     float frequency_penalty = 0;
     float presence_penalty = 0;
-    /// The penalties count this many of the latest tokens, the prompt's included; -1 counts all.
+    /// The penalties count this many of the latest tokens; -1 counts all. The prompt's count only where the repeat
+    /// penalty is the only one.
     int32_t penalty_window = 64;
     uint64_t seed = 0;
     std::vector<TokenBias> biases;
+    /// Replaces the penalties above wherever the request's constraint is not complete, such as inside a call.
+    std::optional<Penalties> penalties_in_calls;
 };
 
 /// The reasoning with which a reply may start, for keeping it within a budget.

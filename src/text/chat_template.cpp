@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "base/ascii.h"
 #include "base/fail.h"
 #include "formats/model_file.h"
 #include "text/jinja/interpreter.h"
@@ -19,9 +18,9 @@ jinja::Value convert_messages(const Json& messages) {
     std::vector<jinja::Value> converted;
     for (const Json& message : messages) {
         const auto index = static_cast<int32_t>(converted.size());
-        const bool assistant = message.is_object() && message.value("role", Json()) == "assistant";
+        const bool is_result = message.is_object() && message.value("role", Json()) == "tool";
         jinja::Value value = jinja::Value::from_json(
-            message, OriginSpan{0, 0, index, assistant ? Specials::user_defined : Specials::none});
+            message, OriginSpan{0, 0, index, is_result ? Specials::none : Specials::user_defined});
         if (value.mapping() != nullptr) {
             jinja::Collection numbered = *value.mapping();
             numbered.message = index;
@@ -97,18 +96,13 @@ const std::string& ChatTemplate::source() const {
     return parsed_->source;
 }
 
-CallFormat ChatTemplate::call_format() const {
-    const auto has = [&](std::string_view text) { return source().find(text) != std::string::npos; };
-    if (has("<tool_call>")) return has("<function=") ? CallFormat::qwen_xml : CallFormat::tagged_json;
-    return has("<|start_header_id|>") && has("\"parameters\"") ? CallFormat::bare_json : CallFormat::none;
+const Dialect& ChatTemplate::dialect() const {
+    return dialects::of_template(source());
 }
 
 bool ChatTemplate::has_reasoning() const {
-    return source().find("think>") != std::string::npos;
-}
-
-bool RenderedPrompt::opens_reasoning() const {
-    return trim_white_space(std::string_view(text).substr(turn_starts.back())).ends_with("<think>");
+    const ReasoningTags& tags = dialect().reasoning;
+    return source().find(tags.opening) != std::string::npos || source().find(tags.closing) != std::string::npos;
 }
 
 TokenizedPrompt tokenize_prompt(const Tokenizer& tokenizer, const RenderedPrompt& prompt) {

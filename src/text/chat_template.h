@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "text/call_format.h"
+#include "text/dialects/dialect.h"
 #include "text/tokenizer.h"
 
 namespace quern {
@@ -27,7 +27,8 @@ struct OriginSpan {
     size_t begin = 0;
     size_t end = 0;
     int32_t message = 0;  ///< an index into `messages`, or `from_tools`
-    /// An assistant's text may hold the user-defined tokens that it generated; any other text holds none.
+    /// An assistant's text may hold the user-defined tokens that it generated, and a client's own tool prompt those
+    /// that it explains. Tools and their results hold none.
     Specials specials = Specials::none;
 };
 
@@ -37,9 +38,6 @@ struct RenderedPrompt {
     /// [i]: the byte at which the turn of message i starts, framing included. One more entry says where the last turn
     /// ends and the generation prompt starts. Ascending; a message that left no text has an empty turn.
     std::vector<size_t> turn_starts;
-
-    /// Whether the generation prompt leaves `<think>` open, so that the reply starts inside its reasoning.
-    bool opens_reasoning() const;
 };
 
 struct TokenizedPrompt {
@@ -47,7 +45,7 @@ struct TokenizedPrompt {
     std::vector<size_t> turn_starts;  ///< as in RenderedPrompt, counted in tokens
 };
 
-/// Special-token text inside messages and tools stays plain text.
+/// The text of a control token inside messages and tools stays plain text.
 TokenizedPrompt tokenize_prompt(const Tokenizer& tokenizer, const RenderedPrompt& prompt);
 
 /// A model's Jinja chat template, rendered as transformers renders it. Immutable, so threads may share one.
@@ -63,9 +61,8 @@ public:
     RenderedPrompt render(const Json& variables) const;
 
     const std::string& source() const;
-    /// The form in which the template writes tool calls.
-    CallFormat call_format() const;
-    /// Whether the template knows `<think>`.
+    const Dialect& dialect() const;
+    /// Whether the template knows its dialect's reasoning tags.
     bool has_reasoning() const;
 
 private:

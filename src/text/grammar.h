@@ -4,9 +4,10 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/json.h"
-#include "text/call_format.h"
+#include "text/dialects/dialect.h"
 #include "text/output_parser.h"
 #include "text/token_constraint.h"
 #include "text/tokenizer.h"
@@ -21,9 +22,10 @@ struct ReplyRules {
     std::optional<std::string> gbnf;
     const Json* schema = nullptr;
 
-    /// With `gbnf` or `schema`, the reply may be calls of these tools instead. An array in OpenAI's shape.
+    /// Every call names one of these tools and fits its parameters. An array in OpenAI's shape. With `gbnf` or
+    /// `schema`, the reply is either such content or calls; without them, the text around the calls is free.
     const Json* tools = nullptr;
-    CallFormat call_format = CallFormat::none;
+    const Dialect* dialect = &dialects::plain;
     bool call_required = false;  ///< the reply is calls and nothing else
     std::string call_name;       ///< if not empty, the reply is one call of this tool
     bool parallel_calls = true;
@@ -38,8 +40,9 @@ public:
     ~GrammarCompiler();
 
     /// Null if the rules constrain nothing. Fails, naming the cause, on a bad grammar or an unknown tool. Schema
-    /// keywords that cannot be enforced are relaxed.
-    std::unique_ptr<TokenConstraint> compile(const ReplyRules& rules) const;
+    /// keywords that cannot be enforced are relaxed, and named in a line that is added to `warnings`.
+    std::unique_ptr<TokenConstraint> compile(const ReplyRules& rules,
+                                             std::vector<std::string>* warnings = nullptr) const;
 
 private:
     struct Cache;

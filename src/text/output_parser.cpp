@@ -1,316 +1,223 @@
 #include "text/output_parser.h"
 
-#include <nlohmann/json.hpp>
+#include <algorithm>
 #include <utility>
 
-#include "base/ascii.h"
-#include "base/error.h"
-#include "text/schema_types.h"
+#include "text/dialects/calls.h"
 #include "text/utf8_stream.h"
 
 namespace quern {
-namespace {
 
-using Kind = OutputEvent::Kind;
-constexpr std::string_view white_space = " \t\r\n";
-
-struct Match {
-    enum class Result : uint8_t { no, undecided, yes };
-
-    Result result = Result::no;
-    size_t size = 0;
-    std::string_view captured;
-
-    bool yes() const { return result == Result::yes; }
-    bool undecided() const { return result == Result::undecided; }
-};
-
-/// In a pattern, a space stands for any white space and * for a name that runs up to the next character. Both are
-/// bounded, so that little text is ever held back.
-Match match(std::string_view text, std::string_view pattern) {
-    constexpr size_t longest_part = 256;
-    Match found;
-    for (size_t i = 0; i < pattern.size(); ++i) {
-        const std::string_view rest = text.substr(found.size, longest_part);
-        size_t length = rest.empty() ? rest.npos : 1;
-        if (pattern[i] == ' ') length = rest.find_first_not_of(white_space);
-        if (pattern[i] == '*') length = rest.find_first_of(std::string{pattern[i + 1], '\n'});
-        if (length == rest.npos) return {rest.size() < longest_part ? Match::Result::undecided : Match::Result::no};
-        if (pattern[i] == '*') found.captured = rest.substr(0, length);
-        if (pattern[i] == '*' ? length == 0 : pattern[i] != ' ' && rest[0] != pattern[i]) return {};
-        found.size += length;
-    }
-    found.result = Match::Result::yes;
-    return found;
-}
-
-std::string json_string_body(std::string_view text) {
-    const std::string quoted = Json(text).dump();
-    return quoted.substr(1, quoted.size() - 2);
-}
-
-/// The value as its schema reads it. What fits no other type is a string.
-Json typed_value(const std::string& text, const SchemaTypes& types) {
-    const std::string_view trimmed = trim_white_space(text);
-    try {
-        Json value = parse_json(trimmed == "True"    ? "true"
-                                : trimmed == "False" ? "false"
-                                : trimmed == "None"  ? "null"
-                                                     : trimmed,
-                                "");
-        if (!value.is_string() && (types.admits(value) || !types.string)) return value;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then it is a string
-    }
-    return text;
-}
-
-}  // namespace
-
-/// Each state takes what it can from the front of the pending text, and returns false when it needs more.
+/// Each state takes what it can from the scanner, and returns false when it needs more.
 class OutputParser::Machine {
 public:
-    Machine(ReasoningStart reasoning, CallFormat format, const Json& tools)
-        : format_(tools.empty() ? CallFormat::none : format), tools_(tools) {
-        if (reasoning == ReasoningStart::never) state_ = &Machine::before_content;
-        if (reasoning == ReasoningStart::open) enter_text(&Machine::reasoning);
+    Machine(ReasoningStart reasoning, const Dialect& dialect, std::shared_ptr<Toolbox> tools, bool extracts_reasoning)
+        : dialect_(dialect),
+          tools_(std::move(tools)),
+          calls_(tools_->names().empty() || dialect.call_reader == nullptr ? nullptr : dialect.call_reader(*tools_)),
+          extracts_reasoning_(extracts_reasoning) {
+        if (reasoning == ReasoningStart::never) state_ = &Machine::content;
+        if (reasoning == ReasoningStart::open) pass_tag("", &Machine::reasoning);
     }
 
-    std::vector<OutputEvent> push(std::string_view bytes, bool last) {
-        buffer_ += utf8_.push(bytes);
-        if (last) buffer_ += utf8_.finish();
-        last_ = last;
-        rest_ = buffer_;
-        while (!rest_.empty() && (this->*state_)()) {
+    std::vector<OutputEvent> push(std::string_view bytes) {
+        run(utf8_.push(bytes), false);
+        return scanner_.take_events();
+    }
+
+    std::vector<OutputEvent> finish(bool cut_off) {
+        run(utf8_.finish(), true);
+        if (!cut_off && rehearsal_ && (state_ == &Machine::after_rehearsal || rehearsal_is_valid())) {
+            if (!extracts_reasoning_) emit_text(Kind::content, after_rehearsal_);
+            for (const OutputEvent& event : rehearsal_->events) scanner_.emit(event.kind, event.text);
+            return scanner_.take_events();
         }
-        if (last && state_ == &Machine::json_call) emit(Kind::content, opening_ + value_);
-        if (last && state_ == &Machine::content && !called_) emit(Kind::content, held_space_);
-        buffer_.erase(0, buffer_.size() - rest_.size());
-        return std::exchange(events_, {});
+        release_rehearsal();
+        if (state_ == &Machine::after_rehearsal) pass_tag(after_rehearsal_, &Machine::content);
+        const bool in_content = state_ == &Machine::content || (state_ == &Machine::reasoning && !extracts_reasoning_);
+        if (in_content && !called_) scanner_.emit(Kind::content, held_space_);
+        return scanner_.take_events();
     }
 
 private:
+    using Kind = OutputEvent::Kind;
+    using Place = CallReader::Place;
     using State = bool (Machine::*)();
 
-    Match sees(std::string_view pattern) const {
-        const Match found = match(rest_, pattern);
-        return last_ && found.undecided() ? Match{} : found;
-    }
+    static constexpr std::string_view white_space = " \t\r\n";
 
-    std::string_view take(size_t size) {
-        const std::string_view taken = rest_.substr(0, size);
-        rest_.remove_prefix(taken.size());
-        return taken;
-    }
+    /// Reasoning that so far is nothing but calls. It is held back until it is known whether they end the reply.
+    struct Rehearsal {
+        std::unique_ptr<Machine> parser;
+        std::string text;
+        size_t last_opening = 0;
+        std::vector<OutputEvent> events;
+        bool has_other_text = false;
 
-    bool go(State state, size_t consumed = 0) {
-        take(consumed);
-        state_ = state;
-        return true;
-    }
+        void keep(std::vector<OutputEvent> more) {
+            for (OutputEvent& event : more) {
+                has_other_text |= event.kind == Kind::content;
+                events.push_back(std::move(event));
+            }
+        }
+    };
 
-    bool enter_text(State state, size_t consumed = 0) {
-        skips_space_ = true;
-        held_space_.clear();
-        return go(state, consumed);
-    }
-
-    void emit(Kind kind, std::string_view text) {
-        const bool joins = kind != Kind::call_start && kind != Kind::call_end;
-        if (joins && text.empty()) return;
-        if (!joins || events_.empty() || events_.back().kind != kind) events_.push_back({kind});
-        events_.back().text += text;
+    void run(std::string_view text, bool last) {
+        scanner_.append(text, last);
+        while (!scanner_.rest().empty() && (this->*state_)()) {
+        }
     }
 
     /// White space at the end waits, since a tag may follow it.
     void emit_text(Kind kind, std::string_view text) {
         if (skips_space_) text.remove_prefix(std::min(text.size(), text.find_first_not_of(white_space)));
         skips_space_ = skips_space_ && text.empty();
-        const bool holds = kind == Kind::reasoning || format_ != CallFormat::none;
+        const bool holds = kind == Kind::reasoning || calls_;
         const size_t solid = holds ? text.find_last_not_of(white_space) + 1 : text.size();
-        if (solid > 0) emit(kind, std::exchange(held_space_, {}).append(text.substr(0, solid)));
+        if (solid > 0) scanner_.emit(kind, std::exchange(held_space_, {}).append(text.substr(0, solid)));
         held_space_ += text.substr(solid);
     }
 
+    void emit_reasoning(std::string_view text) {
+        emit_text(extracts_reasoning_ ? Kind::reasoning : Kind::content, text);
+    }
+
+    void drop_space() {
+        skips_space_ = true;
+        held_space_.clear();
+    }
+
+    /// Passes a tag of the reasoning.
+    bool pass_tag(std::string_view tag, State next) {
+        extracts_reasoning_ ? drop_space() : emit_text(Kind::content, tag);
+        state_ = next;
+        return true;
+    }
+
     bool before_reasoning() {
-        const Match opening = sees(" <think>");
-        if (opening.undecided()) return false;
-        return opening.yes() ? enter_text(&Machine::reasoning, opening.size) : go(&Machine::before_content);
+        const Match opening = scanner_.sees(" " + std::string(dialect_.reasoning.opening));
+        if (opening.yes()) return pass_tag(scanner_.take(opening.size), &Machine::reasoning);
+        if (!opening.undecided()) state_ = &Machine::content;
+        return !opening.undecided();
     }
 
     bool reasoning() {
-        const Match closing = sees("</think>");
-        const Match call = tagged() ? sees("<tool_call>") : Match{};
-        if (closing.yes() || call.yes()) return enter_text(&Machine::before_content, closing.size);
+        const Match closing = scanner_.sees(dialect_.reasoning.closing);
+        const Match call = calls_ && !dialect_.call_opening.empty() ? scanner_.sees(dialect_.call_opening) : Match{};
         if (closing.undecided() || call.undecided()) return false;
-        emit_text(Kind::reasoning, take(rest_.find('<', 1)));
+        if (closing.yes() && rehearsal_ && rehearsal_is_valid()) {
+            after_rehearsal_ = scanner_.take(closing.size);
+            state_ = &Machine::after_rehearsal;
+        } else if (closing.yes()) {
+            release_rehearsal();
+            pass_tag(scanner_.take(closing.size), &Machine::content);
+        } else if (rehearsal_ || call.yes()) {
+            rehearse(scanner_.take_until("<"), call.yes());
+        } else {
+            emit_reasoning(scanner_.take_until("<"));
+        }
         return true;
     }
 
-    bool before_content() {
-        const auto progressed = format_ == CallFormat::bare_json ? try_call(called_ ? " ;" : "") : std::nullopt;
-        return progressed ? *progressed : go(&Machine::content);
+    void rehearse(std::string_view text, bool opens_call) {
+        if (!rehearsal_) {
+            rehearsal_ = std::make_unique<Rehearsal>();
+            rehearsal_->parser = std::make_unique<Machine>(ReasoningStart::never, dialect_, tools_, true);
+        }
+        if (opens_call) rehearsal_->last_opening = rehearsal_->text.size();
+        rehearsal_->text += text;
+        rehearsal_->keep(rehearsal_->parser->push(text));
+        if (!rehearsal_->has_other_text) return;
+        // What came before the latest opening tag is reasoning, but a call may still start there.
+        const size_t opening = rehearsal_->last_opening;
+        const std::string latest = opening > 0 ? rehearsal_->text.substr(opening) : "";
+        rehearsal_->text.resize(rehearsal_->text.size() - latest.size());
+        release_rehearsal();
+        if (!latest.empty()) rehearse(latest, true);
     }
 
-    bool tagged() const { return format_ == CallFormat::qwen_xml || format_ == CallFormat::tagged_json; }
+    /// Ends its parser.
+    bool rehearsal_is_valid() {
+        rehearsal_->keep(rehearsal_->parser->finish(false));
+        std::string_view name;
+        std::string arguments;
+        for (const OutputEvent& event : rehearsal_->events) {
+            if (event.kind == Kind::call_start) name = event.text;
+            if (event.kind == Kind::call_arguments) arguments += event.text;
+            if (event.kind == Kind::call_end && !tools_->accepts(name, std::exchange(arguments, {}))) return false;
+        }
+        return !rehearsal_->has_other_text && !rehearsal_->events.empty() &&
+               rehearsal_->events.back().kind == Kind::call_end;
+    }
+
+    void release_rehearsal() {
+        if (rehearsal_) emit_reasoning(rehearsal_->text);
+        rehearsal_.reset();
+    }
+
+    bool after_rehearsal() {
+        after_rehearsal_ += scanner_.take(scanner_.rest().find_first_not_of(white_space));
+        if (scanner_.rest().empty()) return true;
+        release_rehearsal();
+        if (after_rehearsal_.back() != dialect_.reasoning.closing.back())
+            place_ = after_rehearsal_.back() == '\n' ? Place::line_start : Place::within_line;
+        return pass_tag(after_rehearsal_, &Machine::content);
+    }
 
     bool content() {
-        if (tagged()) {
-            if (const auto progressed = try_call("<tool_call>")) return *progressed;
+        const bool may_open = calls_ && (place_ == Place::start || scanner_.rest().starts_with('<'));
+        const Match::Result opened = may_open ? calls_->open(scanner_, place_) : Match::Result::no;
+        if (opened == Match::Result::yes) {
+            called_ = true;
+            state_ = &Machine::call;
+        } else if (opened == Match::Result::no) {
+            const std::string_view text = scanner_.take_until("<");
+            place_ = text.ends_with('\n') ? Place::line_start : Place::within_line;
+            emit_text(Kind::content, text);
         }
-        emit_text(Kind::content, take(rest_.find('<', 1)));
-        return true;
+        return opened != Match::Result::undecided;
     }
 
-    /// Empty if no call starts here.
-    std::optional<bool> try_call(const std::string& opening) {
-        const Match xml = tagged() ? sees(opening + " <function=*>") : Match{};
-        const Match arguments = sees(opening + R"( { "name" : "*" , "arguments" : {)");
-        const Match parameters = sees(opening + R"( { "name" : "*" , "parameters" : {)");
-        const Match other = sees(opening + " {");
-        if (xml.undecided() || arguments.undecided() || parameters.undecided()) return false;
-        const Match& named = xml.yes() ? xml : arguments.yes() ? arguments : parameters;
-        depth_ = 0;
-        in_string_ = escaped_ = false;
-        // Without a tag, only a tool's name tells a call from an answer in JSON.
-        if (named.yes() && (tagged() || tool_parameters(tools_, named.captured) != nullptr)) {
-            start_call(named.captured);
-            if (xml.yes()) emit(Kind::call_arguments, "{");
-            return xml.yes() ? go(&Machine::between_parameters, xml.size)
-                             : go(&Machine::json_arguments, named.size - 1);
+    bool call() {
+        const CallReader::Progress progress = calls_->read(scanner_);
+        if (progress == CallReader::Progress::ended) {
+            drop_space();
+            place_ = Place::start;
+            state_ = &Machine::content;
         }
-        if (!other.yes() || !tagged()) return std::nullopt;
-        opening_ = held_space_ + std::string(rest_.substr(0, other.size - 1));
-        value_.clear();
-        return go(&Machine::json_call, other.size - 1);
+        return progress != CallReader::Progress::waits;
     }
 
-    void start_call(std::string_view name) {
-        emit(Kind::call_start, trim_white_space(name));
-        parameters_ = tool_parameters(tools_, trim_white_space(name));
-        called_ = first_parameter_ = true;
-    }
-
-    bool between_parameters() {
-        const Match parameter = sees("<parameter=*>");
-        const Match closing = sees("</function>");
-        const Match early_closing = sees("</tool_call>");
-        if (closing.yes() || early_closing.yes()) {
-            emit(Kind::call_arguments, "}");
-            emit(Kind::call_end, "");
-            return go(&Machine::after_call, closing.size);
-        }
-        if (parameter.undecided() || closing.undecided() || early_closing.undecided()) return false;
-        if (!parameter.yes()) return go(state_, 1);
-        const std::string name(trim_white_space(parameter.captured));
-        const bool declared = parameters_ != nullptr && parameters_->contains("properties") &&
-                              (*parameters_)["properties"].contains(name);
-        types_ = declared ? SchemaTypes::of((*parameters_)["properties"][name], *parameters_) : SchemaTypes{};
-        streams_ = types_.string && !types_.any_but_string();
-        emit(Kind::call_arguments, (std::exchange(first_parameter_, false) ? "\"" : ",\"") + json_string_body(name) +
-                                       (streams_ ? "\":\"" : "\":"));
-        value_.clear();
-        return go(&Machine::before_value, parameter.size);
-    }
-
-    bool before_value() { return go(&Machine::parameter_value, rest_.starts_with('\n') ? 1 : 0); }
-
-    /// A value may hold the closing tag itself, so that tag counts only where the call goes on after it.
-    bool parameter_value() {
-        const std::string closing = rest_.starts_with('\n') ? "\n</parameter>" : "</parameter>";
-        for (const char* next : {" <parameter=", " </function>", " </tool_call>"}) {
-            const Match found = match(rest_, closing + next);
-            if (found.undecided()) return false;
-            if (!found.yes()) continue;
-            emit(Kind::call_arguments, streams_ ? "\"" : typed_value(value_, types_).dump());
-            return go(&Machine::between_parameters, closing.size());
-        }
-        const std::string_view part = take(rest_.find_first_of("\n<", 1));
-        if (streams_) emit(Kind::call_arguments, json_string_body(part));
-        if (!streams_) value_ += part;
-        return true;
-    }
-
-    /// Takes text up to the end of the JSON object that it is in.
-    std::string_view take_object() {
-        size_t size = 0;
-        do {
-            const char letter = rest_[size++];
-            if (letter == '"' && !escaped_) in_string_ = !in_string_;
-            escaped_ = in_string_ && !escaped_ && letter == '\\';
-            if (!in_string_) depth_ += letter == '{' ? 1 : letter == '}' ? -1 : 0;
-        } while (depth_ > 0 && size < rest_.size());
-        return take(size);
-    }
-
-    bool json_arguments() {
-        emit(Kind::call_arguments, take_object());
-        if (depth_ > 0) return true;
-        emit(Kind::call_end, "");
-        return go(&Machine::after_arguments);
-    }
-
-    bool after_arguments() {
-        const Match closing = sees(" }");
-        return !closing.undecided() && go(&Machine::after_call, closing.size);
-    }
-
-    /// A call with its members in an unusual order cannot be streamed.
-    bool json_call() {
-        value_ += take_object();
-        if (depth_ > 0) return true;
-        const Json call = typed_value(value_, {});
-        if (!call.contains("name") || !call["name"].is_string()) {
-            held_space_.clear();
-            emit_text(Kind::content, opening_ + value_);
-            return go(&Machine::content);
-        }
-        start_call(call["name"].get<std::string>());
-        const Json arguments = call.value("arguments", call.value("parameters", Json::object()));
-        emit(Kind::call_arguments, arguments.is_string() ? arguments.get<std::string>() : arguments.dump());
-        emit(Kind::call_end, "");
-        return go(&Machine::after_call);
-    }
-
-    bool after_call() {
-        const Match closing = match(rest_, " </tool_call>");
-        return !closing.undecided() && enter_text(&Machine::before_content, closing.size);
-    }
-
-    CallFormat format_;
-    Json tools_;
+    const Dialect& dialect_;
+    std::shared_ptr<Toolbox> tools_;
+    /// Null if there can be no calls.
+    std::unique_ptr<CallReader> calls_;
+    bool extracts_reasoning_;
     State state_ = &Machine::before_reasoning;
     Utf8Stream utf8_;
-    std::string buffer_;
-    std::string_view rest_;
-    bool last_ = false;
-    std::vector<OutputEvent> events_;
+    Scanner scanner_;
 
     bool skips_space_ = false;
     std::string held_space_;
+    Place place_ = Place::start;
     bool called_ = false;
-    const Json* parameters_ = nullptr;
-    bool first_parameter_ = true;
-    SchemaTypes types_;
-    bool streams_ = false;
-    std::string opening_;
-    std::string value_;
-    int32_t depth_ = 0;
-    bool in_string_ = false;
-    bool escaped_ = false;
+    std::unique_ptr<Rehearsal> rehearsal_;
+    /// The closing tag and the white space after valid calls in the reasoning.
+    std::string after_rehearsal_;
 };
 
-OutputParser::OutputParser(ReasoningStart reasoning, CallFormat format, const Json& tools)
-    : machine_(std::make_unique<Machine>(reasoning, format, tools)) {}
+OutputParser::OutputParser(ReasoningStart reasoning, const Dialect& dialect, const Json& tools, bool extracts_reasoning)
+    : machine_(std::make_unique<Machine>(reasoning, dialect, std::make_shared<Toolbox>(tools), extracts_reasoning)) {}
 OutputParser::OutputParser(OutputParser&&) noexcept = default;
 OutputParser& OutputParser::operator=(OutputParser&&) noexcept = default;
 OutputParser::~OutputParser() = default;
 
 std::vector<OutputEvent> OutputParser::push(std::string_view bytes) {
-    return machine_->push(bytes, false);
+    return machine_->push(bytes);
 }
 
-std::vector<OutputEvent> OutputParser::finish() {
-    return machine_->push({}, true);
+std::vector<OutputEvent> OutputParser::finish(bool cut_off) {
+    return machine_->finish(cut_off);
 }
 
 }  // namespace quern

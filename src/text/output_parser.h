@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "text/call_format.h"
+#include "text/dialects/dialect.h"
 
 namespace quern {
 
@@ -27,25 +27,29 @@ struct OutputEvent {
 };
 
 enum class ReasoningStart : uint8_t {
-    never,     ///< `<think>` is ordinary content
-    optional,  ///< the reply may start with `<think>`
-    open,      ///< the prompt opened the reasoning: RenderedPrompt::opens_reasoning
+    never,     ///< the reasoning tags are ordinary content
+    optional,  ///< the reply may start with the opening tag
+    open,      ///< the prompt opened the reasoning
 };
 
 /// Splits a reply into reasoning, content and tool calls while it is generated. Joining neighbouring events of one kind
 /// gives the same result however the reply is cut. It never fails: what cannot be parsed is content.
+///
+/// Models rehearse calls while they think. So calls inside the reasoning count only if they fit their schemas, and the
+/// reply ends with them or with the closing tag after them.
 class OutputParser {
 public:
     /// `tools` is null or an array in OpenAI's shape; its schemas type the arguments. Without tools there are no calls.
-    OutputParser(ReasoningStart reasoning, CallFormat format, const Json& tools);
+    /// Reasoning that is not extracted comes as content, with its tags.
+    OutputParser(ReasoningStart reasoning, const Dialect& dialect, const Json& tools, bool extracts_reasoning = true);
     OutputParser(OutputParser&&) noexcept;
     OutputParser& operator=(OutputParser&&) noexcept;
     ~OutputParser();
 
     /// Takes any bytes. Every event's text is valid UTF-8.
     std::vector<OutputEvent> push(std::string_view bytes);
-    /// Releases what was held back. A call that is still open stays unfinished.
-    std::vector<OutputEvent> finish();
+    /// Releases what was held back. A call that is still open stays unfinished. `cut_off`: the model had not ended.
+    std::vector<OutputEvent> finish(bool cut_off = false);
 
 private:
     class Machine;

@@ -17,6 +17,10 @@ public:
     virtual void fill_mask(std::span<uint32_t> mask) = 0;
     /// Advances past a token. If the mask did not allow it, returns false and changes nothing.
     virtual bool accept(int32_t token) = 0;
+    /// Whether any token may come next, as in the text before a call. Such a token needs no mask.
+    virtual bool is_free() const { return false; }
+    /// Whether the output may end here, which it may not inside a call.
+    virtual bool is_complete() const { return true; }
     /// A cheap, independent copy, for walking along a draft.
     virtual std::unique_ptr<TokenConstraint> clone() const = 0;
 };

@@ -78,6 +78,7 @@ struct Tokenizer::Tables {
           bos(vocabulary.bos),
           eos(vocabulary.eos),
           add_bos(bos >= 0 && vocabulary.add_bos.value_or(scheme.add_bos)),
+          add_eos(eos >= 0 && vocabulary.add_eos),
           nfc(vocabulary.nfc.value_or(scheme.nfc)) {
         std::set<int32_t> all_ends(vocabulary.other_ends.begin(), vocabulary.other_ends.end());
         all_ends.insert(eos);
@@ -130,6 +131,7 @@ struct Tokenizer::Tables {
     int32_t bos;
     int32_t eos;
     bool add_bos;
+    bool add_eos;
     bool nfc;
     std::vector<int32_t> ends;
 };
@@ -220,6 +222,10 @@ int32_t Tokenizer::eos() const {
 
 bool Tokenizer::adds_bos() const {
     return tables_->add_bos;
+}
+
+bool Tokenizer::adds_eos() const {
+    return tables_->add_eos;
 }
 
 std::span<const int32_t> Tokenizer::end_tokens() const {

@@ -15,7 +15,7 @@ namespace quern {
 /// Which added tokens are recognised in text. The spelling of the others is tokenised like any text.
 enum class Specials : uint8_t {
     none,
-    user_defined,  ///< `<think>`, `<tool_call>`...: llama-server's `parse_special: false`
+    user_defined,  ///< such as the tags of reasoning and calls: llama-server's `parse_special: false`
     all,           ///< control tokens such as `<|im_end|>` too
 };
 
@@ -60,6 +60,8 @@ public:
     int32_t eos() const;  ///< or -1
     /// Whether a raw prompt should start with BOS. A chat template writes its own.
     bool adds_bos() const;
+    /// Whether a text that is embedded should end with EOS.
+    bool adds_eos() const;
     /// The tokens that end a generation, ascending.
     std::span<const int32_t> end_tokens() const;
     bool is_end(int32_t token) const;

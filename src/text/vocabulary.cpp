@@ -61,6 +61,7 @@ Vocabulary read_vocabulary(const ModelFile& file) {
         }
     }
     vocabulary.add_bos = metadata.find_flag("tokenizer.ggml.add_bos_token");
+    vocabulary.add_eos = metadata.find_flag("tokenizer.ggml.add_eos_token").value_or(false);
     if (const auto normalizer = metadata.find_text("tokenizer.ggml.normalizer")) vocabulary.nfc = *normalizer == "nfc";
     return vocabulary;
 }

@@ -25,6 +25,7 @@ struct Vocabulary {
     // Where the file is silent, these two follow from the pre-tokeniser.
     std::optional<bool> add_bos;
     std::optional<bool> nfc;
+    bool add_eos = false;
 };
 
 /// Fails, naming the key, if the file has no byte-level BPE vocabulary.

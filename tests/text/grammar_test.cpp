@@ -59,15 +59,48 @@ TEST_F(Grammar, FollowsSchemas) {
 }
 
 TEST_F(Grammar, LeavesTheReasoningFree) {
-    const ReplyRules rules{.reasoning = ReasoningStart::open,
-                           .tools = &edit_tool,
-                           .call_format = CallFormat::qwen_xml,
-                           .call_required = true};
+    const ReplyRules rules{
+        .reasoning = ReasoningStart::open, .tools = &edit_tool, .dialect = &dialects::qwen_xml, .call_required = true};
     const std::string call =
         "<tool_call>\n<function=edit>\n<parameter=text>\n<a\n</parameter>\n</function>\n</tool_call>";
     EXPECT_TRUE(takes(rules, "any <<t thing\n</think>\n\n" + call + "\n" + call));
     EXPECT_TRUE(takes(rules, "unclosed " + call));
     EXPECT_FALSE(takes(rules, "</think>\n\nNo."));
+}
+
+TEST_F(Grammar, TextAroundCallsNeedsNoMask) {
+    const auto constraint =
+        compiler.compile({.reasoning = ReasoningStart::open, .tools = &edit_tool, .dialect = &dialects::qwen_xml});
+    const auto is_free_throughout = [&](std::string_view text) {
+        bool free = true;
+        for (const int32_t token : tokenizer.encode(text)) {
+            EXPECT_TRUE(constraint->accept(token)) << text;
+            free &= constraint->is_free();
+        }
+        return free;
+    };
+    EXPECT_TRUE(is_free_throughout("A <tool_call>\n<function=other>\n</think>\n\nIf a < b:\n<p>é<|vision_start|>"));
+    EXPECT_FALSE(is_free_throughout("<tool_call>\n<function=edit>\n<parameter=text>\na"));
+    EXPECT_FALSE(constraint->is_complete());
+    is_free_throughout("\n</parameter>\n</function>\n</tool_call>");
+    EXPECT_TRUE(is_free_throughout("\nDone."));
+}
+
+TEST_F(Grammar, AClosedValueMustGoOnValidly) {
+    const ReplyRules rules{.tools = &edit_tool, .dialect = &dialects::qwen_xml};
+    const auto constraint = compiler.compile(rules);
+    for (const int32_t token : tokenizer.encode("<tool_call>\n<function=edit>\n<parameter=either>\na\n</parameter>\n<"))
+        ASSERT_TRUE(constraint->accept(token));
+    // `text` is still due, so neither the call's end nor more of the value may come.
+    EXPECT_FALSE(constraint->accept(tokenizer.find("/")));
+    EXPECT_FALSE(constraint->accept(tokenizer.find("x")));
+    EXPECT_TRUE(constraint->accept(tokenizer.find("p")));
+}
+
+TEST_F(Grammar, MasksHaveAWorkLimit) {
+    const ReplyRules rules{.gbnf = R"(root ::= ([^\n]{1,200} "\n"?){1,40})"};
+    EXPECT_EQ(error_of([&] { takes(rules, std::string(400, 'a')); }),
+              "the grammar is too ambiguous: its masks would slow every other request");
 }
 
 TEST_F(Grammar, RandomWalksGiveValidJson) {

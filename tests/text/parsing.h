@@ -12,9 +12,9 @@ inline const Json edit_tool = Json::parse(R"([{"type": "function", "function": {
     "either": {"anyOf": [{"type": "string"}, {"type": "array"}]}}}}}])");
 
 /// Feeds the text in parts of `step` bytes, and writes the events as "<kind letter>:<text>|".
-inline std::string parse(std::string_view text, size_t step, CallFormat format,
-                         ReasoningStart start = ReasoningStart::optional) {
-    OutputParser parser(start, format, edit_tool);
+inline std::string parse(std::string_view text, size_t step, const Dialect& dialect,
+                         ReasoningStart start = ReasoningStart::optional, bool extracts_reasoning = true) {
+    OutputParser parser(start, dialect, edit_tool, extracts_reasoning);
     std::string written;
     char last = 0;
     const auto add = [&](const std::vector<OutputEvent>& events) {

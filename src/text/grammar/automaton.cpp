@@ -1,6 +1,7 @@
 #include "text/grammar/automaton.h"
 
 #include <algorithm>
+#include <bit>
 #include <unordered_set>
 
 #include "base/fail.h"
@@ -24,6 +25,7 @@ TokenTrie::TokenTrie(const Tokenizer& tokenizer) {
             pieces.emplace_back(piece, token);
     }
     std::sort(pieces.begin(), pieces.end());
+    tokens = static_cast<int32_t>(pieces.size());
     pieces.emplace_back("", -1);
     std::string_view previous;
     std::vector<size_t> path;
@@ -42,13 +44,14 @@ TokenTrie::TokenTrie(const Tokenizer& tokenizer) {
     }
 }
 
-Automaton::Automaton(Rules rules) : rules_(std::move(rules)) {
-    close({});
-    if (close({push(&rules_.root, &rules_.root + 1, 0)}) != start) fail("no text fits the grammar");
+Automaton::Automaton(Rules& rules) : rules_(rules) {
+    int64_t allowance = most_stacks_in_a_state;
+    close({}, allowance);
+    if (close({push(&rules_.root, &rules_.root + 1, 0)}, allowance) != start) fail("no text fits the grammar");
 }
 
 bool Automaton::is_large() const {
-    return size_ > largest_automaton / 8;
+    return size() > largest_automaton / 8;
 }
 
 /// A finished alternative leaves nothing on the stack, so a rule that ends in itself does not make it deeper.
@@ -61,8 +64,9 @@ int32_t Automaton::push(const Symbol* next, const Symbol* end, int32_t below) {
 }
 
 /// Expands rules until a byte is next on every stack.
-Automaton::State Automaton::close(std::vector<int32_t> pending) {
-    if (size_ > largest_automaton) fail("the grammar needs more than {} of states", format_bytes(largest_automaton));
+Automaton::State Automaton::close(std::vector<int32_t> pending, int64_t& allowance) {
+    if (size() > largest_automaton) fail("the grammar needs more than {} of states", format_bytes(largest_automaton));
+    if (allowance < 0) fail("the grammar is too ambiguous: its masks would slow every other request");
     std::unordered_set<int32_t> seen;
     std::vector<int32_t> closed;
     while (!pending.empty()) {
@@ -75,10 +79,11 @@ Automaton::State Automaton::close(std::vector<int32_t> pending) {
             continue;
         }
         const int32_t rest = pop_symbol(stack);
-        for (const Sequence& choice : rules_.alternatives[stacks_[stack].next->index]) {
+        for (const Sequence& choice : rules_.alternatives_of(*stacks_[stack].next)) {
             pending.push_back(push(choice.data(), choice.data() + choice.size(), rest));
         }
     }
+    allowance -= std::ssize(seen);
     std::sort(closed.begin(), closed.end());
     const auto [entry, added] = state_numbers_.emplace(std::move(closed), static_cast<State>(states_.size()));
     if (added) {
@@ -89,7 +94,9 @@ Automaton::State Automaton::close(std::vector<int32_t> pending) {
     return entry->second;
 }
 
-Automaton::State Automaton::compute_next(State state, uint8_t byte) {
+Automaton::State Automaton::compute_next(State state, uint8_t byte, int64_t& allowance) {
+    // Testing a stack for a byte takes a fraction of the time of expanding one.
+    allowance -= std::ssize(*states_[state].stacks) / 8;
     std::vector<int32_t> advanced;
     // Every byte that the same stacks take leads to the same state.
     ByteSet alike = ~ByteSet();
@@ -99,30 +106,32 @@ Automaton::State Automaton::compute_next(State state, uint8_t byte) {
         alike &= set[byte] ? set : ~set;
         if (set[byte]) advanced.push_back(pop_symbol(stack));
     }
-    const State result = close(std::move(advanced));
+    const State result = close(std::move(advanced), allowance);
     for (size_t other = 0; other < alike.size(); ++other) {
         if (alike[other]) transitions_[state][other] = result;
     }
     return result;
 }
 
-Automaton::State Automaton::next(State state, std::string_view bytes) {
-    for (const char byte : bytes) state = step(state, static_cast<uint8_t>(byte));
+Automaton::State Automaton::next(State state, std::string_view bytes, int64_t& allowance) {
+    for (const char byte : bytes) state = step(state, static_cast<uint8_t>(byte), allowance);
     return state;
 }
 
-const std::vector<uint32_t>& Automaton::mask(State state, const TokenTrie& trie, size_t words) {
+const Automaton::Mask& Automaton::mask(State state, const TokenTrie& trie, size_t words, int64_t& allowance) {
     if (const auto found = masks_.find(state); found != masks_.end()) return found->second;
     std::vector<uint32_t> allowed(words);
     std::array<State, longest_token> path{state};
     for (size_t index = 0; index < trie.nodes.size();) {
         const TokenTrie::Node& node = trie.nodes[index];
-        const State reached = path[node.depth + 1] = step(path[node.depth], node.byte);
+        const State reached = path[node.depth + 1] = step(path[node.depth], node.byte, allowance);
         if (reached != dead && node.token >= 0) allowed[node.token / 32] |= 1U << node.token % 32;
         index = reached == dead ? node.after : index + 1;
     }
     if (masks_.size() == most_masks) masks_.clear();
-    return masks_[state] = std::move(allowed);
+    int32_t count = 0;
+    for (const uint32_t word : allowed) count += std::popcount(word);
+    return masks_[state] = {std::move(allowed), count == trie.tokens};
 }
 
 }  // namespace quern::grammar

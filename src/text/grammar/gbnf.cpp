@@ -26,13 +26,12 @@ public:
             const Symbol rule = rule_named(name());
             skip_space(false);
             if (!accept("::=")) refuse("expected ::=");
-            if (!rules_.alternatives[rule.index].empty()) refuse("this rule is defined twice");
+            if (rules_.is_defined(rule)) refuse("this rule is defined twice");
             rules_.add(rule, alternatives(0));
             if (at_ < text_.size() && peek() != '\n') refuse("expected the end of the rule");
         }
         for (const auto& [own_name, rule] : named_) {
-            if (rules_.alternatives[rule.index].empty())
-                fail("the grammar does not define the rule '{:.60}'", own_name);
+            if (!rules_.is_defined(rule)) fail("the grammar does not define the rule '{:.60}'", own_name);
         }
         return {root};
     }

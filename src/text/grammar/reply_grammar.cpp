@@ -1,89 +1,119 @@
 #include "text/grammar/reply_grammar.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
-#include "text/schema_types.h"
+#include "text/grammar/free_text.h"
 
 namespace quern::grammar {
 namespace {
 
-constexpr std::string_view call_tag = "<tool_call>";
-
-Sequence xml_value(Rules& rules, const Json& schema, const Json& root) {
-    const SchemaTypes types = SchemaTypes::of(schema, root);
-    const Sequence closing = text("\n</parameter>\n");
-    if (!types.string && types.any_but_string()) return add_schema(rules, schema, root) + closing;
-    if (!schema.contains("enum")) return rules.until({{"</parameter>", text("\n")}});
-    std::vector<Sequence> choices;
-    for (const Json& choice : schema["enum"])
-        choices.push_back(text(choice.is_string() ? choice.get<std::string>() : choice.dump()));
-    return rules.any_of(choices) + closing;
+bool must_call(const ReplyRules& reply) {
+    return reply.call_required || !reply.call_name.empty();
 }
 
-/// From just after the opening tag, if the format has one.
-Sequence call(Rules& rules, CallFormat format, const std::string& name, const Json& parameters) {
-    if (format != CallFormat::qwen_xml) {
-        const bool bare = format == CallFormat::bare_json;
-        const Json schema = parameters.empty() ? Json{{"type", "object"}} : parameters;
-        return text(fmt::format(R"({}{{"name": {}, "{}": )", bare ? "" : "\n", Json(name).dump(),
-                                bare ? "parameters" : "arguments")) +
-               add_schema(rules, schema, schema) + text(bare ? "}" : "}\n</tool_call>");
-    }
-    Sequence result = text("\n<function=" + name + ">\n");
-    if (parameters.contains("properties")) {
-        const Json required = parameters.value("required", Json());
-        for (const auto& [key, schema] : parameters["properties"].items()) {
-            const Sequence parameter = text("<parameter=" + key + ">\n") + xml_value(rules, schema, parameters);
-            result = std::move(result) +
-                     rules.repeat(parameter, std::count(required.begin(), required.end(), key) > 0 ? 1 : 0, 1);
-        }
-    }
-    return result + text("</function>\n</tool_call>");
+bool may_call(const ReplyRules& reply) {
+    return reply.tools != nullptr && !reply.tools->empty() && reply.dialect->call_grammar != nullptr;
 }
 
-Sequence calls(Rules& rules, const ReplyRules& reply) {
-    if (reply.call_format == CallFormat::none) fail("this model's template cannot call tools");
-    std::vector<Sequence> choices;
+Json callable_tools(const ReplyRules& reply) {
+    if (reply.call_name.empty()) return may_call(reply) ? *reply.tools : Json();
     for (const Json& tool : *reply.tools) {
-        const std::string name = tool.at("function").at("name");
-        if (reply.call_name.empty() || name == reply.call_name)
-            choices.push_back(call(rules, reply.call_format, name, *tool_parameters(*reply.tools, name)));
+        if (tool.at("function").at("name") == reply.call_name) return Json::array({tool});
     }
-    if (choices.empty()) fail("tool_choice names '{:.100}', which is not among the tools", reply.call_name);
-    const Sequence one = rules.any_of(choices);
-    const bool several = reply.parallel_calls && reply.call_name.empty() && reply.call_format != CallFormat::bare_json;
-    return several ? one + rules.repeat(text("\n") + text(call_tag) + one, 0, unbounded) : one;
+    fail("tool_choice names '{:.100}', which is not among the tools", reply.call_name);
 }
 
 }  // namespace
 
-std::optional<Rules> reply_grammar(const ReplyRules& reply) {
-    const bool must_call = reply.call_required || !reply.call_name.empty();
-    const bool has_tools = reply.tools != nullptr && !reply.tools->empty();
-    if (must_call && !has_tools) fail("tool_choice asks for a call, but there are no tools");
-    if (!must_call && !reply.gbnf && reply.schema == nullptr) return std::nullopt;
+bool constrains(const ReplyRules& reply) {
+    if (must_call(reply) && (reply.tools == nullptr || reply.tools->empty()))
+        fail("tool_choice asks for a call, but there are no tools");
+    if (must_call(reply) && !may_call(reply)) fail("this model's template cannot call tools");
+    return may_call(reply) || reply.gbnf || reply.schema != nullptr;
+}
 
-    Rules rules;
-    std::vector<Sequence> bodies;
-    std::vector<std::pair<std::string_view, Sequence>> reasoning_ends;
-    if (!must_call)
-        bodies.push_back(reply.gbnf ? add_gbnf(rules, *reply.gbnf) : add_schema(rules, *reply.schema, *reply.schema));
-    if (has_tools && (must_call || reply.call_format != CallFormat::none)) {
-        const Sequence after_tag = calls(rules, reply);
-        const bool tagged = reply.call_format != CallFormat::bare_json;
-        bodies.push_back(text(tagged ? call_tag : "") + after_tag);
-        if (tagged) reasoning_ends.emplace_back(call_tag, after_tag);
+std::unique_ptr<ReplyGrammar> ReplyGrammar::make(const ReplyRules& reply) {
+    try {
+        return std::unique_ptr<ReplyGrammar>(new ReplyGrammar(reply, false));
+    } catch (const GrammarTooLarge&) {
+        return std::unique_ptr<ReplyGrammar>(new ReplyGrammar(reply, true));
     }
-    Sequence whole = rules.any_of(bodies);
-    if (reply.reasoning != ReasoningStart::never) {
-        reasoning_ends.emplace_back("</think>", rules.repeat(text("\n"), 0, 2) + whole);
-        const Sequence reasoned = rules.until(reasoning_ends);
-        whole = reply.reasoning == ReasoningStart::open ? reasoned : rules.any_of({whole, text("<think>") + reasoned});
+}
+
+ReplyGrammar::ReplyGrammar(const ReplyRules& reply, bool relaxes_schemas)
+    : schema_(reply.schema != nullptr ? std::make_shared<Json>(*reply.schema) : nullptr),
+      tools_(callable_tools(reply)),
+      // People put the field in which the model explains itself before the one with its answer.
+      content_(rules_, schemas_, SchemaGrammar::MemberOrder::as_listed),
+      arguments_(rules_, tools_.schemas(), SchemaGrammar::MemberOrder::any),
+      has_free_text_(!must_call(reply) && !reply.gbnf && !schema_) {
+    if (relaxes_schemas) {
+        schemas_.can_afford(schema::Schemas::most_work);
+        tools_.schemas().can_afford(schema::Schemas::most_work);
     }
-    rules.root = whole.front();
-    return rules;
+    std::vector<Sequence> answers;
+    Sequence calls_in_reasoning = rules_.any_of({});
+    if (!must_call(reply) && !has_free_text_)
+        answers.push_back(reply.gbnf ? add_gbnf(rules_, *reply.gbnf) : content_.value(schemas_.add(*schema_)));
+    if (may_call(reply)) {
+        const CallGrammar calls = reply.dialect->call_grammar(arguments_, tools_);
+        const Sequence call = rules_.any_of({calls.anywhere, calls.at_start});
+        const Sequence more =
+            rules_.repeat(calls.separator + call, 0, reply.parallel_calls && reply.call_name.empty() ? unbounded : 0);
+        answers.push_back(call + more);
+        if (has_free_text_)
+            answers.push_back(text_with_calls(reply, calls));
+        else
+            calls_in_reasoning = calls.anywhere + more;
+    }
+    rules_.root = rules_.any_of({after_reasoning(reply, rules_.any_of(answers), calls_in_reasoning)}).front();
+    content_.define_values();
+    arguments_.define_values();
+    rules_.finish();
+    warn_of(schemas_, "the JSON schema");
+    warn_of(tools_.schemas(), "the tools' schemas");
+}
+
+Sequence ReplyGrammar::text_with_calls(const ReplyRules& reply, const CallGrammar& calls) {
+    if (reply.dialect->call_opening.empty())
+        return free_text(rules_, calls.openings, {Exit{}}, CallGrammar::reply_start);
+    const Symbol whole = rules_.declare();
+    const Sequence after_call = reply.parallel_calls ? Sequence{whole} : Sequence();
+    const Sequence at_line_start = calls.at_start + after_call;
+    rules_.add(whole, at_line_start);
+    rules_.add(whole, free_text(rules_, calls.openings,
+                                {Exit{},
+                                 {calls.anywhere + after_call, std::string(reply.dialect->call_opening)},
+                                 {text("\n") + at_line_start, "\n<"}},
+                                "\n"));
+    return {whole};
+}
+
+Sequence ReplyGrammar::after_reasoning(const ReplyRules& reply, const Sequence& answer,
+                                       const Sequence& calls_in_reasoning) {
+    if (reply.reasoning == ReasoningStart::never) return answer;
+    const std::string opening(reply.dialect->reasoning.opening);
+    const std::string closing(reply.dialect->reasoning.closing);
+    const Sequence line_ends = rules_.repeat(text("\n"), 0, has_free_text_ ? 0 : 2);
+    std::vector<Exit> exits{{text(closing) + line_ends + answer}};
+    if (has_free_text_) exits.emplace_back();
+    Sequence reasoned = free_text(rules_, {closing}, std::move(exits));
+    // Calls in the reasoning are not constrained, since they may be rehearsals. But if the first are valid, they may
+    // end the reply.
+    if (!has_free_text_ && !reply.dialect->call_opening.empty()) {
+        const Sequence last_calls = calls_in_reasoning + rules_.repeat(spaced(rules_, " " + closing), 0, 1);
+        reasoned = rules_.any_of(
+            {reasoned, free_text(rules_, {closing, std::string(reply.dialect->call_opening)}, {Exit{last_calls}})});
+    }
+    if (reply.reasoning == ReasoningStart::open) return reasoned;
+    return rules_.any_of({answer, spaced(rules_, has_free_text_ ? " " + opening : opening) + reasoned});
+}
+
+void ReplyGrammar::warn_of(schema::Schemas& schemas, std::string_view what) {
+    std::string keywords;
+    for (const std::string& keyword : schemas.unenforced()) keywords += (keywords.empty() ? "" : ", ") + keyword;
+    if (!keywords.empty()) warnings_.push_back(fmt::format("not wholly enforced in {}: {}", what, keywords));
 }
 
 }  // namespace quern::grammar

@@ -1,13 +1,45 @@
 #pragma once
 
-#include <optional>
+#include <memory>
+#include <string>
+#include <vector>
 
+#include "text/dialects/calls.h"
 #include "text/grammar.h"
 #include "text/grammar/rules.h"
+#include "text/grammar/schema_grammar.h"
 
 namespace quern::grammar {
 
-/// A whole reply: free reasoning, and then constrained content or calls. Empty if nothing is constrained.
-std::optional<Rules> reply_grammar(const ReplyRules& reply);
+/// Whether the rules constrain anything. Fails if they ask for a call that cannot be made.
+bool constrains(const ReplyRules& reply);
+
+/// The rules of a whole reply, with all that their machines use: free reasoning, and then content or calls.
+class ReplyGrammar {
+public:
+    /// The rules must constrain something.
+    static std::unique_ptr<ReplyGrammar> make(const ReplyRules& reply);
+
+    Rules& rules() { return rules_; }
+    /// Whether the text outside calls is free.
+    bool has_free_text() const { return has_free_text_; }
+    const std::vector<std::string>& warnings() const { return warnings_; }
+
+private:
+    ReplyGrammar(const ReplyRules& reply, bool relaxes_schemas);
+
+    Sequence text_with_calls(const ReplyRules& reply, const CallGrammar& calls);
+    Sequence after_reasoning(const ReplyRules& reply, const Sequence& answer, const Sequence& calls_in_reasoning);
+    void warn_of(schema::Schemas& schemas, std::string_view what);
+
+    std::shared_ptr<const Json> schema_;
+    schema::Schemas schemas_;
+    Toolbox tools_;
+    Rules rules_;
+    SchemaGrammar content_;
+    SchemaGrammar arguments_;
+    bool has_free_text_ = false;
+    std::vector<std::string> warnings_;
+};
 
 }  // namespace quern::grammar

@@ -18,15 +18,34 @@ Rules::Rules() : sets(256) {
     for (size_t byte = 0; byte < sets.size(); ++byte) sets[byte].set(byte);
 }
 
+Rules::Key Rules::with(Key key, int32_t number) {
+    const auto place = std::lower_bound(key.begin(), key.end(), number);
+    if (place == key.end() || *place != number) key.insert(place, number);
+    return key;
+}
+
 Symbol Rules::declare() {
-    alternatives.emplace_back();
-    return {static_cast<int32_t>(alternatives.size()) - 1, true};
+    rules_.emplace_back();
+    return {static_cast<int32_t>(rules_.size()) - 1, true};
 }
 
 void Rules::add(Symbol rule, Sequence alternative) {
+    if (is_barren(alternative)) return;
     symbols_ += alternative.size() + 1;
-    if (symbols_ > most_symbols) fail("the grammar has more than {} symbols", most_symbols);
-    alternatives[rule.index].push_back(std::move(alternative));
+    // What machines add later is limited by the automaton.
+    if (symbols_ > most_symbols && !finished_)
+        throw GrammarTooLarge(fmt::format("the grammar has more than {} symbols", most_symbols));
+    rules_[rule.index].alternatives.push_back(std::move(alternative));
+}
+
+bool Rules::is_barren(const Sequence& symbols) const {
+    return finished_ && std::any_of(symbols.begin(), symbols.end(),
+                                    [&](Symbol symbol) { return symbol.is_rule && rules_[symbol.index].barren; });
+}
+
+Sequence Rules::closed(Symbol rule) {
+    rules_[rule.index].barren = finished_ && !is_defined(rule);
+    return {rule};
 }
 
 Symbol Rules::byte_set(const ByteSet& set) {
@@ -37,7 +56,7 @@ Symbol Rules::byte_set(const ByteSet& set) {
 Sequence Rules::any_of(const std::vector<Sequence>& choices) {
     const Symbol rule = declare();
     for (const Sequence& choice : choices) add(rule, choice);
-    return {rule};
+    return closed(rule);
 }
 
 Sequence Rules::literal(std::string_view bytes) {
@@ -85,7 +104,7 @@ Sequence Rules::characters(std::vector<CodeRange> ranges, bool negated) {
         next = std::max<char32_t>(next, last + 1);
     }
     if (negated) add_range(rule, next, utf8::last_code_point);
-    return {rule};
+    return closed(rule);
 }
 
 Sequence Rules::repeat(const Sequence& item, int32_t least, int32_t most) {
@@ -93,35 +112,97 @@ Sequence Rules::repeat(const Sequence& item, int32_t least, int32_t most) {
         fail("a repetition's bounds may be at most {}", most_repetitions);
     if (most != unbounded && most < least) fail("a repetition's upper bound is below its lower one");
     const Sequence one = any_of({item});
-    Sequence tail;
-    if (most == unbounded) {
-        tail = any_of({{}});
-        add(tail.front(), one + tail);
-    }
-    for (int32_t count = least; count < most; ++count) tail = any_of({{}, one + tail});
-    return any_of({Sequence(least, one.front()) + tail});
+    return machine(
+        {0},
+        [=](const Key& key, const Next& next) {
+            const int32_t count = key[0];
+            std::vector<Sequence> choices;
+            if (count >= least) choices.emplace_back();
+            if (count != most)
+                choices.push_back(one + next({most == unbounded ? std::min(count + 1, least) : count + 1}));
+            return choices;
+        },
+        least > 0 ? one : Sequence());
 }
 
-Sequence Rules::until(const std::vector<std::pair<std::string_view, Sequence>>& endings) {
-    // A rule for each start of a tag that the text so far may end in.
-    std::map<std::string_view, Symbol> states;
-    for (const auto& [tag, rest] : endings) {
-        for (size_t size = 0; size <= tag.size(); ++size) {
-            if (!states.contains(tag.substr(0, size))) states[tag.substr(0, size)] = declare();
+Sequence Rules::one_of_words(std::vector<std::string> words) {
+    if (words.empty()) return any_of({});
+    std::sort(words.begin(), words.end());
+    // A state is a run of words, and how many bytes of their common beginning have been read.
+    Key all{0, static_cast<int32_t>(words.size()), 0};
+    return machine(std::move(all), [sorted = std::move(words)](const Key& key, const Next& next) {
+        const int32_t depth = key[2];
+        std::vector<Sequence> choices;
+        for (int32_t first = key[0], end = first + 1; first < key[1]; first = end++) {
+            const std::string_view word = sorted[first];
+            while (end < key[1] && depth < std::ssize(word) && sorted[end][depth] == word[depth]) ++end;
+            choices.push_back(end == first + 1 ? literal(word.substr(depth))
+                                               : literal(word.substr(depth, 1)) + next({first, end, depth + 1}));
         }
-        add(states[tag], rest);
+        return choices;
+    });
+}
+
+Sequence Rules::state_of(Machine& machine, Key key) {
+    const auto [entry, added] = machine.states.try_emplace(std::move(key));
+    if (added) {
+        entry->second = declare();
+        rules_.back().machine = &machine;
+        rules_.back().key = &entry->first;
+        symbols_ += entry->first.size();
     }
-    for (const auto& [matched, rule] : states) {
-        if (matched.ends_with('>')) continue;
-        ByteSet others = ~ByteSet();
-        for (const auto& [longer, next] : states) {
-            if (longer != "<" && (longer.size() != matched.size() + 1 || !longer.starts_with(matched))) continue;
-            add(rule, literal(longer.substr(longer.size() - 1)) + Sequence{next});
-            others.reset(static_cast<uint8_t>(longer.back()));
+    return {entry->second};
+}
+
+Sequence Rules::machine(Key start, Expand expand, Sequence needs) {
+    const Sequence first = state_of(machines_.emplace_back(Machine{std::move(expand)}), std::move(start));
+    // Until it is expanded, this stands for its alternatives.
+    add(first.front(), std::move(needs));
+    return closed(first.front());
+}
+
+const std::vector<Sequence>& Rules::alternatives_of(Symbol symbol) {
+    Rule& rule = rules_[symbol.index];
+    if (rule.machine == nullptr) return rule.alternatives;
+    Machine& machine = *rule.machine;
+    std::vector<Sequence> made = machine.expand(*rule.key, [&](Key key) { return state_of(machine, std::move(key)); });
+    rule.machine = nullptr;
+    rule.alternatives.clear();
+    for (Sequence& alternative : made) add(symbol, std::move(alternative));
+    return rule.alternatives;
+}
+
+void Rules::finish() {
+    // An alternative waits for each of its rules to be shown fertile, and then shows that its own rule is.
+    struct Waiting {
+        int32_t rule;
+        int32_t unproven;
+    };
+    std::vector<Waiting> waiting;
+    std::vector<std::vector<int32_t>> users(rules_.size());
+    std::vector<int32_t> proven;
+    for (int32_t index = 0; index < std::ssize(rules_); ++index) {
+        rules_[index].barren = true;
+        for (const Sequence& alternative : rules_[index].alternatives) {
+            Waiting own{index, 0};
+            for (const Symbol symbol : alternative) {
+                if (!symbol.is_rule) continue;
+                users[symbol.index].push_back(static_cast<int32_t>(waiting.size()));
+                ++own.unproven;
+            }
+            own.unproven == 0 ? proven.push_back(index) : waiting.push_back(own);
         }
-        add(rule, {byte_set(others), states[""]});
     }
-    return {states[""]};
+    while (!proven.empty()) {
+        const int32_t index = proven.back();
+        proven.pop_back();
+        if (!std::exchange(rules_[index].barren, false)) continue;
+        for (const int32_t user : users[index]) {
+            if (--waiting[user].unproven == 0) proven.push_back(waiting[user].rule);
+        }
+    }
+    finished_ = true;
+    for (Rule& rule : rules_) std::erase_if(rule.alternatives, [&](const Sequence& own) { return is_barren(own); });
 }
 
 }  // namespace quern::grammar

@@ -2,15 +2,27 @@
 
 #include "base/error.h"
 #include "text/grammar/automaton.h"
+#include "text/grammar/reply_grammar.h"
+#include "text/schema/lark.h"
+#include "text/schema/regex.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     using namespace quern;
     const std::string_view text(reinterpret_cast<const char*>(data), size);
     try {
-        grammar::Rules rules;
-        const Json schema = text.starts_with('{') ? parse_json(text, "") : Json();
-        rules.root = (schema.is_null() ? add_gbnf(rules, text) : add_schema(rules, schema, schema)).front();
-        grammar::Automaton(std::move(rules)).next(grammar::Automaton::start, R"({"a": [1, "é"]})");
+        if (text.starts_with('^') || text.starts_with("start:")) {
+            schema::search_regex(text[0] == '^' ? std::string(text) : schema::lark_pattern(text)).matches("aé1");
+            return 0;
+        }
+        const Json given = text.starts_with('{') ? parse_json(text, "") : Json();
+        const Json tools = Json::array({{{"function", {{"name", "f"}, {"parameters", given}}}}});
+        const auto reply = grammar::ReplyGrammar::make(
+            given.is_null() ? ReplyRules{.gbnf = std::string(text)}
+                            : ReplyRules{.schema = &given, .tools = &tools, .dialect = &dialects::qwen_xml});
+        grammar::Automaton automaton(reply->rules());
+        int64_t allowance = 100'000;
+        for (const char* sample : {R"({"a": [1, "é"]})", "<function=f>\n<parameter=a>\n[1]\n</parameter>\n</function>"})
+            automaton.next(grammar::Automaton::start, sample, allowance);
     } catch (const Error&) {
         return 0;
     }

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "text/grammar/rules.h"
+#include "text/schema/schema.h"
+
+namespace quern::grammar {
+
+/// Rules for the strings of regular languages, as they are or with JSON's escapes.
+class StringGrammar {
+public:
+    enum class Spelling : uint8_t { raw, json };
+
+    /// Its machines use it, so it must live as long as the rules.
+    StringGrammar(Rules& rules, Spelling spelling) : rules_(rules), spelling_(spelling) {}
+
+    /// Without quotes.
+    Sequence strings(std::shared_ptr<const schema::Dfa> language, schema::Length length = {});
+
+private:
+    Sequence character(const std::vector<CodeRange>& ranges);
+
+    Rules& rules_;
+    Spelling spelling_;
+    std::map<std::vector<CodeRange>, Sequence> characters_;
+};
+
+}  // namespace quern::grammar

@@ -1,6 +1,9 @@
 #include "server/call.h"
 
+#include <set>
+
 #include "base/log.h"
+#include "formats/printable.h"
 #include "server/fields.h"
 
 namespace quern::server {
@@ -46,6 +49,16 @@ int64_t unix_time() {
 
 bool Call::streams() const {
     return flag(body, "stream").value_or(false);
+}
+
+PreparedReply Call::warn_of(PreparedReply prepared) const {
+    constexpr size_t longest_warning = 2000;
+    std::string line;
+    for (const std::string& warning : std::set(prepared.warnings.begin(), prepared.warnings.end()))
+        line += (line.empty() ? "" : "; ") + warning;
+    if (!line.empty())
+        log::warning("{}", exchange.response_headers["Quern-Warning"] = printable(line, longest_warning));
+    return prepared;
 }
 
 void Call::respond(const Json& value, int status) const {

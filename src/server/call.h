@@ -22,6 +22,9 @@ struct Call {
     const std::string& model_name() const { return service.settings.model.alias; }
     bool streams() const;
 
+    /// Writes the warnings to the log and to a header of the response, which must not have started.
+    PreparedReply warn_of(PreparedReply prepared) const;
+
     void respond(const Json& value, int status = 200) const;
     void send_data(const Json& value) const;
     /// Named after its `type`.

@@ -1,8 +1,10 @@
 // OpenAI's Chat Completions.
 
 #include "base/fail.h"
+#include "server/content.h"
 #include "server/fields.h"
 #include "server/routes.h"
+#include "server/tools.h"
 
 namespace quern::server {
 namespace {
@@ -16,6 +18,11 @@ Message read_message(const Json& given, int32_t index) {
         if (member(given, key).is_string()) message.reasoning = given[key];
     }
     for (const Json& call : array(given, "tool_calls")) {
+        if (const Json& custom = object(call, "custom"); !custom.is_null()) {
+            message.calls.push_back({text(call, "id").value_or(""), required_text(custom, "name"),
+                                     Tools::custom_arguments(text(custom, "input").value_or(""))});
+            continue;
+        }
         const Json& function = object(call, "function");
         const Json& arguments = member(function, "arguments");
         message.calls.push_back({text(call, "id").value_or(""), required_text(function, "name"),
@@ -26,30 +33,27 @@ Message read_message(const Json& given, int32_t index) {
     return message;
 }
 
-Conversation read_chat(const Call& call) {
+Conversation read_chat(const Call& call, const Tools& tools) {
     Conversation conversation = start_conversation(call.body, call.model().tokenizer());
     for (const Json& message : array(call.body, "messages")) {
         conversation.messages.push_back(read_message(message, static_cast<int32_t>(conversation.messages.size())));
     }
-    Json tools = Json::array();
-    for (const Json& tool : array(call.body, "tools")) {
-        const Json& function = object(tool, "function");
-        if (text(tool, "type").value_or("function") == "function")
-            tools.push_back(tool_json(required_text(function, "name"), function, object(function, "parameters")));
+    tools.offer(conversation, call.body);
+    conversation.add_generation_prompt = flag(call.body, "add_generation_prompt").value_or(true);
+    if (const auto format = text(call.body, "reasoning_format")) {
+        if (format != "none" && format != "auto" && format != "deepseek" && format != "deepseek-legacy")
+            fail("'reasoning_format' must be auto, deepseek, deepseek-legacy or none");
+        conversation.extract_reasoning = format != "none";
     }
-    conversation.tools = std::make_shared<Json>(std::move(tools));
-    conversation.tool_choice = openai_tool_choice(call.body);
+    warn_of_fields(call.body, {"audio", "function_call", "functions", "moderation", "verbosity", "web_search_options"},
+                   conversation);
     return conversation;
-}
-
-Json call_json(const ToolCall& call, std::string_view arguments) {
-    return {{"id", call.id}, {"type", "function"}, {"function", {{"name", call.name}, {"arguments", arguments}}}};
 }
 
 class ChatWriter {
 public:
-    ChatWriter(const Call& call, Reply& reply, bool has_probabilities)
-        : call_(call), reply_(reply), has_probabilities_(has_probabilities) {}
+    ChatWriter(const Call& call, Reply& reply, const Tools& tools, bool has_probabilities)
+        : call_(call), reply_(reply), tools_(tools), has_probabilities_(has_probabilities) {}
 
     void whole() {
         call_.follow(reply_);
@@ -85,6 +89,25 @@ public:
     }
 
 private:
+    bool is_custom(const ToolCall& call) const { return tools_.origin(call.name).kind == Tools::Kind::custom; }
+
+    Json call_json(const ToolCall& call, const std::string& arguments) const {
+        if (is_custom(call))
+            return {{"id", call.id},
+                    {"type", "custom"},
+                    {"custom", {{"name", call.name}, {"input", Tools::custom_input(arguments)}}}};
+        return {{"id", call.id}, {"type", "function"}, {"function", {{"name", call.name}, {"arguments", arguments}}}};
+    }
+
+    /// Null if the event adds nothing. A custom tool's input comes whole, at the end of its call.
+    Json call_delta(const OutputEvent& event) {
+        if (event.kind == Kind::call_start) return call_json(reply_.message().calls[calls_++], "");
+        const ToolCall& call = reply_.message().calls[calls_ - 1];
+        if (is_custom(call) != (event.kind == Kind::call_end)) return {};
+        if (is_custom(call)) return {{"custom", {{"input", Tools::custom_input(call.arguments)}}}};
+        return {{"function", {{"arguments", event.text}}}};
+    }
+
     Json frame(const char* kind, Json choice) const {
         choice["index"] = 0;
         return {{"id", id_},
@@ -110,13 +133,12 @@ private:
     bool send(const ReplyStep& step, bool shows_progress) {
         std::vector<Json> chunks;
         for (const OutputEvent& event : step.output) {
-            if (event.kind == Kind::call_end) continue;
             if (event.kind == Kind::content || event.kind == Kind::reasoning) {
                 chunks.push_back(chunk({{event.kind == Kind::content ? "content" : "reasoning_content", event.text}}));
                 continue;
             }
-            Json part = event.kind == Kind::call_start ? call_json(reply_.message().calls[calls_++], "")
-                                                       : Json{{"function", {{"arguments", event.text}}}};
+            Json part = call_delta(event);
+            if (part.is_null()) continue;
             part["index"] = calls_ - 1;
             chunks.push_back(chunk({{"tool_calls", Json::array({std::move(part)})}}));
         }
@@ -132,6 +154,7 @@ private:
 
     const Call& call_;
     Reply& reply_;
+    const Tools& tools_;
     bool has_probabilities_;
     std::string id_ = random_id("chatcmpl-");
     int64_t created_ = unix_time();
@@ -141,16 +164,17 @@ private:
 }  // namespace
 
 void chat_completions(const Call& call) {
-    const Conversation conversation = read_chat(call);
+    const Tools tools(array(call.body, "tools"));
+    const Conversation conversation = read_chat(call, tools);
     const bool streams = call.streams();
-    Reply reply(call.model(), call.model().prepare(conversation));
-    ChatWriter writer(call, reply, conversation.options.top_probabilities >= 0);
+    Reply reply(call.model(), call.warn_of(call.model().prepare(conversation)));
+    ChatWriter writer(call, reply, tools, conversation.options.top_probabilities >= 0);
     streams ? writer.stream() : writer.whole();
     call.model().read_ahead(conversation, reply.message());
 }
 
 void apply_template(const Call& call) {
-    call.respond({{"prompt", call.model().prompter().prompt(read_chat(call)).text}});
+    call.respond({{"prompt", call.model().prompter().prompt(read_chat(call, Tools(array(call.body, "tools")))).text}});
 }
 
 }  // namespace quern::server

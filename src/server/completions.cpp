@@ -33,7 +33,7 @@ struct Completion {
     explicit Completion(const Call& call)
         : options(reply_options(call.body, call.model().tokenizer())), streams(call.streams()) {
         for (auto& tokens : prompt_list(member(call.body, "prompt"), call.model().tokenizer()))
-            prompts.push_back(call.model().prepare(std::move(tokens), options));
+            prompts.push_back(call.warn_of(call.model().prepare(std::move(tokens), options)));
     }
 
     ReplyOptions options;
@@ -105,7 +105,8 @@ Json usage_json(const Reply& reply) {
     return {{"prompt_tokens", reply.prompt_tokens()},
             {"completion_tokens", timings.generated_tokens},
             {"total_tokens", reply.prompt_tokens() + timings.generated_tokens},
-            {"prompt_tokens_details", {{"cached_tokens", timings.cached_tokens}}}};
+            {"prompt_tokens_details", {{"cached_tokens", timings.cached_tokens}}},
+            {"completion_tokens_details", {{"reasoning_tokens", reply.reasoning_tokens()}}}};
 }
 
 void llama_completion(const Call& call) {

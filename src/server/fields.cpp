@@ -70,13 +70,6 @@ SamplingChoices sampling_choices(const Json& body, const Tokenizer& tokenizer) {
     return choices;
 }
 
-std::string image_url(const Json& part) {
-    const Json& source = member(part, part.contains("source") ? "source" : "image_url");
-    if (source.is_string()) return source;
-    if (!source.is_object()) fail("an image needs an 'image_url' or a 'source'; this server stores no files");
-    return source.contains("data") ? "data:;base64," + required_text(source, "data") : required_text(source, "url");
-}
-
 }  // namespace
 
 const Json& member(const Json& object, const char* key) {
@@ -120,33 +113,6 @@ const Json& array(const Json& object, const char* key) {
 
 const Json& object(const Json& parent, const char* key) {
     return typed(parent, key, &Json::is_object, "an object");
-}
-
-void read_content(const Json& content, Message& message) {
-    if (!content.is_null() && !content.is_string() && !content.is_array())
-        fail("content must be a string or an array of parts");
-    std::string& joined = message.content;
-    for (const Json& part : content) {
-        const std::string type = text(part, "type").value_or("text");
-        if (type == "image_url" || type == "input_image" || type == "image") {
-            message.images.push_back({joined.size(), std::make_shared<const std::string>(image_url(part))});
-            continue;
-        }
-        if (!part.is_string() && !part.contains("text") && !part.contains("refusal")) {
-            if (type == "tool_reference") continue;
-            fail("content of type '{:.40}' is not supported: this server takes text and images", type);
-        }
-        if (joined.size() > (message.images.empty() ? 0 : message.images.back().offset)) joined += '\n';
-        joined += part.is_string() ? part.get<std::string>()
-                                   : required_text(part, part.contains("text") ? "text" : "refusal");
-    }
-}
-
-std::string content_text(const Json& content) {
-    Message message;
-    read_content(content, message);
-    if (!message.images.empty()) fail("only a user's message or a tool's result may hold an image");
-    return std::move(message.content);
 }
 
 Role role_of(const Json& message) {
@@ -199,26 +165,12 @@ Conversation start_conversation(const Json& body, const Tokenizer& tokenizer) {
     return conversation;
 }
 
-Json tool_json(const std::string& name, const Json& source, const Json& parameters) {
-    Json function{{"name", name}};
-    if (const auto description = text(source, "description")) function["description"] = *description;
-    function["parameters"] =
-        parameters.is_null() ? Json{{"type", "object"}, {"properties", Json::object()}} : parameters;
-    return {{"type", "function"}, {"function", std::move(function)}};
-}
-
-ToolChoice openai_tool_choice(const Json& body) {
-    using enum ToolChoice::Mode;
-    ToolChoice choice{.parallel = flag(body, "parallel_tool_calls").value_or(true)};
-    const Json& given = member(body, "tool_choice");
-    if (given.is_object() && member(given, "type") != "allowed_tools") {
-        choice.name = required_text(given.contains("function") ? given["function"] : given, "name");
-    } else if (const Json& mode = given.is_object() ? member(given, "mode") : given;
-               !mode.is_null() && mode != "auto") {
-        if (mode != "none" && mode != "required") fail("'tool_choice' must be auto, none, required or a tool");
-        choice.mode = mode == "none" ? none : required;
+void warn_of_fields(const Json& body, std::initializer_list<const char*> ignored, Conversation& conversation) {
+    for (const char* key : ignored) {
+        if (const Json& value = member(body, key);
+            !value.empty() && value != false && value != 0 && value != "disabled")
+            conversation.warnings.push_back(fmt::format("ignored: '{}'", key));
     }
-    return choice;
 }
 
 std::vector<int32_t> prompt_tokens(const Json& prompt, const Tokenizer& tokenizer, bool adds_bos, Specials specials) {

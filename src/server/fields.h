@@ -24,10 +24,6 @@ std::optional<int32_t> integer(const Json& object, const char* key, int32_t lowe
 const Json& array(const Json& object, const char* key);
 const Json& object(const Json& parent, const char* key);
 
-/// A string, or parts of text and images in any protocol's shape. Texts that meet get a line end between them.
-void read_content(const Json& content, Message& message);
-/// The same where an image is an Error.
-std::string content_text(const Json& content);
 Role role_of(const Json& message);
 
 /// The sampling and format fields that llama-server takes on every route.
@@ -36,10 +32,8 @@ ReplyOptions reply_options(const Json& body, const Tokenizer& tokenizer);
 Conversation start_conversation(const Json& body, const Tokenizer& tokenizer);
 /// OpenAI's `response_format`, or the `format` of Responses or Messages.
 std::shared_ptr<const Json> format_schema(const Json& format);
-/// In the shape that templates expect.
-Json tool_json(const std::string& name, const Json& source, const Json& parameters);
-/// As Chat Completions or Responses gives it.
-ToolChoice openai_tool_choice(const Json& body);
+/// Adds a warning for each of these fields that asks for something. Other fields are honoured, or change no reply.
+void warn_of_fields(const Json& body, std::initializer_list<const char*> ignored, Conversation& conversation);
 
 /// A string, or an array of token ids and strings.
 std::vector<int32_t> prompt_tokens(const Json& prompt, const Tokenizer& tokenizer, bool adds_bos,

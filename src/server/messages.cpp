@@ -1,8 +1,10 @@
 // Anthropic's Messages.
 
 #include "base/fail.h"
+#include "server/content.h"
 #include "server/fields.h"
 #include "server/routes.h"
+#include "server/tools.h"
 
 namespace quern::server {
 namespace {
@@ -10,18 +12,44 @@ namespace {
 using Kind = OutputEvent::Kind;
 
 /// Claude Code starts with a line that differs between requests, and would spoil the cache from the first token.
-std::string system_text(const Json& system) {
-    Json kept = Json::array();
+Message system_message(const Json& system) {
+    Message message{Role::system};
     for (const Json& block : system) {
-        std::string own = content_text(Json::array({block}));
-        if (own.starts_with("x-anthropic-billing-header:")) own.erase(0, std::min(own.find('\n'), own.size() - 1) + 1);
-        if (!own.empty()) kept.push_back(std::move(own));
+        Json own = member(block, "text").is_string() ? block["text"] : block;
+        if (own.is_string()) {
+            auto& words = own.get_ref<std::string&>();
+            if (words.starts_with("x-anthropic-billing-header:"))
+                words.erase(0, std::min(words.find('\n'), words.size() - 1) + 1);
+            if (words.empty()) continue;
+        }
+        read_content(Json::array({std::move(own)}), message);
     }
-    return content_text(kept);
+    return message;
+}
+
+/// A reference to a tool becomes its definition.
+void read_blocks(const Json& content, const Tools& tools, Message& message) {
+    if (!content.is_array()) return read_content(content, message);
+    for (const Json& block : content) {
+        const bool refers = member(block, "type") == "tool_reference";
+        read_content(refers ? Json(tools.definition(required_text(block, "tool_name"))) : Json::array({block}),
+                     message);
+    }
+}
+
+/// Whether the request or the server's flags say anything about thinking. If not, it is off, as in Anthropic's API.
+bool mentions_thinking(const Call& call) {
+    const ChatSettings& settings = call.service.settings.chat;
+    const auto is_given = [&](const char* key) { return !member(call.body, key).is_null(); };
+    return settings.reasoning.enabled.has_value() || settings.reasoning.effort.has_value() ||
+           settings.reasoning.budget.value_or(-1) > 0 ||
+           settings.template_variables.find("enable_thinking") != std::string::npos || is_given("thinking") ||
+           is_given("enable_thinking") || is_given("reasoning_effort") ||
+           member(call.body, "chat_template_kwargs").contains("enable_thinking");
 }
 
 /// A user's turn may hold several results, each of which is a message here.
-void add_message(const Json& given, int32_t index, std::vector<Message>& messages) {
+void add_message(const Json& given, int32_t index, const Tools& tools, std::vector<Message>& messages) {
     Message message{.role = role_of(given), .source = index};
     Json texts = Json::array();
     bool has_results = false;
@@ -30,7 +58,7 @@ void add_message(const Json& given, int32_t index, std::vector<Message>& message
         if (type == "tool_result") {
             messages.push_back(
                 {.role = Role::tool, .call_id = text(block, "tool_use_id").value_or(""), .source = index});
-            read_content(member(block, "content"), messages.back());
+            read_blocks(member(block, "content"), tools, messages.back());
             has_results = true;
         } else if (type == "tool_use") {
             message.calls.push_back({text(block, "id").value_or(""), required_text(block, "name"),
@@ -41,26 +69,21 @@ void add_message(const Json& given, int32_t index, std::vector<Message>& message
             texts.push_back(block);
         }
     }
-    read_content(texts, message);
+    read_blocks(texts, tools, message);
     if (!has_results || !message.content.empty() || !message.images.empty()) messages.push_back(std::move(message));
 }
 
 Conversation read_message_request(const Call& call) {
     const Json& body = call.body;
     Conversation conversation = start_conversation(body, call.model().tokenizer());
-    if (std::string system = system_text(member(body, "system")); !system.empty())
-        conversation.messages.push_back({Role::system, std::move(system)});
+    if (Message system = system_message(member(body, "system")); !system.content.empty() || !system.images.empty())
+        conversation.messages.push_back(std::move(system));
+    const Tools tools(array(body, "tools"));
     int32_t index = 0;
-    for (const Json& message : array(body, "messages")) add_message(message, index++, conversation.messages);
+    for (const Json& message : array(body, "messages")) add_message(message, index++, tools, conversation.messages);
     if (index == 0) fail("there are no messages");
 
-    Json tools = Json::array();
-    for (const Json& tool : array(body, "tools")) {
-        // Hosted tools, such as web search, have no schema.
-        if (tool.contains("input_schema"))
-            tools.push_back(tool_json(required_text(tool, "name"), tool, object(tool, "input_schema")));
-    }
-    conversation.tools = std::make_shared<Json>(std::move(tools));
+    tools.offer(conversation);
     const Json& choice = object(body, "tool_choice");
     using enum ToolChoice::Mode;
     conversation.tool_choice = {member(choice, "type") == "any"    ? required
@@ -73,16 +96,19 @@ Conversation read_message_request(const Call& call) {
         conversation.reasoning.enabled = member(thinking, "type") != "disabled";
         conversation.reasoning.budget = integer(thinking, "budget_tokens");
     }
+    if (!mentions_thinking(call)) conversation.reasoning.enabled = false;
     const Json& output = object(body, "output_config");
     if (const auto effort = text(output, "effort")) conversation.reasoning.effort = effort;
     if (auto schema = format_schema(output.contains("format") ? output["format"] : member(body, "output_format")))
         conversation.options.schema = std::move(schema);
+    warn_of_fields(body, {"container", "mcp_servers"}, conversation);
     return conversation;
 }
 
 class MessageWriter {
 public:
-    MessageWriter(const Call& call, Reply& reply) : call_(call), reply_(reply), streams_(call.streams()) {}
+    MessageWriter(const Call& call, Reply& reply)
+        : call_(call), reply_(reply), streams_(call.streams()), shows_thinking_(mentions_thinking(call)) {}
 
     void write() {
         Json message{{"id", random_id("msg_")},     {"type", "message"},        {"role", "assistant"},
@@ -90,8 +116,13 @@ public:
                      {"stop_sequence", nullptr},    {"usage", usage({})}};
         send({{"type", "message_start"}, {"message", message}});
         const auto on_step = [&](const ReplyStep& step) {
-            for (const OutputEvent& event : step.output) add(event);
-            return !step.output.empty();
+            bool added = false;
+            for (const OutputEvent& event : step.output) {
+                if (event.kind == Kind::reasoning && !shows_thinking_) continue;
+                add(event);
+                added = true;
+            }
+            return added;
         };
         call_.follow(reply_, on_step, [&] { send({{"type", "ping"}}); });
         close_block();
@@ -175,6 +206,8 @@ private:
     const Call& call_;
     Reply& reply_;
     bool streams_;
+    /// Some templates cannot switch thinking off.
+    bool shows_thinking_;
     Json blocks_ = Json::array();
     std::optional<Kind> open_;
     size_t calls_ = 0;
@@ -184,7 +217,7 @@ private:
 
 void messages(const Call& call) {
     const Conversation conversation = read_message_request(call);
-    Reply reply(call.model(), call.model().prepare(conversation));
+    Reply reply(call.model(), call.warn_of(call.model().prepare(conversation)));
     MessageWriter(call, reply).write();
     call.model().read_ahead(conversation, reply.message());
 }

@@ -14,7 +14,7 @@ void count_tokens(const Call& call);
 
 // responses.cpp
 void responses(const Call& call);
-Json failed_response(const std::string& code, const std::string& message);
+void input_tokens(const Call& call);
 
 // completions.cpp
 void llama_completion(const Call& call);

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/log.h"
+#include "base/url.h"
 #include "server/console.h"
 #include "server/fields.h"
 #include "server/guards.h"
@@ -24,6 +25,7 @@ constexpr auto routes = std::to_array<Route>({
     {"POST", "/messages", messages, true},
     {"POST", "/messages/count_tokens", count_tokens},
     {"POST", "/responses", responses, true},
+    {"POST", "/responses/input_tokens", input_tokens},
     {"POST", "/completion", llama_completion, true},
     {"POST", "/completions", openai_completions, true},
     {"POST", "/embeddings", embeddings, true},
@@ -34,6 +36,7 @@ constexpr auto routes = std::to_array<Route>({
     {"GET", "/health"},
     {"GET", "/api/hello"},
     {"GET", "/models"},
+    {"GET", "/models/"},
     {"GET", "/props", props},
     {"GET", "/slots", slots},
     {"GET", "/metrics", metrics},
@@ -78,9 +81,8 @@ void report(Exchange& exchange, std::string_view path, int status, const std::st
     body["error"] = std::move(error);
     if (status == 429 || status == 503) exchange.response_headers["Retry-After"] = "1";
     if (!exchange.started()) return exchange.respond(status, "application/json; charset=utf-8", dump(body));
-    if (path == "/responses")
-        return exchange.send("event: response.failed\ndata: " + dump(failed_response("server_error", message)) +
-                             "\n\n");
+    // A stream of Responses has ended itself, with an event that carries its id.
+    if (path == "/responses") return;
     exchange.send((anthropic ? "event: error\ndata: " : "data: ") + dump(body) + "\n\n");
 }
 
@@ -102,6 +104,14 @@ public:
 private:
     std::atomic<int32_t>* count_;
 };
+
+Json listed_model(const Json& models, std::string_view name_in_url) {
+    const std::string name = percent_decoded(name_in_url);
+    for (const Json& model : models) {
+        if (model["id"] == name) return model;
+    }
+    throw HttpError(404, "there is no model of that name");
+}
 
 Json body_of(const std::string& text) {
     Json body = text.empty() ? Json::object() : parse_json(text, "the request body");
@@ -183,8 +193,10 @@ private:
             if (const std::string failure = service->model.engine().stats().failure; !failure.empty())
                 throw HttpError(503, failure);
         }
-        exchange.respond(200, "application/json; charset=utf-8",
-                         dump(path == "/models" ? model_list(host_.current().get()) : Json{{"status", "ok"}}));
+        Json answer = path.starts_with("/models") ? model_list(host_.current().get()) : Json{{"status", "ok"}};
+        if (constexpr std::string_view one_model = "/models/"; path.starts_with(one_model))
+            answer = listed_model(answer["data"], path.substr(one_model.size()));
+        exchange.respond(200, "application/json; charset=utf-8", dump(answer));
     }
 
     const ServerSettings& settings_;

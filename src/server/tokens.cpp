@@ -72,6 +72,10 @@ void embeddings(const Call& call) {
     size_t count = 0;
     for (auto& tokens :
          prompt_list(member(call.body, call.body.contains("input") ? "input" : "content"), call.model().tokenizer())) {
+        // Such a model was trained to gather the text's meaning in that token.
+        const Tokenizer& tokenizer = call.model().tokenizer();
+        if (tokenizer.adds_eos() && !tokens.empty() && tokens.back() != tokenizer.eos())
+            tokens.push_back(tokenizer.eos());
         count += tokens.size();
         std::vector<float> vector = embed(call, std::move(tokens));
         vector.resize(dimensions);

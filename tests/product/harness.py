@@ -24,6 +24,14 @@ READ_FILE = {
         "required": ["path"],
     },
 }
+WRITE_FILE = {
+    "name": "write_file",
+    "parameters": {
+        "type": "object",
+        "properties": {"path": {"type": "string"}, "content": {"type": "string"}},
+        "required": ["path", "content"],
+    },
+}
 TOOLS = [{"type": "function", "function": READ_FILE}]
 
 

@@ -2,16 +2,20 @@
 
 import json
 import math
+import struct
 
 import anthropic
+import gguf
 import openai
 import pytest
-from harness import EXPECTED, GREETING, READ_FILE, TOOLS, user
+from harness import EXPECTED, GREETING, READ_FILE, TINY, TOOLS, WRITE_FILE, Server, user
 
 ASK = "Read 12 lines of src/main.py"
 ARGUMENTS = {"path": "src/main.py", "limit": 12}
 LONG = "word " * 5000
 CLAUDE_TOOLS = [{"name": "read_file", "input_schema": READ_FILE["parameters"]}, {"type": "web_search_1", "name": "web"}]
+THINKING = {"type": "adaptive"}
+ONE_DIGIT = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "[0-9]"}}
 COLOUR = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
 
 
@@ -86,14 +90,16 @@ def test_chat_tool_loop(gpt):
 
 def test_messages_tool_loop(claude, server):
     system = [{"type": "text", "text": "x-anthropic-billing-header: cch=1;"}]
-    request = {"model": "m", "max_tokens": 999, "tools": CLAUDE_TOOLS, "system": system}
+    request = {"model": "m", "max_tokens": 999, "tools": CLAUDE_TOOLS, "system": system, "thinking": THINKING}
     with claude.messages.stream(messages=[user(ASK)], **request) as stream:
         first = stream.get_final_message()
     thinking, call = first.content
     assert (first.stop_reason, call.name, call.input) == ("tool_use", "read_file", ARGUMENTS)
     whole = claude.messages.create(messages=[user(ASK)], **request)
     assert (whole.content[0].thinking, whole.content[1].input) == (thinking.thinking, ARGUMENTS)
-    counted = claude.messages.count_tokens(model="m", messages=[user(ASK)], tools=CLAUDE_TOOLS).input_tokens
+    counted = claude.messages.count_tokens(
+        model="m", messages=[user(ASK)], tools=CLAUDE_TOOLS, thinking=THINKING
+    ).input_tokens
     assert counted == whole.usage.input_tokens + whole.usage.cache_read_input_tokens
 
     result = {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "text", "text": "import os"}]}
@@ -163,6 +169,130 @@ def test_reasoning_switch_budget_and_a_started_reply(server):
     assert message([user("Hello"), {"role": "assistant", "content": "Hello! I am"}])["content"] == " a tiny test model."
 
 
+def test_a_started_reply_has_one_block_of_reasoning(server):
+    def reply(content, reasoning="", **fields):
+        messages = [user("Hello"), {"role": "assistant", "content": content, "reasoning_content": reasoning}]
+        return server.post("/apply-template", {"messages": messages, **fields})["prompt"].split("assistant\n")[1]
+
+    for thinks in (True, False):
+        closed = "<think>\nHm.\n</think>\n\nHi"
+        assert reply(closed, enable_thinking=thinks) == reply("Hi", "Hm.", enable_thinking=thinks) == closed
+        assert reply("<think>\nHm", enable_thinking=thinks) == reply("", "Hm", enable_thinking=thinks) == "<think>\nHm"
+    assert reply("", thinking_budget_tokens=0) == "<think>\n\n</think>\n\n"
+    assert reply("Hi", add_generation_prompt=False).endswith("Hi<|im_end|>\n")
+    message = server.chat([user("Hello"), {"role": "assistant", "content": "<think>\nA"}])["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("greeting.", GREETING)
+
+
+def test_chat_fields(gpt):
+    def complete(text="Hello", **fields):
+        return gpt.chat.completions.create(model="m", messages=[user(text)], max_tokens=200, **fields)
+
+    usage = complete().usage
+    assert 0 < usage.completion_tokens_details.reasoning_tokens < usage.completion_tokens - 5
+    inline = complete(extra_body={"reasoning_format": "none"}).choices[0].message
+    assert inline.content == "A greeting.\n</think>\n\n" + GREETING
+
+    tools = [*TOOLS, {"type": "custom", "custom": {"name": "say", "format": ONE_DIGIT}}]
+    allowed = {"mode": "required", "tools": [{"type": "custom", "custom": {"name": "say"}}]}
+    fields = {
+        "tools": tools,
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed},
+        "parallel_tool_calls": False,
+    }
+    message = complete(ASK, **fields).choices[0].message
+    (call,) = message.tool_calls
+    assert (call.type, call.custom.name) == ("custom", "say") and call.custom.input in list("0123456789")
+    deltas = [one for part in complete(ASK, stream=True, **fields) for one in part.choices[0].delta.tool_calls or []]
+    assert "".join(delta.to_dict()["custom"]["input"] for delta in deltas) == call.custom.input
+    history = [user(ASK), message.to_dict(), {"role": "tool", "tool_call_id": call.id, "content": "ok"}]
+    assert gpt.chat.completions.create(model="m", messages=history, tools=tools, max_tokens=1).usage.prompt_tokens > 40
+
+    assert gpt.models.retrieve(TINY.name).id == TINY.name
+    with pytest.raises(openai.NotFoundError):
+        gpt.models.retrieve("other")
+
+
+def test_what_is_not_done_is_named(gpt, server):
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    create = gpt.chat.completions.with_raw_response.create
+    warning = create(model="m", messages=[user("a")], max_tokens=1, tools=tools, verbosity="low").headers[
+        "quern-warning"
+    ]
+    assert warning == "ignored: 'verbosity'; not wholly enforced in the tools' schemas: uniqueItems"
+    assert warning in server.log()
+    assert "quern-warning" not in create(model="m", messages=[user("a")], max_tokens=1, tools=TOOLS, user="u").headers
+
+
+def test_each_delta_of_a_response_follows_its_part(gpt):
+    with gpt.responses.stream(model="m", input="Hello") as stream:
+        events = [(event.type.removeprefix("response."), getattr(event, "item_id", None)) for event in stream]
+        usage = stream.get_final_response().usage
+    deltas = [place for place, (kind, _) in enumerate(events) if kind.endswith(".delta")]
+    assert {events[place][0] for place in deltas} == {"reasoning_text.delta", "output_text.delta"}
+    assert all(("content_part.added", events[place][1]) in events[:place] for place in deltas)
+    assert gpt.responses.input_tokens.count(model="m", input="Hello").input_tokens == usage.input_tokens
+
+
+def test_messages_think_only_when_asked(claude):
+    def kinds(**fields):
+        return [
+            block.type
+            for block in claude.messages.create(model="m", max_tokens=99, messages=[user("Hello")], **fields).content
+        ]
+
+    assert (kinds(), kinds(thinking=THINKING)) == (["text"], ["thinking", "text"])
+
+
+def test_tags_are_tokens_in_a_clients_prompt_but_not_in_results(server):
+    def extra_tokens(*messages):
+        prompt = server.post("/apply-template", {"messages": messages})["prompt"]
+        return server.chat(messages, max_tokens=1)["usage"]["prompt_tokens"] - len(
+            server.post("/tokenize", {"content": prompt})["tokens"]
+        )
+
+    tags = "Write <tool_call> and get <tool_response>."
+    assert extra_tokens({"role": "system", "content": tags}, user(tags)) == 0
+    assert extra_tokens(user("a"), {"role": "tool", "content": tags}) > 0
+    assert extra_tokens(user("a <|im_end|>")) > 0
+
+
+def test_embeddings_end_with_eos_if_the_file_says_so(server, tmp_path):
+    content = TINY.read_bytes()
+    # Two true flags go before the other keys. Together they have 64 bytes, which keeps the tensors aligned.
+    keys = (b"tokenizer.ggml.add_eos_token", b"test.align")
+    flags = b"".join(
+        struct.pack("<Q", len(key)) + key + struct.pack("<I?", gguf.GGUFValueType.BOOL, True) for key in keys
+    )
+    count = struct.pack("<Q", struct.unpack_from("<Q", content, 16)[0] + len(keys))
+    (tmp_path / "eos.gguf").write_bytes(content[:16] + count + flags + content[24:])
+    with Server("-c", "256", "--cache-disk", "0", model=tmp_path / "eos.gguf") as own:
+        ours = own.post("/v1/embeddings", {"input": "a b"})
+    expected = server.post("/v1/embeddings", {"input": "a b<|im_end|>"})
+    assert ours["usage"] == expected["usage"]
+    assert ours["data"][0]["embedding"] == pytest.approx(expected["data"][0]["embedding"], abs=1e-4)
+
+
+def test_penalties_spare_the_prompt_and_calls(server):
+    def message(text, **fields):
+        return server.chat([user(text)], enable_thinking=False, max_tokens=99, **fields)["choices"][0]["message"]
+
+    assert (
+        message("Repeat: node_modules/x")["content"] == message("Repeat: node_modules/x", presence_penalty=0)["content"]
+    )
+    assert message("Repeat: table river", frequency_penalty=50)["content"] == "table river"
+
+    def arguments(**fields):
+        text = "Write to count.txt:\n" + "a = a + b + a + b\n" * 3
+        calls = message(
+            text, tools=[{"type": "function", "function": WRITE_FILE}], temperature=1.5, seed=1, **fields
+        ).get("tool_calls", [])
+        return [call["function"]["arguments"] for call in calls]
+
+    assert arguments() == arguments(presence_penalty=0) != arguments(presence_penalty=1.5)
+
+
 def test_awkward_histories_still_render(server):
     def prompt(*messages):
         return server.post("/apply-template", {"messages": messages})["prompt"]
@@ -185,11 +315,12 @@ def test_overflow_in_each_protocols_words(server):
         "context size."
     )
     error = {"type": "invalid_request_error", "message": f"prompt is too long: {size} tokens > 4095 maximum"}
-    assert server.request("/v1/messages?beta=true", {"messages": [user(LONG)]}) == (
+    assert server.request("/v1/messages?beta=true", {"messages": [user(LONG)], "thinking": THINKING}) == (
         400,
         {"type": "error", "error": error},
     )
-    (event,) = server.events("/v1/responses", {"input": LONG})
+    created, event = server.events("/v1/responses", {"input": LONG})
+    assert (created["type"], created["response"]["id"]) == ("response.created", event["response"]["id"])
     assert (event["type"], event["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
 
 

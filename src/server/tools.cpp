@@ -1,0 +1,165 @@
+#include "server/tools.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/fail.h"
+#include "formats/printable.h"
+#include "server/fields.h"
+#include "text/schema/dfa.h"
+#include "text/schema/lark.h"
+
+namespace quern::server {
+namespace {
+
+/// Chat Completions nests a thing's fields under its type, and the other protocols do not.
+const Json& fields_of(const Json& given) {
+    const Json& nested = member(given, text(given, "type").value_or("function").c_str());
+    return nested.is_object() ? nested : given;
+}
+
+/// As `tool_choice` names it.
+std::string chosen_name(const Json& choice) {
+    if (member(choice, "type") == Tools::search_name) return Tools::search_name;
+    const Json& fields = fields_of(choice);
+    return Tools::flat_name(text(fields, "namespace").value_or(""), required_text(fields, "name"));
+}
+
+bool is_hosted_search(const Json& tool) {
+    return text(tool, "type").value_or("").starts_with(Tools::search_name) && member(tool, "execution") != "client";
+}
+
+}  // namespace
+
+Tools::Tools(const Json& tools) {
+    for (const Json& tool : tools) add(tool, "", entries_);
+    // A tool that nothing could load is shown from the start.
+    const bool defers =
+        std::none_of(tools.begin(), tools.end(), is_hosted_search) &&
+        std::any_of(entries_.begin(), entries_.end(), [](const Entry& entry) { return !entry.deferred; });
+    for (size_t place = 0; place < entries_.size(); ++place) {
+        entries_[place].deferred &= defers;
+        places_.emplace(flat_name(entries_[place].origin.space, entries_[place].origin.name), place);
+    }
+}
+
+void Tools::add(const Json& given, const std::string& space, std::vector<Entry>& entries) {
+    const std::string type = text(given, "type").value_or("function");
+    const Json& tool = fields_of(given);
+    if (type == "namespace") {
+        for (const Json& inner : array(tool, "tools")) add(inner, required_text(tool, "name"), entries);
+        return;
+    }
+    const bool is_anthropics = tool.contains("input_schema");
+    const bool searches = type == search_name && !is_hosted_search(tool);
+    if (!is_anthropics && !searches && type != "function" && type != "custom")
+        return warnings_.push_back(fmt::format("ignored: the hosted tool '{}'", printable(type, 40)));
+    const Kind kind = searches ? Kind::search : type == "custom" && !is_anthropics ? Kind::custom : Kind::function;
+    Entry entry{.origin = {searches ? search_name : required_text(tool, "name"), space, kind},
+                .deferred = flag(tool, "defer_loading").value_or(false)};
+    Json function{{"name", flat_name(space, entry.origin.name)}};
+    if (const auto description = text(tool, "description")) function["description"] = *description;
+    Json parameters = kind == Kind::custom ? custom_parameters(tool, entry)
+                                           : object(tool, is_anthropics ? "input_schema" : "parameters");
+    if (parameters.is_null()) parameters = {{"type", "object"}, {"properties", Json::object()}};
+    function["parameters"] = std::move(parameters);
+    entry.shown = {{"type", "function"}, {"function", std::move(function)}};
+    entries.push_back(std::move(entry));
+}
+
+Json Tools::custom_parameters(const Json& tool, Entry& entry) {
+    const Json& format = fields_of(object(tool, "format"));
+    const auto grammar = text(format, "definition");
+    try {
+        if (grammar)
+            entry.input_pattern =
+                member(format, "syntax") == "regex" ? "^(" + *grammar + ")$" : schema::lark_pattern(*grammar);
+    } catch (const schema::Unenforceable& error) {
+        warnings_.push_back(fmt::format("not enforced: a custom tool's grammar, since {}", error.what()));
+    }
+    const Json input{{"type", "string"},
+                     {"description", grammar ? "Text that follows this grammar:\n" + *grammar : "Free text."}};
+    return {{"type", "object"}, {"properties", {{"input", input}}}, {"required", {"input"}}};
+}
+
+std::string Tools::load(const Json& tools) {
+    std::vector<Entry> loaded;
+    for (const Json& tool : tools) add(tool, "", loaded);
+    std::string definitions;
+    for (Entry& entry : loaded) {
+        definitions += (definitions.empty() ? "" : "\n") + dump(entry.shown);
+        entry.deferred = true;
+        if (places_.emplace(flat_name(entry.origin.space, entry.origin.name), entries_.size()).second)
+            entries_.push_back(std::move(entry));
+    }
+    return definitions;
+}
+
+std::string Tools::definition(const std::string& name) const {
+    return places_.contains(name) ? dump(entries_[places_.at(name)].shown) : name;
+}
+
+Tools::Origin Tools::origin(const std::string& name) const {
+    return places_.contains(name) ? entries_[places_.at(name)].origin : Origin{name};
+}
+
+void Tools::offer(Conversation& conversation) const {
+    Json shown = Json::array();
+    Json callable = Json::array();
+    for (const Entry& entry : entries_) {
+        if (!entry.deferred) shown.push_back(entry.shown);
+        callable.push_back(entry.shown);
+        if (!entry.input_pattern.empty())
+            callable.back()["function"]["parameters"]["properties"]["input"]["pattern"] = entry.input_pattern;
+    }
+    conversation.tools = std::make_shared<Json>(std::move(shown));
+    conversation.callable_tools = std::make_shared<Json>(std::move(callable));
+    conversation.warnings.insert(conversation.warnings.end(), warnings_.begin(), warnings_.end());
+}
+
+void Tools::offer(Conversation& conversation, const Json& body) const {
+    offer(conversation);
+    ToolChoice& choice = conversation.tool_choice = {.parallel = flag(body, "parallel_tool_calls").value_or(true)};
+    const Json& given = member(body, "tool_choice");
+    if (given.is_object() && member(given, "type") != "allowed_tools") {
+        choice.name = chosen_name(given);
+        return;
+    }
+    if (const Json& mode = given.is_object() ? member(fields_of(given), "mode") : given;
+        !mode.is_null() && mode != "auto") {
+        if (mode != "none" && mode != "required") fail("'tool_choice' must be auto, none, required or a tool");
+        choice.mode = mode == "none" ? ToolChoice::Mode::none : ToolChoice::Mode::required;
+    }
+    if (!given.is_object()) return;
+    // The other tools stay in the prompt, which keeps it cached.
+    std::set<std::string> allowed;
+    for (const Json& tool : array(fields_of(given), "tools")) {
+        if (fields_of(tool).contains("name") || member(tool, "type") == search_name) allowed.insert(chosen_name(tool));
+    }
+    Json callable = Json::array();
+    for (size_t place = 0; place < entries_.size(); ++place) {
+        const Origin& own = entries_[place].origin;
+        if (allowed.contains(flat_name(own.space, own.name)) || allowed.contains(own.space))
+            callable.push_back((*conversation.callable_tools)[place]);
+    }
+    if (callable.empty() && choice.mode == ToolChoice::Mode::automatic) choice.mode = ToolChoice::Mode::none;
+    conversation.callable_tools = std::make_shared<Json>(std::move(callable));
+}
+
+std::string Tools::flat_name(const std::string& space, const std::string& name) {
+    return space.empty() || space.ends_with('_') ? space + name : space + "__" + name;
+}
+
+std::string Tools::custom_arguments(const std::string& input) {
+    return dump({{"input", input}});
+}
+
+std::string Tools::custom_input(const std::string& arguments) {
+    try {
+        return required_text(parse_json(arguments, ""), "input");
+    } catch (const Error&) {
+        return arguments;
+    }
+}
+
+}  // namespace quern::server

@@ -38,7 +38,7 @@ def reply(folder, keys, tensors, *flags):
 
 
 def refusal(folder, keys, tensors):
-    return error_line("run", "-m", gguf_files.write(folder / "m.gguf", keys, tensors), "-p", "Hello")
+    return error_line("run", "-m", gguf_files.write(folder / "m.gguf", keys, tensors), "-p", "Hello", "-n", "1")
 
 
 def join_all(tensors):

@@ -98,13 +98,12 @@ Launch launch_delta(const char* name, Shader shader, const DeltaNet& own, int32_
                               own.heads, own.mixers, own.decays);
     return {name, [=](Queue& queue) {
                 const bool multiplies = shader >= Shader::gemm;
-                queue.dispatch(
-                    {shader,
-                     threads,
-                     {own.key_heads, own.value_heads, own.input.stride, own.input.narrow, bits_of(own.norm.epsilon),
-                      own.key_repeats, gates, multiplies && !queue.adapter.transposes_tiles},
-                     multiplies},
-                    arguments, grid);
+                queue.dispatch({shader,
+                                threads,
+                                {own.key_heads, own.value_heads, own.input.stride, own.input.narrow,
+                                 bits_of(own.norm.epsilon), own.key_repeats, gates},
+                                multiplies},
+                               arguments, grid);
             }};
 }
 

@@ -68,7 +68,7 @@ const float NO_SCORE = -1e30;
 float largest[ROUNDS];
 float weight_sums[ROUNDS];  ///< of this thread's keys
 
-int own_query(int round) { return (thread() >> findLSB(QUERY_LANES)) + round * (QUERIES / ROUNDS); }
+int own_query(int round) { return (thread() >> log2_of(QUERY_LANES)) + round * (QUERIES / ROUNDS); }
 
 /// Turns the scores into weights, and leaves what the outputs so far must be multiplied by. The query sees the tile's
 /// keys from `visible.x` to `visible.y`. `precise` keeps the rounding the same for every size of block.
@@ -137,7 +137,7 @@ void store_outputs(int first_query, int count, int split) {
         }
         barrier();
         ROLLED for (int j = thread(); j < min(PART_ROWS, count - first_row) * OUTPUT_QUADS; j += THREADS) {
-            const int line = j >> findLSB(OUTPUT_QUADS);
+            const int line = j >> log2_of(OUTPUT_QUADS);
             const int quad = j & (OUTPUT_QUADS - 1);
             if (!in_head(quad / 2)) continue;
             const Address row = advanced(partials, (first_query + first_row + line) * splits + split, 4 * HEAD_SIZE);

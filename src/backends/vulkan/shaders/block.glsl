@@ -18,7 +18,7 @@ Sums BLOCK(sums)[BLOCK_COUNT * BLOCK(BANDS) * BLOCK(TILES)];
 #define EACH_TILE UNROLL for (int tile = 0; tile < BLOCK(TILES); ++tile)
 
 // The mask changes nothing, but shows the compiler that adding an offset cannot overflow, so that it goes into the load.
-int BLOCK(row)(int band) { return band * BLOCK(BAND) + (team() >> findLSB(BLOCK(COLUMN_TEAMS)) & 63) * TILE_ROWS; }
+int BLOCK(row)(int band) { return band * BLOCK(BAND) + (team() >> log2_of(BLOCK(COLUMN_TEAMS)) & 63) * TILE_ROWS; }
 int BLOCK(column)(int tile) { return ((team() & (BLOCK(COLUMN_TEAMS) - 1)) * BLOCK(TILES) + tile) * TILE_COLUMNS; }
 
 void BLOCK(clear)(int which) {

@@ -50,6 +50,8 @@ int block_x() { return int(gl_WorkGroupID.x); }
 int block_y() { return int(gl_WorkGroupID.y); }
 int block_z() { return int(gl_WorkGroupID.z); }
 int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+/// Of a constant power of two, up to 256. Unlike findLSB, it is plain arithmetic that any compiler folds.
+int log2_of(int power) { return int((power & 0xaa) != 0) + 2 * int((power & 0xcc) != 0) + 4 * int((power & 0xf0) != 0) + (power >> 8) * 8; }
 Address advanced(Address base, int count, int bytes) { return base + uint64_t(uint(count)) * uint(bytes); }
 
 // A shader that never exchanges values between teams can define WITHIN_TEAMS, and keep this memory for itself.
@@ -68,15 +70,19 @@ float exchange(float value, int distance) {
     return lane_scratch[thread() ^ distance];
 }
 
-/// Over each aligned run of `count` threads. Mesa 22 unrolls only a loop that counts in ones, and its lavapipe
-/// goes wrong on a barrier in a loop that some lanes have left.
+/// Over each aligned run of `count` threads, at most 64. Mesa 22 unrolls only a loop that counts in ones, and its
+/// lavapipe goes wrong on a barrier in a loop that some lanes have left.
 float sum_threads(float value, int count) {
-    UNROLL for (int step = 0; step < findMSB(count); ++step) value += exchange(value, 1 << step);
+    UNROLL for (int step = 0; step < 6; ++step) {
+        if (1 << step < count) value += exchange(value, 1 << step);
+    }
     return value;
 }
 
 float max_threads(float value, int count) {
-    UNROLL for (int step = 0; step < findMSB(count); ++step) value = max(value, exchange(value, 1 << step));
+    UNROLL for (int step = 0; step < 6; ++step) {
+        if (1 << step < count) value = max(value, exchange(value, 1 << step));
+    }
     return value;
 }
 

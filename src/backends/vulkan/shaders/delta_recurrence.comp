@@ -71,9 +71,15 @@ void main() {
         Run gate;
         if (ROOMY) gate = output_gate(first + own_row, head, 8 * own_run);
         if (stream < 3) {
-            for (int row = 0; row < rows; ++row) {
-                window = vec4(window.yzw, load_value(input_rows(), first + row, column));
-                streams[row][stream][channel >> 2][channel & 3] = convolve(taps, window);
+            // Four loads are on their way at once.
+            ROLLED for (int row = 0; row < rows; row += 4) {
+                vec4 loaded;
+                UNROLL for (int i = 0; i < 4; ++i) loaded[i] = load_value(input_rows(), first + min(row + i, rows - 1), column);
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    if (row + i >= rows) continue;
+                    window = vec4(window.yzw, loaded[i]);
+                    streams[row + i][stream][channel >> 2][channel & 3] = convolve(taps, window);
+                }
             }
         } else if (channel < rows) {
             const vec2 own = gates_of(first + channel, head);

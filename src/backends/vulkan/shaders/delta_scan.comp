@@ -5,9 +5,6 @@
 #include "batch.glsl"
 #include "delta.glsl"
 
-/// For devices that would load a transposed tile 16 bits at a time.
-layout(constant_id = 15) const bool KEYS_BY_CHANNEL = false;
-
 const int SLAB = 32;
 // Sums in f32 come first in the pool, and then operands in f16.
 const int STATE_STRIDE = SIZE / 4 + 1;
@@ -46,14 +43,11 @@ void set_operand(int first, Run values) { pool[first + channel() * OPERAND_STRID
 /// Adding a 0 that it cannot see makes it compute them again.
 int hidden_zero(int count) { return LANES == 8 ? count >> 31 : 0; }
 
-/// Intel's driver loads a tile from memory word by word, with more addresses than its registers hold.
-const bool STAGES = LANES < 32;
-
-/// A line of `quads` for each token, read in place or else copied to `first` in the pool.
+/// A line of `quads` for each token, copied to `first` in the pool. Drivers load tiles from memory badly: Intel's word by
+/// word, and NVIDIA's one after the other.
 Operand token_lines(Address lines, int quads, int first) {
-    if (!STAGES) return in_memory(lines, quads, false);
     ConstWordQuads own = ConstWordQuads(advanced(lines, thread(), 16));
-    const int place = first + thread() + (thread() >> findLSB(quads));
+    const int place = first + thread() + (thread() >> log2_of(quads));
     UNROLL for (int i = 0; i < CHUNK * quads / THREADS; ++i) pool[place + i * (THREADS + THREADS / quads)] = own.at[i * THREADS];
     barrier();
     return in_pool(first, quads + 1, false);
@@ -77,19 +71,10 @@ void transpose_keys(Address keys) {
     }
 }
 
-void load_own(int chunk, Halves values, out Run decayed, out Run own) {
-    decayed = load_run(decays_of(chunk, head()), 8 * run());
-    UNROLL for (int j = 0; j < 8; ++j) own[j / 4][j % 4] = float(values.at[j * SIZE]);
-}
-
 void advance(int chunk) {
     Halves values = Halves(advanced(chunk_head(chunk, conv_head(head(), 2)), 8 * run() * SIZE + first_value() + channel(), 2));
     const Address keys = chunk_head(chunk, conv_head(head(), 1));
     const float last = ConstFloats(decays_of(chunk, head())).at[CHUNK - 1];
-    // Loading these early hides their latency, where there are registers for it.
-    Run decayed;
-    Run own;
-    if (!STAGES) load_own(chunk, values, decayed, own);
 
     for (int i = thread(); i < SLAB * SIZE / 8; i += THREADS) {
         pool[OPERAND_AT + i + (i >> 4)] = narrow_f16(pool_run(2 * i + (i >> 4)));
@@ -98,11 +83,13 @@ void advance(int chunk) {
     UNROLL for (int stream = 0; stream < 2; ++stream) {
         tokens_clear(stream);
         tokens_add(stream, in_pool(OPERAND_AT, SIZE / 8 + 1, false), token_lines(chunk_head(chunk, conv_head(head(), stream)), SIZE / 8, 0), SIZE);
-        if (STAGES) barrier();
+        barrier();
     }
     tokens_store(0, SECOND_SUMS_AT, SUM_STRIDE + hidden_zero(chunk));
     tokens_store(1, 0, SUM_STRIDE + hidden_zero(chunk));
-    if (STAGES) load_own(chunk, values, decayed, own);
+    const Run decayed = load_run(decays_of(chunk, head()), 8 * run());
+    Run own;
+    UNROLL for (int j = 0; j < 8; ++j) own[j / 4][j % 4] = float(values.at[j * SIZE]);
     barrier();
     set_operand(OPERAND_AT, own - matrixCompMult(powers(decayed), own_sums(0)));
     own = matrixCompMult(powers(decayed), own_sums(SECOND_SUMS_AT));
@@ -114,18 +101,14 @@ void advance(int chunk) {
     barrier();
     mix_tokens(chunk, 1);
     memory_scale(0, exp(last));
-    const Operand updates = in_pool(SECOND_OPERAND_AT, OPERAND_STRIDE, false);
-    if (!KEYS_BY_CHANNEL) memory_add(0, updates, in_memory(keys, SIZE / 8, true), CHUNK);
     barrier();
     own += own_sums(0);
     UNROLL for (int j = 0; j < 8; ++j) Halves(Address(values) + uint(hidden_zero(chunk))).at[j * SIZE] = float16_t(own[j / 4][j % 4]);
     barrier();
-    if (KEYS_BY_CHANNEL) {
-        transpose_keys(keys);
-        barrier();
-        memory_add(0, updates, in_pool(0, OPERAND_STRIDE, false), CHUNK);
-        barrier();
-    }
+    transpose_keys(keys);
+    barrier();
+    memory_add(0, in_pool(SECOND_OPERAND_AT, OPERAND_STRIDE, false), in_pool(0, OPERAND_STRIDE, false), CHUNK);
+    barrier();
     memory_store(0, 0, STATE_STRIDE);
     barrier();
 }

@@ -59,7 +59,7 @@ void store_token(Source source, int token, int run, uvec4 values) { pool[token *
 /// A line for each token.
 void fill_by_token(Source source) {
     const int run = thread() & (ROW_RUNS - 1);
-    const int first = thread() >> findLSB(ROW_RUNS);
+    const int first = thread() >> log2_of(ROW_RUNS);
     if (LOADS_AHEAD) {
         uvec4 runs[(PAGE + PASS - 1) / PASS];
         UNROLL for (int i = 0; i < runs.length(); ++i) runs[i] = load_channels(source, item_of(first, i, PAGE), run);
@@ -83,7 +83,7 @@ void store_pair(Source source, int pair, int run, uvec4 even, uvec4 odd) {
 void fill_by_channel(Source source) {
     // Each 32 threads take 8 runs of 4 pairs.
     const int run = (thread() & 7) | (thread() >> 2 & (ROW_RUNS - 8));
-    const int first = (thread() >> 3 & 3) | (thread() >> findLSB(ROW_RUNS) & ~3);
+    const int first = (thread() >> 3 & 3) | (thread() >> log2_of(ROW_RUNS) & ~3);
     if (LOADS_AHEAD) {
         uvec4 runs[(PAGE / 2 + PASS - 1) / PASS * 2];
         UNROLL for (int i = 0; i < runs.length(); ++i) runs[i] = load_channels(source, 2 * item_of(first, i / 2, PAGE / 2) + i % 2, run);

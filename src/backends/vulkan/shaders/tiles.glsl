@@ -91,7 +91,7 @@ Run load_line(Operand operand, int line, int depth) {
     return values;
 }
 
-int lane_row() { return lane() >> findLSB(TILE_COLUMNS); }
+int lane_row() { return lane() >> log2_of(TILE_COLUMNS); }
 int lane_column() { return lane() & (TILE_COLUMNS - 1); }
 Left load_left(Operand operand, int row, int depth) { return load_line(operand, row + lane_row(), depth); }
 Right load_right(Operand operand, int column, int depth) { return load_line(operand, column + lane_column(), depth); }

@@ -28,7 +28,8 @@ KernelFamily family_of(ProbeScenario::Work work, const RowCase& batch) {
     if (work == ProbeScenario::Work::attention) return KernelFamily::attention;
     if (work == ProbeScenario::Work::delta_net) return KernelFamily::delta_net;
     // The narrow products' level also chooses the layout of weights and activations, which the other operations share.
-    const bool wide = work == ProbeScenario::Work::product && batch.rows > max_generated_rows;
+    // Back ends differ in how short a prompt they give to the GEMM, and generated rows reach every narrow product.
+    const bool wide = work == ProbeScenario::Work::product && batch.kind == RowKind::prompt;
     return wide ? KernelFamily::wide_products : KernelFamily::narrow_products;
 }
 

@@ -104,6 +104,15 @@ TEST(Products, MoreRowsThanOneBandOfBlocks) {
     expect_projection_conforms(q8_0, 32, {RowKind::prompt, 2200, 104}, false);
 }
 
+/// One block of channels is too little to fill any device, so a GPU splits this depth, and the last split is short.
+TEST(Products, PromptsOfEveryHeightOfBlock) {
+    for (const RowCase& rows : {RowCase{RowKind::prompt, 9, 7},
+                                {RowKind::prompt, 17, 15},
+                                {RowKind::prompt, 61, 3},
+                                {RowKind::prompt, 129, 63}})
+        expect_projection_conforms(q4_0, 4128, rows, false);
+}
+
 TEST(Products, ANanReachesTheOutputOfItsRowAlone) {
     if (tested_device().info().kind != DeviceKind::cpu) GTEST_SKIP() << "a GPU's compiler need not keep NaN";
     const auto results = results_on(tested_device(), [](Rig& rig) {

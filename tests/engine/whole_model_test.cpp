@@ -108,11 +108,8 @@ TEST(WholeModel, StepsUseTheirFastKernels) {
     EXPECT_EQ(generated, std::string(plain ? "attend_plain" : "attend_narrow") +
                              "*2 delta_recurrence*6 embed*1 finish_attention*2 head_norm*1 matvec*8 matvec_add*16 "
                              "matvec_head*1 matvec_swiglu*8 norm*1 prepare_attention*2 ");
-    const bool has_library = device.starts_with("CUDA") && chosen_device().options.lowest_level() == KernelLevel::best;
-    for (const char* name : {has_library ? " cublas_gemm*32 "
-                             : plain     ? " gemm_plain*32 "
-                                         : " gemm*32 ",
-                             plain ? " delta_recurrence*6 " : " delta_scan*6 "}) {
+    for (const char* name :
+         {plain ? " gemm_plain*32 " : " gemm*32 ", plain ? " delta_recurrence*6 " : " delta_scan*6 "}) {
         EXPECT_NE(prompt.find(name), std::string::npos) << prompt;
     }
 }

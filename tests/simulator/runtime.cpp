@@ -60,7 +60,7 @@ public:
     DeviceTraits traits() const override { return traits_; }
     WeightKernels weights() const override {
         const bool best = traits_.options[KernelFamily::narrow_products].level == KernelLevel::best;
-        return model_.unit == mma && best ? panel_kernels() : host_tile_kernels();
+        return traits_.unit_for(KernelFamily::wide_products) == mma && best ? panel_kernels() : host_tile_kernels();
     }
 
     std::shared_ptr<std::byte> allocate(uint64_t bytes, Memory memory) override {

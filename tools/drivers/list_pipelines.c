@@ -6,13 +6,14 @@
 #include <stdio.h>
 #include <vulkan/vulkan.h>
 
-static uintptr_t last_handle;
+/// Quern compiles on several threads.
+static _Atomic uintptr_t last_handle;
 
 VkResult vkCreateShaderModule(VkDevice, const VkShaderModuleCreateInfo* info, const VkAllocationCallbacks*,
                               VkShaderModule* module) {
     char name[32];
-    snprintf(name, sizeof name, "%" PRIuPTR ".spv", ++last_handle);
-    *module = (VkShaderModule)last_handle;
+    *module = (VkShaderModule)++last_handle;
+    snprintf(name, sizeof name, "%" PRIuPTR ".spv", (uintptr_t)*module);
     FILE* file = fopen(name, "wb");
     if (file == NULL) return VK_ERROR_UNKNOWN;
     const size_t written = fwrite(info->pCode, info->codeSize, 1, file);
@@ -33,12 +34,14 @@ VkResult vkCreateComputePipelines(VkDevice, VkPipelineCache, uint32_t count, con
     for (uint32_t i = 0; i < count; ++i) {
         const VkPipelineShaderStageCreateInfo* stage = &infos[i].stage;
         pipelines[i] = (VkPipeline)++last_handle;
-        printf("{\"created\": %" PRIuPTR ", \"module\": %" PRIuPTR ", \"subgroup\": %u, \"constants\": [", last_handle,
-               (uintptr_t)stage->module, required_subgroup_size(stage));
+        flockfile(stdout);
+        printf("{\"created\": %" PRIuPTR ", \"module\": %" PRIuPTR ", \"subgroup\": %u, \"constants\": [",
+               (uintptr_t)pipelines[i], (uintptr_t)stage->module, required_subgroup_size(stage));
         const int32_t* constants = stage->pSpecializationInfo->pData;
         for (uint32_t id = 0; id < stage->pSpecializationInfo->mapEntryCount; ++id)
             printf("%s%d", id == 0 ? "" : ", ", constants[id]);
         puts("]}");
+        funlockfile(stdout);
     }
     return VK_SUCCESS;
 }

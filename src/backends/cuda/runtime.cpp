@@ -29,6 +29,10 @@ namespace {
 
 /// Below this many rows, converting the operands costs more than 8-bit products save.
 constexpr int32_t least_eight_bit_rows = 256;
+/// From this many rows, cuBLASLt's speed pays for expanding the weights. The first is measured on an H100. The second
+/// is derived for cards whose memory is slower and whose fastest matrix instruction is the one that our GEMM uses.
+constexpr int32_t least_blas_rows_on_hopper = 256;
+constexpr int32_t least_blas_rows = 2048;
 
 int attribute(cudaDeviceAttr name, int device) {
     int value = 0;
@@ -88,22 +92,27 @@ public:
         nccl_.value().exchange(messages, places, queue_.stream);
     }
 
+    /// Every product of panels needs the matrix unit.
     WeightKernels weights() const override {
-        return is_best(KernelFamily::narrow_products) ? panel_kernels() : host_tile_kernels();
+        const bool has_unit = traits_.unit_for(KernelFamily::wide_products) != MatrixUnit::none;
+        return is_best(KernelFamily::narrow_products) && has_unit ? panel_kernels() : host_tile_kernels();
     }
 
     void record_product(Recording& recording, const WideProduct& product) override {
-        if (!blas_ || product.groups.experts > 0) return Runtime::record_product(recording, product);
-        if (eight_bit_ && !product.routes && !product.matrices[0].on_host &&
-            product.batch.shape.rows >= least_eight_bit_rows) {
-            // Measure the other form too, which smaller batches take.
-            Recording smaller = recording;
-            Runtime::record_product(smaller, product);
-            recording.most_used = smaller.most_used;
-            return record_eight_bit_product(recording, product);
-        }
-        record_expanded_product(recording, product, weights(),
-                                [&](const Gemm& expanded) { return blas_->multiply(expanded); });
+        const int32_t rows = product.batch.shape.rows;
+        const bool dense = blas_ && product.groups.experts == 0;
+        const bool eight_bit =
+            dense && eight_bit_ && !product.routes && !product.matrices[0].on_host && rows >= least_eight_bit_rows;
+        const bool expands = dense && rows >= (hopper_ ? least_blas_rows_on_hopper : least_blas_rows);
+        const auto packed = [&](Recording& own) { Runtime::record_product(own, product); };
+        const auto expanded = [&](Recording& own) {
+            record_expanded_product(own, product, weights(), [&](const Gemm& gemm) { return blas_->multiply(gemm); });
+        };
+        // The workspace must serve the forms that smaller batches take too.
+        if (eight_bit || expands) recording.measure(packed);
+        if (eight_bit && expands) recording.measure(expanded);
+        if (eight_bit) return record_eight_bit_product(recording, product);
+        expands ? expanded(recording) : packed(recording);
     }
 
     int32_t wide_queries(const KvCache& cache) const override {

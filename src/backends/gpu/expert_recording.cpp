@@ -1,5 +1,7 @@
 #include "backends/gpu/expert_recording.h"
 
+#include "backends/gpu/gemm_recording.h"
+
 namespace quern::gpu {
 namespace {
 
@@ -67,14 +69,15 @@ OutputRows record_wide(Runtime& runtime, Recording& recording, const Experts& op
     const uint64_t rows = op.batch.shape.rows;
     const OutputRows outputs{recording.take<std::byte>(2 * (rows + pairs.most_routed()) * stride), width, stride};
     if (op.choices.first == 0) {
+        pairs.piece_rows = expert_piece_rows(runtime, pairs.most_routed(), op.count);
         pairs.places = recording.take<int32_t>(rows * (op.choices.used + 1));
-        pairs.pieces = recording.take<RowPiece>(pairs.piece_count());
+        pairs.pieces = recording.take<RowPiece>(pairs.most_routed() / least_gemm_rows + op.count);
         pairs.counts = recording.take<BatchCounts>(1);
         const InputRows spread{reinterpret_cast<uint16_t*>(outputs.values), width};
         recording.add(sort_pairs(pairs));
         recording.add(spread_rows(pairs, op.input, spread.values));
         record_network(runtime, recording, {.counts = pairs.counts, .shape = {RowKind::prompt, pairs.most_routed()}},
-                       spread, op.routed, outputs, {pairs.pieces, pairs.piece_count(), 0, op.count});
+                       spread, op.routed, outputs, {pairs.pieces, pairs.piece_count(), pairs.piece_rows, 0, op.count});
     }
     if (op.choices.end > op.choices.used) {
         OutputRows last = outputs;
@@ -96,8 +99,8 @@ InputRows narrow_rows(std::byte* place, int32_t rows, int32_t width, const Weigh
 
 void record_experts(Runtime& runtime, Recording& recording, const Experts& experts) {
     SortedPairs pairs{experts.batch, experts.choices, experts.count};
-    const OutputRows outputs = is_narrow(experts.batch.shape) ? record_narrow(runtime, recording, experts)
-                                                              : record_wide(runtime, recording, experts, pairs);
+    const OutputRows outputs = runtime.is_narrow(experts.batch.shape) ? record_narrow(runtime, recording, experts)
+                                                                      : record_wide(runtime, recording, experts, pairs);
     recording.add(mix_experts({pairs, outputs, experts.routed.down_bias, experts.shared.down_bias, experts.residual}));
 }
 

@@ -37,13 +37,14 @@ public:
     }
 
     uint64_t activation_bytes(const BatchShape& shape, ActivationRole role, int32_t width) const override {
-        return std::max(gpu::activation_bytes(shape.rows, is_narrow(shape), role, width),
+        return std::max(gpu::activation_bytes(shape.rows, runtime_->is_narrow(shape), role, width),
                         gpu::activation_bytes(std::min(shape.rows, max_generated_rows), true, role, width));
     }
 
     uint64_t workspace_bytes(const SegmentSpec& spec) const override {
         const Resolver nowhere = [](Address) { return nullptr; };
         SegmentSpec narrow = spec;
+        narrow.shape.kind = RowKind::generated;
         narrow.shape.rows = std::min(spec.shape.rows, max_generated_rows);
         narrow.shape.spans = std::min(spec.shape.spans, narrow.shape.rows);
         return std::max(record_segment(*runtime_, spec, nowhere, nullptr).most_used,
@@ -101,7 +102,7 @@ public:
     }
 
     Segment record(const SegmentSpec& spec) override {
-        if (spec.shape.kind == RowKind::generated && !is_narrow(spec.shape)) {
+        if (spec.shape.kind == RowKind::generated && spec.shape.rows > max_generated_rows) {
             fail("a batch of generated rows holds at most {}, not {}", max_generated_rows, spec.shape.rows);
         }
         if (!tables_) {
@@ -115,8 +116,9 @@ public:
             reinterpret_cast<tables::Tables*>(tables_.get()));
         if (recording.most_used > 0) place(spec.workspace, recording.most_used);
         Recorded recorded{std::move(recording.launches), std::move(recording.fetches)};
-        // Wide kernels run for longer than it takes to start the next.
-        if (is_narrow(spec.shape)) recorded.replay = runtime_->capture(recorded.launches);
+        runtime_->prepare(recorded.launches);
+        // With more rows, kernels run for longer than it takes to start the next.
+        if (spec.shape.rows <= max_generated_rows) recorded.replay = runtime_->capture(recorded.launches);
         const auto segment = static_cast<Segment>(++last_handle_);
         segments_[segment] = std::move(recorded);
         return segment;

@@ -115,14 +115,17 @@ struct Embed {
     const int32_t* drafts = nullptr;
 };
 
+struct PackedGemm;
+
 /// The kernels that know how weights are laid out.
 struct WeightKernels {
     /// Into panels, from `destination.rows` rows of GGUF blocks. The host packs host tiles and table types.
     Launch (*repack)(const std::byte* stored, const PackedMatrix& destination);
     Launch (*embed)(const Embed& embed);
-    /// Into row-major values of the format that `gemm` takes.
+    /// Into row-major bf16, for a vendor's library. Vulkan has none.
     Launch (*expand)(const PackedMatrix& matrix, uint16_t* expanded);
     Launch (*matvec)(const Matvec& product, const DeviceTraits& traits);
+    Launch (*gemm)(const PackedGemm& product, const DeviceTraits& traits);
 
     bool uses_panels() const { return repack != nullptr; }
 };
@@ -148,19 +151,16 @@ struct RowPiece {
     int32_t rows = 0;
 };
 
-inline constexpr int32_t most_piece_rows = 256;
-
 /// Makes a product grouped. Its weights are then those of several experts in turn, and other experts' rows are skipped.
 struct Groups {
     const RowPiece* pieces = nullptr;
     int32_t piece_count = 0;
+    int32_t piece_rows = 0;  ///< the most that one has
     int32_t first_expert = 0;
     int32_t experts = 0;
-    /// The share of all rows that these experts have on average.
-    float share = 1;
 };
 
-/// output[m][n] = input[m] . weights[n]. `depth` is a multiple of 32, and `channels` of 16.
+/// output[m][n] = input[m] . weights[n], all in bf16. `depth` is a multiple of 32, and `channels` of 16.
 struct Gemm {
     const uint16_t* input = nullptr;
     const uint16_t* weights = nullptr;
@@ -170,17 +170,8 @@ struct Gemm {
     int32_t depth = 0;
     int32_t output_stride = 0;
 
-    /// Vulkan multiplies f16 where the others have bf16, and needs these to keep the range. Each row is multiplied by
-    /// its own.
-    const float* row_scales = nullptr;
-
-    Groups groups;
-
-    constexpr bool grouped() const { return groups.experts > 0; }
-    constexpr double flops() const { return 2.0 * rows * channels * depth * groups.share; }
+    constexpr double flops() const { return 2.0 * rows * channels * depth; }
 };
-
-Launch gemm(const Gemm& product, const DeviceTraits& traits);
 
 // Rows.
 
@@ -269,9 +260,10 @@ struct SortedPairs {
     int32_t* places = nullptr;  ///< of each routed pair
     RowPiece* pieces = nullptr;
     BatchCounts* counts = nullptr;  ///< gets their number as its rows
+    int32_t piece_rows = 1;         ///< the most that a piece has
 
     constexpr int32_t most_routed() const { return batch.shape.rows * choices.used; }
-    constexpr int32_t piece_count() const { return most_routed() / most_piece_rows + experts; }
+    constexpr int32_t piece_count() const { return most_routed() / piece_rows + experts; }
 };
 
 Launch sort_pairs(const SortedPairs& pairs);

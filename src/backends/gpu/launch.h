@@ -44,6 +44,8 @@ struct DeviceTraits {
     DeviceOptions options;
     /// For each multiprocessor, the blocks among which narrow attention splits the context.
     int32_t attention_blocks = 2;
+    /// Of a subgroup, where the driver chooses.
+    int32_t lanes = 32;
 
     MatrixUnit unit_for(KernelFamily family) const {
         return options[family].level == KernelLevel::plain ? MatrixUnit::none : unit;

@@ -48,11 +48,6 @@ struct Batch {
     BatchShape shape;
 };
 
-/// A batch is narrow if it has few enough rows that multiplying is bound by reading the weights.
-constexpr bool is_narrow(const BatchShape& shape) {
-    return shape.rows <= max_generated_rows;
-}
-
 /// 32 activations as 8-bit integers. Each half has its own scale, so that an outlier coarsens only 15 neighbours.
 struct alignas(16) QuantisedRun {
     uint32_t codes[8];

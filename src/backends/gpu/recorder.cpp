@@ -28,7 +28,7 @@ public:
                  at<int32_t>(spec.tables.page_tables),
                  spec.tables.pages_per_slot,
                  spec.shape},
-          narrow_(is_narrow(spec.shape)),
+          narrow_(runtime.is_narrow(spec.shape)),
           rows_(spec.shape.rows) {}
 
     void add(const op::Embed& op) {

@@ -5,20 +5,10 @@
 namespace quern::gpu {
 namespace {
 
-constexpr uint64_t most_fetch_bytes = uint64_t{40} << 20;
-/// Of the experts that are expanded together.
-constexpr int64_t most_expanded_weights = int64_t{64} << 20;
-
-uint16_t* advanced(uint16_t* values, int64_t count) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): null-based while only measuring
-    return reinterpret_cast<uint16_t*>(reinterpret_cast<uintptr_t>(values) + 2 * count);
-}
-
 void record_expansion(Recording& recording, const PackedMatrix& matrix, const WeightKernels& kernels,
                       uint16_t* expanded) {
     if (!matrix.on_host) return recording.add(kernels.expand(matrix, expanded));
-    const auto together = 32 * static_cast<int32_t>(std::max<uint64_t>(
-                                   1, most_fetch_bytes / packed_bytes(matrix.type, 32, matrix.columns, false)));
+    const int32_t together = rows_in_a_fetch(matrix, 32);
     for (int32_t first = 0; first < matrix.rows; first += together) {
         PackedMatrix part = rows_of(matrix, first, std::min(together, matrix.rows - first), false);
         part.data = recording.fetch(part.data, packed_bytes(part.type, part.rows, part.columns, false));
@@ -26,33 +16,13 @@ void record_expansion(Recording& recording, const PackedMatrix& matrix, const We
     }
 }
 
-void record_grouped_product(Recording& recording, const WideProduct& product, const WeightKernels& kernels,
-                            const std::function<Launch(const Gemm&)>& multiply) {
-    const int32_t all = product.groups.experts;
-    const int32_t channels = product.matrices[0].rows;
-    const int64_t size = int64_t{channels} * product.input.width;
-    const auto together = static_cast<int32_t>(std::clamp<int64_t>(most_expanded_weights / size, 1, all));
-    auto* weights = recording.take<uint16_t>(together * size);
-    const OutputRows sums = product_sums(recording, product);
-    auto* output = reinterpret_cast<uint16_t*>(sums.values);
-    for (const PackedMatrix& matrix : product.matrices) {
-        for (Groups groups = product.groups; groups.first_expert < all; groups.first_expert += together) {
-            groups.experts = std::min(together, all - groups.first_expert);
-            groups.share = static_cast<float>(groups.experts) / static_cast<float>(all);
-            record_expansion(
-                recording,
-                rows_of(matrix, groups.first_expert * channels, groups.experts * channels, kernels.uses_panels()),
-                kernels, weights);
-            recording.add(multiply({product.input.values, weights, output, product.batch.shape.rows, channels,
-                                    product.input.width, sums.stride, nullptr, groups}));
-            recording.launches.back().name = "experts_gemm";
-        }
-        output = advanced(output, channels);
-    }
-    finish_product(recording, product, sums);
-}
-
 }  // namespace
+
+int32_t rows_in_a_fetch(const PackedMatrix& matrix, int32_t multiple) {
+    constexpr uint64_t most_bytes = uint64_t{40} << 20;
+    const uint64_t count = most_bytes / packed_bytes(matrix.type, multiple, matrix.columns, false);
+    return multiple * static_cast<int32_t>(std::max<uint64_t>(1, count));
+}
 
 OutputRows product_sums(Recording& recording, const WideProduct& product) {
     if (!product.activates()) return product.output;
@@ -68,7 +38,6 @@ void finish_product(Recording& recording, const WideProduct& product, const Outp
 
 void record_expanded_product(Recording& recording, const WideProduct& product, const WeightKernels& kernels,
                              const std::function<Launch(const Gemm&)>& multiply) {
-    if (product.groups.experts > 0) return record_grouped_product(recording, product, kernels, multiply);
     const int32_t depth = product.input.width;
     const int32_t channels = round_up(product.channels(), tile_rows);
     auto* weights = recording.take<uint16_t>(uint64_t{1} * channels * depth);

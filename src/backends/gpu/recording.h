@@ -19,6 +19,15 @@ struct Fetch {
     uint64_t bytes = 0;
 };
 
+/// How many rows of a matrix on the host to fetch at once: a multiple of `multiple`.
+int32_t rows_in_a_fetch(const PackedMatrix& matrix, int32_t multiple);
+
+/// As `values + count`, which is undefined for the null pointers of a recording that only measures.
+inline uint16_t* advanced(uint16_t* values, int64_t count) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return reinterpret_cast<uint16_t*>(reinterpret_cast<uintptr_t>(values) + 2 * count);
+}
+
 /// The kernels of a segment so far, and the workspace that they use. Each operation starts again at its beginning.
 class Recording {
 public:
@@ -38,6 +47,13 @@ public:
         const uint64_t before = used_;
         record();
         used_ = before;
+    }
+    /// Makes the workspace large enough for what `record` would take from here, and records nothing.
+    void measure(const std::function<void(Recording&)>& record) {
+        Recording trial(nullptr, 0);
+        trial.used_ = used_;
+        record(trial);
+        most_used = std::max(most_used, trial.most_used);
     }
 
     template <class T>
@@ -81,7 +97,7 @@ struct WideProduct {
     }
 };
 
-/// Expands the matrices into the workspace and multiplies with the kernel that `multiply` gives.
+/// Expands the matrices into the workspace, for the vendor's library that `multiply` calls. It takes no groups.
 void record_expanded_product(Recording& recording, const WideProduct& product, const WeightKernels& weights,
                              const std::function<Launch(const Gemm&)>& multiply);
 

@@ -2,7 +2,20 @@
 
 #include <chrono>
 
+#include "backends/gpu/gemm_recording.h"
+
 namespace quern::gpu {
+
+bool Runtime::is_narrow(const BatchShape& shape) const {
+    // Without a matrix unit, integer dot products are several times as fast as a GEMM.
+    if (shape.kind == RowKind::generated || traits().unit_for(KernelFamily::wide_products) == MatrixUnit::none)
+        return shape.rows <= max_generated_rows;
+    return shape.rows <= (weights().uses_panels() ? 32 : 8);
+}
+
+void Runtime::record_product(Recording& recording, const WideProduct& product) {
+    record_packed_product(*this, recording, product);
+}
 
 std::function<void()> Runtime::capture(std::span<const Launch> launches) {
     return [this, kept = std::vector(launches.begin(), launches.end())] {

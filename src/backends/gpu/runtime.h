@@ -39,6 +39,8 @@ public:
         copy(own.slot, own.source, own.bytes, Direction::to_device);
     }
     virtual void await_fetch(size_t /*slot*/) {}
+    /// Gets ready to start these, where a platform can do that sooner for many at once.
+    virtual void prepare(std::span<const Launch> /*launches*/) {}
     virtual void start(const Launch& launch) = 0;
     /// Returns what waits for all that is queued now.
     virtual std::function<void()> mark() = 0;
@@ -60,9 +62,9 @@ public:
     virtual void exchange(std::span<const PeerMessage> /*messages*/, std::span<std::byte* const> /*places*/) {}
 
     virtual WeightKernels weights() const { return host_tile_kernels(); }
-    virtual void record_product(Recording& recording, const WideProduct& product) {
-        record_expanded_product(recording, product, weights(), [&](const Gemm& own) { return gemm(own, traits()); });
-    }
+    /// Whether a batch takes the products that are bound by reading the weights, rather than a GEMM.
+    bool is_narrow(const BatchShape& shape) const;
+    virtual void record_product(Recording& recording, const WideProduct& product);
     /// Queries in a block of attend_wide.
     virtual int32_t wide_queries(const KvCache& /*cache*/) const { return wide_attention_queries; }
     virtual void record_attend_wide(Recording& recording, const Attention& attention) {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "backends/gpu/packed_gemm.h"
 #include "backends/gpu/runtime.h"
 #include "base/fail.h"
 
@@ -42,9 +43,12 @@ public:
         return [] {};
     }
 
-    /// Vulkan keeps a scaled copy of the input, which makes it the hungriest.
+    /// CUDA expands a long prompt's weights for cuBLASLt, and the others keep a scaled copy of the input.
     void record_product(Recording& recording, const WideProduct& product) override {
-        recording.take<uint16_t>(uint64_t{1} * product.batch.shape.rows * (product.input.width + 2));
+        if (product.groups.experts == 0) {
+            recording.measure(
+                [&](Recording& own) { record_expanded_product(own, product, weights(), nothing<const Gemm&>); });
+        }
         Runtime::record_product(recording, product);
     }
 
@@ -60,8 +64,9 @@ private:
 // The recorder's sizes do not depend on the kernels, so there are none.
 // NOLINTBEGIN(readability-named-parameter)
 // clang-format off
-WeightKernels host_tile_kernels() { return {nullptr, nothing, nothing, nothing}; }
-Launch gemm(const Gemm&, const DeviceTraits&) { return {}; }
+WeightKernels host_tile_kernels() { return {nullptr, nothing, nothing, nothing, nothing}; }
+Launch scale_rows(const Batch&, const InputRows&, uint16_t*, float*) { return {}; }
+Launch add_splits(const Batch&, const uint16_t*, int32_t, const OutputRows&) { return {}; }
 Launch add_and_norm(const Batch&, const OutputRows&, const float*, const Residual&) { return {}; }
 Launch reduce(const Reduce&) { return {}; }
 Launch layer_norm(const Batch&, float*, const float*, const Norm&, const float*, const InputRows&) { return {}; }

@@ -20,7 +20,7 @@ Launch launch_job(const char* name, Job job, const MixExperts& own) {
         Arguments(pairs.batch.counts, choices.table, pairs.places, pairs.pieces, pairs.counts, own.outputs.values,
                   own.routed_bias, own.shared_bias, residual.stream, residual.post_norm.weight,
                   residual.next_norm.weight, residual.normed.values, residual.normed.runs, residual.scale,
-                  own.outputs.width, own.outputs.stride, pairs.most_routed(), pairs.piece_count()),
+                  own.outputs.width, own.outputs.stride, pairs.most_routed(), pairs.piece_count(), pairs.piece_rows),
         {job == Job::sort ? pairs.experts : pairs.batch.shape.rows});
 }
 

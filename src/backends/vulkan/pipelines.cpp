@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <filesystem>
+#include <mutex>
 
 #include "base/files.h"
+#include "base/parallel.h"
 #include "base/system.h"
 #include "base/units.h"
 
@@ -61,6 +63,19 @@ VkPipeline Pipelines::get(const Variant& variant) {
     auto found = compiled_.find(variant);
     if (found == compiled_.end()) found = compiled_.emplace(variant, compile(variant)).first;
     return found->second;
+}
+
+void Pipelines::prepare(const std::set<Variant>& variants) {
+    std::vector<const Variant*> missing;
+    for (const Variant& variant : variants) {
+        if (!compiled_.contains(variant)) missing.push_back(&variant);
+    }
+    std::mutex adding;
+    parallel_for(std::ssize(missing), 0, [&](int64_t i) {
+        VkPipeline pipeline = compile(*missing[i]);
+        const std::lock_guard lock(adding);
+        compiled_.emplace(*missing[i], pipeline);
+    });
 }
 
 VkPipeline Pipelines::compile(const Variant& variant) const {

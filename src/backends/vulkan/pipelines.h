@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,8 @@ public:
 
     VkPipelineLayout layout() const { return layout_; }
     VkPipeline get(const Variant& variant);
+    /// Compiles on all cores those that are new, since a driver can take seconds over each.
+    void prepare(const std::set<Variant>& variants);
 
 private:
     VkPipeline compile(const Variant& variant) const;

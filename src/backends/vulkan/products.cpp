@@ -1,3 +1,4 @@
+#include "backends/gpu/packed_gemm.h"
 #include "backends/vulkan/constants.h"
 #include "device/host_tiles.h"
 #include "formats/block_dispatch.h"
@@ -31,26 +32,18 @@ int32_t weight_format(TensorType type) {
 
 Launch embed(const Embed& own) {
     const PackedMatrix& table = own.table;
-    return launch("embed", {Shader::expand, 64, {weight_format(table.type), true, own.drafts != nullptr}},
-                  Arguments(table.data, own.residual, own.batch.counts, own.batch.rows, own.drafts, table.tables,
-                            table.rows, table.columns),
-                  {own.batch.shape.rows, ceil_div(table.columns / 32, 64)});
-}
-
-Launch expand(const PackedMatrix& matrix, uint16_t* expanded) {
-    Launch result =
-        launch("expand", {Shader::expand, 64, {weight_format(matrix.type), false}},
-               Arguments(matrix.data, expanded, nullptr, nullptr, nullptr, matrix.tables, matrix.rows, matrix.columns),
-               {ceil_div(matrix.columns, 256), ceil_div(matrix.rows, 32)});
-    result.bytes = static_cast<double>(matrix.bytes()) + 2.0 * matrix.rows * matrix.columns;
-    return result;
+    return launch(
+        "embed", {Shader::embed, 64, {weight_format(table.type), own.drafts != nullptr}},
+        Arguments(table.data, own.residual, own.batch.counts, own.batch.rows, own.drafts, table.tables, table.columns),
+        {own.batch.shape.rows, ceil_div(table.columns / 32, 64)});
 }
 
 Launch matvec(const Matvec& product, const DeviceTraits& traits) {
     const MatvecOrder order(product);
     const InputRows& input = product.input;
     const int32_t wanted = product.rows_of_a_job();
-    const int32_t rows = wanted <= 2 ? wanted : wanted <= 4 ? 4 : 8;
+    // Blocks of 8 rows are slower on an H100 and spill on an Arc. The last cache serves the other blocks' reads.
+    const int32_t rows = wanted <= 2 ? wanted : 4;
     const int32_t blocks = order.blocks;
     Variant variant{
         Shader::matvec,
@@ -62,7 +55,7 @@ Launch matvec(const Matvec& product, const DeviceTraits& traits) {
     }
     variant.constants.insert(variant.constants.end(),
                              {product.choices.used, product.choices.first, product.choices.taken(),
-                              activation_constant(product.activation.function)});
+                              activation_constant(product.activation.function), wanted % rows != 0});
     const bool activates = product.ending == Matvec::Ending::activate;
     const auto& biases = product.activation.biases;
     const Arguments arguments(order.matrices[0].data, order.matrices[1].data, order.matrices[2].data,
@@ -82,57 +75,87 @@ Launch matvec(const Matvec& product, const DeviceTraits& traits) {
 }
 
 struct GemmShape {
-    int32_t rows;
-    int32_t channels;
-    int32_t row_teams;
-    int32_t teams;
+    int32_t threads = 0;
+    int32_t rows = 0;
+    int32_t row_teams = 1;
+    int32_t step = 0;  ///< columns in shared memory at once
+    int32_t stages = 1;
+    int32_t pool_quads = 0;
 };
 
-/// Subgroups with fewer lanes have fewer registers for sums.
-GemmShape gemm_shape(int32_t lanes, bool cooperative, int32_t candidate) {
-    if (!cooperative)
-        return lanes == 32 ? GemmShape{128, 64, 2, 8} : lanes == 16 ? GemmShape{64, 64, 2, 8} : GemmShape{32, 32, 2, 8};
-    constexpr GemmShape shapes[][3]{{{64, 64, 2, 8}, {128, 64, 4, 16}, {64, 32, 2, 8}},
-                                    {{128, 128, 4, 16}, {128, 64, 4, 8}, {128, 128, 2, 8}},
-                                    {{128, 128, 2, 4}, {128, 256, 2, 8}, {128, 128, 2, 8}}};
-    return shapes[lanes / 16][candidate];
+GemmShape gemm_shape(const Adapter& adapter, bool cooperative, int32_t rows, int32_t candidate) {
+    const TileShape tile = tile_of(adapter, cooperative);
+    GemmShape shape{.threads = 256, .rows = rows};
+    // Subgroups with fewer lanes have fewer registers for sums, so more of them share a block.
+    if (adapter.lanes < 32 && rows >= 8 * adapter.lanes) shape.threads = 32 * adapter.lanes;
+    if (adapter.lanes == 32 && cooperative && candidate == 0) shape.threads = 128;
+    const int32_t teams = shape.threads / adapter.lanes;
+    // Each team's sums are about square, since that takes the fewest loads.
+    const auto team_channels = [&](int32_t row_teams) { return gemm_channels * row_teams / teams; };
+    while (team_channels(shape.row_teams) < tile.columns ||
+           rows / (2 * shape.row_teams) >= std::max(tile.rows, team_channels(2 * shape.row_teams)))
+        shape.row_teams *= 2;
+    shape.rows = std::max(rows, shape.row_teams * tile.rows);
+
+    const int32_t spare_quads = (adapter.shared_bytes() - 4 * shape.threads) / 16;
+    const auto stage_quads = [&](int32_t step) { return (shape.rows + gemm_channels) * (step / 8 + 1); };
+    // Subgroups of 8 lack the registers for a long step. On an H100, blocks of 64 rows gain by short ones.
+    const bool short_steps = adapter.lanes == 8 || (shape.rows == 64 && shape.threads == 128);
+    shape.step = short_steps || stage_quads(64) > spare_quads ? 32 : 64;
+    shape.stages = shape.step == 32 && adapter.lanes == 32 && 2 * stage_quads(32) <= spare_quads ? 2 : 1;
+    const int32_t band_quads = shape.row_teams * tile.rows * (gemm_channels / 4 + 1);
+    shape.pool_quads = std::max(shape.stages * stage_quads(shape.step), band_quads);
+    return shape;
+}
+
+Launch gemm(const PackedGemm& product, const DeviceTraits& traits) {
+    const bool cooperative = traits.unit_for(KernelFamily::wide_products) != MatrixUnit::none;
+    const GemmMatrix* const matrices = product.matrices;
+    std::vector<int32_t> constants{product.depth, product.output_stride, product.grouped()};
+    std::array<int32_t, op::max_joined_matrices> ends{};
+    int32_t end = matrices[0].first_channel;
+    for (size_t i = 0; i < ends.size(); ++i) {
+        constants.push_back(weight_format(matrices[matrices[i].weights.rows > 0 ? i : 0].weights.type));
+        ends[i] = end += matrices[i].weights.rows;
+    }
+    const void* rows_table = product.grouped() ? static_cast<const void*>(product.groups.pieces) : product.counts;
+    const Arguments arguments(matrices[0].weights.data, matrices[1].weights.data, matrices[2].weights.data,
+                              matrices[3].weights.data, matrices[0].weights.tables, product.input, product.row_scales,
+                              product.output, rows_table, ends, matrices[0].first_channel, product.most_rows,
+                              product.split_columns, product.groups.first_expert, product.groups.experts);
+    const double work =
+        (cooperative ? 2.0 : 16.0) * product.most_rows * (end - matrices[0].first_channel) * product.depth;
+    const int32_t candidate = traits.options[KernelFamily::wide_products].tile_shape;
+    return {product.name(), [=](Queue& queue) {
+                const GemmShape shape = gemm_shape(queue.adapter, cooperative, product.block_rows, candidate);
+                Variant variant{Shader::gemm,
+                                shape.threads,
+                                {shape.rows, shape.row_teams, shape.step, shape.stages, shape.pool_quads},
+                                cooperative};
+                variant.constants.insert(variant.constants.end(), constants.begin(), constants.end());
+                queue.dispatch(variant, arguments, product.grid(shape.rows));
+                queue.work += work;
+            }};
 }
 
 }  // namespace
 
 WeightKernels host_tile_kernels() {
-    return {nullptr, embed, expand, matvec};
+    return {nullptr, embed, nullptr, matvec, gemm};
 }
 
-Launch gemm(const Gemm& product, const DeviceTraits& traits) {
-    const bool cooperative = traits.unit_for(KernelFamily::wide_products) != MatrixUnit::none;
-    const int32_t candidate = traits.options[KernelFamily::wide_products].tile_shape;
-    const auto start = [=](Queue& queue) {
-        const Adapter& adapter = queue.adapter;
-        GemmShape shape = gemm_shape(adapter.lanes, cooperative, candidate);
-        if (shape.channels > 128 && adapter.shared_bytes() < 40 * 1024) shape = {128, 64, 2, 4};
-        const int32_t threads = shape.teams * adapter.lanes;
-        const int32_t spare_quads = (adapter.shared_bytes() - 4 * threads) / 16;
-        const int32_t lines = shape.rows + shape.channels;
-        constexpr int32_t step = 32;
-        const int32_t stage_quads = lines * (step / 8 + 1);
-        const int32_t stages = 2 * stage_quads <= spare_quads ? 2 : 1;
-        const int32_t band_quads = shape.row_teams * tile_of(adapter, cooperative).rows * (shape.channels / 4 + 1);
-        const int32_t row_blocks = ceil_div(product.grouped() ? most_piece_rows : product.rows, shape.rows);
-        const int32_t together = std::min(row_blocks, 2048 / shape.rows);
-        queue.dispatch({Shader::gemm,
-                        threads,
-                        {shape.rows, shape.channels, shape.row_teams, step, stages,
-                         std::max(stages * stage_quads, band_quads), product.grouped()},
-                        cooperative},
-                       Arguments(product.input, product.weights, product.output, product.row_scales,
-                                 product.groups.pieces, product.rows, product.channels, product.depth,
-                                 product.output_stride, product.groups.first_expert, product.groups.experts),
-                       {together, ceil_div(product.channels, shape.channels),
-                        product.grouped() ? product.groups.piece_count : ceil_div(row_blocks, together)});
-        queue.work += product.flops() * (cooperative ? 1 : 8);
-    };
-    return {cooperative ? "gemm" : "gemm_plain", start, 0, product.flops()};
+Launch scale_rows(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales) {
+    Launch result = launch("scale_rows", {Shader::gemm_ends, scale_rows_threads(input.width), {0, input.width}},
+                           Arguments(batch.counts, input.values, scaled, scales), folded({batch.shape.rows}));
+    result.bytes = 4.0 * batch.shape.rows * input.width;
+    return result;
+}
+
+Launch add_splits(const Batch& batch, const uint16_t* parts, int32_t splits, const OutputRows& sums) {
+    constexpr int32_t threads = 128;
+    return launch("add_splits", {Shader::gemm_ends, threads, {splits, sums.stride}},
+                  Arguments(batch.counts, parts, sums.values, nullptr, batch.shape.rows),
+                  folded({batch.shape.rows, ceil_div(sums.stride / 8, threads)}));
 }
 
 }  // namespace quern::gpu

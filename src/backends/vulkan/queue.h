@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
@@ -35,8 +36,11 @@ struct Queue {
     VkCommandBuffer commands = VK_NULL_HANDLE;
     /// What it holds may take this many operations at the worst.
     double work = 0;
+    /// If present, nothing is recorded, and this learns which variants would have been.
+    std::set<Variant>* wanted = nullptr;
 
     void dispatch(const Variant& variant, const Arguments& arguments, Grid grid) {
+        if (wanted != nullptr) return static_cast<void>(wanted->insert(variant));
         vkCmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipelines.get(variant));
         vkCmdPushConstants(commands, pipelines.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0, argument_bytes,
                            arguments.bytes.data());
@@ -48,6 +52,12 @@ inline Launch launch(const char* name, const Variant& variant, const Arguments& 
     return {name, [=](Queue& queue) { queue.dispatch(variant, arguments, grid); }};
 }
 
+/// The pairs of a mixture of experts can be more than a grid's side.
+inline Grid folded(Grid grid) {
+    constexpr int32_t side = 32768;
+    return {std::min(grid.x, side), grid.y, ceil_div(grid.x, side)};
+}
+
 /// Windows resets a GPU whose submission runs for two seconds. This much work takes a tenth of that or less.
 inline double most_work_in_submission(int32_t multiprocessors) {
     return 5e10 * multiprocessors;
@@ -55,8 +65,6 @@ inline double most_work_in_submission(int32_t multiprocessors) {
 
 // What Vulkan has beside backends/gpu/kernels.h.
 
-/// Rows of bf16 into f16, each times a power of two; `scales` gets what undoes that.
-Launch scale_rows(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales);
 /// In parts that each fit a submission, however deep the context.
 std::vector<Launch> attend_in_parts(const Attention& attention, const DeviceTraits& traits);
 

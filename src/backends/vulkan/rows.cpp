@@ -5,7 +5,7 @@
 namespace quern::gpu {
 namespace {
 
-enum class RowJob : int32_t { head_norm, join_hidden, carry, clear, pack, unpack, layer_norm, scale };
+enum class RowJob : int32_t { head_norm, join_hidden, carry, clear, pack, unpack, layer_norm };
 
 struct RowOperands {
     const void* table = nullptr;
@@ -18,12 +18,6 @@ struct RowOperands {
     OutputRows output;
     int32_t width = 0;
 };
-
-/// The pairs of a mixture of experts can be more than a grid's side.
-Grid folded(Grid grid) {
-    constexpr int32_t side = 32768;
-    return {std::min(grid.x, side), grid.y, ceil_div(grid.x, side)};
-}
 
 Launch launch_rows(const char* name, RowJob job, const Batch& batch, const RowOperands& own, Grid grid,
                    double bytes_for_value = 0) {
@@ -131,13 +125,6 @@ Launch convert(const Batch& batch, float* plain, const InputRows& input, const O
                         .output = output,
                         .width = std::max(input.width, output.width)},
                        {batch.shape.rows});
-}
-
-Launch scale_rows(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales) {
-    return launch_rows(
-        "scale_rows", RowJob::scale, batch,
-        {.plain = scales, .input = input, .output = {reinterpret_cast<std::byte*>(scaled)}, .width = input.width},
-        {batch.shape.rows}, 4);
 }
 
 Launch adjust_logits(const Sample& sample) {

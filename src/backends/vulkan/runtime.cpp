@@ -34,8 +34,12 @@ class VulkanRuntime final : public Runtime {
 public:
     VulkanRuntime(const Adapter& adapter, const DeviceOptions& options)
         : adapter_(adapter),
-          traits_{adapter.multiprocessors, adapter.shared_bytes(),
-                  adapter.tile ? MatrixUnit::cooperative : MatrixUnit::none, options, 4},
+          traits_{adapter.multiprocessors,
+                  adapter.shared_bytes(),
+                  adapter.tile ? MatrixUnit::cooperative : MatrixUnit::none,
+                  options,
+                  4,
+                  adapter.lanes},
           device_(adapter.create_device(), [](VkDevice own) { vkDestroyDevice(own, nullptr); }),
           pipelines_(adapter_, device()),
           on_device_(adapter_, device(), false),
@@ -74,6 +78,13 @@ public:
         // A wait holds up a whole submission, and what has been recorded so far can run beside the copy.
         submit({});
         computing_.follow(fetching_, arrivals_[slot]);
+    }
+
+    void prepare(std::span<const Launch> launches) override {
+        std::set<Variant> wanted;
+        Queue listing{.adapter = adapter_, .pipelines = pipelines_, .wanted = &wanted};
+        for (const Launch& launch : launches) launch.start(listing);
+        pipelines_.prepare(wanted);
     }
 
     void start(const Launch& launch) override {
@@ -133,18 +144,6 @@ public:
                               adapter_.properties.limits.timestampPeriod);
         }
         return seconds;
-    }
-
-    void record_product(Recording& recording, const WideProduct& product) override {
-        const uint64_t rows = product.batch.shape.rows;
-        auto* scales = recording.take<float>(rows);
-        WideProduct scaled = product;
-        scaled.input.values = recording.take<uint16_t>(rows * product.input.width);
-        recording.add(scale_rows(product.batch, product.input, scaled.input.values, scales));
-        record_expanded_product(recording, scaled, weights(), [&](Gemm own) {
-            own.row_scales = scales;
-            return gemm(own, traits_);
-        });
     }
 
     void record_attend_wide(Recording& recording, const Attention& attention) override {

@@ -10,7 +10,7 @@ using Code = std::initializer_list<uint32_t>;
 // In the order of Shader. The chunked DeltaNet runs on cooperative matrices only.
 const Code plain[]{
     {
-#include "expand.inc"
+#include "embed.inc"
     },
     {
 #include "matvec.inc"
@@ -44,6 +44,9 @@ const Code plain[]{
     },
     {
 #include "route.inc"
+    },
+    {
+#include "gemm_ends.inc"
     },
     {
 #include "gemm.inc"

@@ -6,7 +6,7 @@
 namespace quern::gpu {
 
 enum class Shader : uint8_t {
-    expand,
+    embed,
     matvec,
     rows,
     attention_heads,
@@ -18,6 +18,7 @@ enum class Shader : uint8_t {
     add_norm,
     activate,
     route,
+    gemm_ends,
     // These multiply tiles.
     gemm,
     attend,

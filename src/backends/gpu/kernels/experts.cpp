@@ -81,7 +81,7 @@ struct RouteKernel {
     }
 };
 
-/// A block takes an expert. Its pieces start at number `start / most_piece_rows + expert`, which needs no sum over the
+/// A block takes an expert. Its pieces start at number `start / piece_rows + expert`, which needs no sum over the
 /// other experts and leaves a few empty.
 struct SortPairs {
     using Shared = int[2][row_threads];
@@ -119,12 +119,12 @@ struct SortPairs {
         for (int pair = thread_index(); pair < all; pair += row_threads) {
             if (expert_of(pair) == expert) pairs.places[pair] = start + place++;
         }
-        const int first = start / most_piece_rows + expert;
+        const int first = start / pairs.piece_rows + expert;
         const int end =
-            expert + 1 == pairs.experts ? pairs.piece_count() : (start + count) / most_piece_rows + expert + 1;
+            expert + 1 == pairs.experts ? pairs.piece_count() : (start + count) / pairs.piece_rows + expert + 1;
         for (int i = thread_index(); first + i < end; i += row_threads) {
-            const int done = smaller(i * most_piece_rows, count);
-            pairs.pieces[first + i] = {expert, start + done, smaller(count - done, most_piece_rows)};
+            const int done = smaller(i * pairs.piece_rows, count);
+            pairs.pieces[first + i] = {expert, start + done, smaller(count - done, pairs.piece_rows)};
         }
         if (expert + 1 == pairs.experts && thread_index() == 0) pairs.counts->rows = start + count;
     }

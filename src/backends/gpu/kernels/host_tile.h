@@ -7,6 +7,22 @@
 /// is one load for each of its lines.
 namespace quern::gpu {
 
+/// A run's bits as they were loaded, in a form that all types share. Fetching waits for nothing, so a kernel can fetch
+/// one run while it uses another.
+template <int count>
+struct FetchedRun {
+    Words<count> lines[9] = {};  ///< the codes, and then the one or two lines with each kind of factor
+    FetchedUnits<count> units;   ///< the first extra holds the minima of a type that has them
+};
+
+/// Four columns, each an unsigned field in one byte of `word`. The bytes' other bits are garbage.
+struct CodeFields {
+    uint32_t word;
+    int width;
+    int shift;
+    uint32_t zero;  ///< the field of a weight of zero
+};
+
 /// Eight columns, from any of the quantised decoders below.
 template <class Run>
 QUERN_DEVICE Floats<8> weights_of(const Run& run, int row, int first) {
@@ -27,45 +43,51 @@ class QuantisedTileRun {
     static constexpr int line_bytes = host_tiles::line_bytes;
     static constexpr int parts = Layout::shape.values / 32;
     static constexpr bool two_levels = Format::factor_bits > 0;
+    static constexpr int run_bits = 32 / Layout::shape.group_values * Format::factor_bits;
+    static constexpr bool factors_straddle = (run_bits & (run_bits - 1)) != 0;
 
 public:
     static constexpr int groups = 32 / Layout::shape.group_values;
     static constexpr bool has_minimum = Layout::shape.has_minimum;
     static constexpr int zero = Format::code_bits == 8 ? 0 : Layout::shape.code_zero;
 
-    QUERN_DEVICE QuantisedTileRun(const PackedMatrix& matrix, int row, int run) {
+    QUERN_DEVICE static void fetch(const PackedMatrix& matrix, int row, int run, FetchedRun<count>& stored) {
         const int blocks = matrix.columns / (32 * parts);
         const std::byte* block =
             matrix.data + (int64_t{row / host_tiles::tile_rows} * blocks + run / parts) * Format::bytes;
         row %= host_tiles::tile_rows;
-        const int part = run % parts;
         const auto line = [&](int offset, int index) {
             return &view<Words<count>>(block + offset + index * line_bytes + 4 * row);
         };
         QUERN_UNROLL
-        for (int i = 0; i < Format::code_bits; ++i) lines_[i] = load_once(line(0, part * Format::code_bits + i));
+        for (int i = 0; i < Format::code_bits; ++i)
+            stored.lines[i] = load_once(line(0, run % parts * Format::code_bits + i));
         QUERN_UNROLL
         for (int kind = 0; kind < Format::kinds; ++kind) {
-            scales_[kind] = load_halves<count>(block + Format::scales_at + 2 * (kind * host_tiles::tile_rows + row));
-            if constexpr (two_levels) {
-                constexpr int bits = groups * Format::factor_bits;
-                const int position = (kind * parts + part) * bits;
-                const Words<count> low = *line(Format::factors_at, position / 32);
-                const Words<count> high = 32 % bits == 0 ? low : *line(Format::factors_at, (position + bits - 1) / 32);
-                QUERN_UNROLL
-                for (int i = 0; i < count; ++i) {
-                    factors_[kind].at[i] =
-                        static_cast<uint32_t>((uint64_t{high.at[i]} << 32 | low.at[i]) >> position % 32);
-                }
-            }
+            (kind == 0 ? stored.units.scales : stored.units.extras[0]) =
+                load_halves<count>(block + Format::scales_at + 2 * kind * host_tiles::tile_rows, row);
+            const int position = factor_position(kind, run);
+            if constexpr (two_levels) stored.lines[factor_line(kind)] = *line(Format::factors_at, position / 32);
+            if constexpr (factors_straddle)
+                stored.lines[factor_line(kind) + 1] = *line(Format::factors_at, (position + run_bits - 1) / 32);
         }
     }
+
+    QUERN_DEVICE QuantisedTileRun(const PackedMatrix& /*matrix*/, const FetchedRun<count>& stored, int row, int run)
+        : stored_(stored), row_(row), run_(run) {}
 
     /// Four columns as signed bytes. A weight is scale * (code - zero) + minimum.
     QUERN_DEVICE uint32_t codes(int row, int step) const {
         uint32_t bytes = plane<Format::low_bits, 0>(row, step);
         if constexpr (Format::high_bits > 0) bytes |= plane<Format::high_bits, Format::low_bits>(row, step);
         return Format::code_bits == 8 ? bytes ^ 0x80808080U : bytes;
+    }
+
+    /// The same columns. Codes of one plane stay where they are in their line.
+    QUERN_DEVICE CodeFields fields(int row, int step) const {
+        constexpr int bits = Format::code_bits;
+        if constexpr (Format::high_bits > 0) return {codes(row, step), 8, 0, zero};
+        return {stored_.lines[step * bits / 8].at[row], bits, step * bits % 8, bits == 8 ? 128 : zero};
     }
 
     QUERN_DEVICE float scale(int row, int group) const { return factor(0, row, group, Layout::shape.scale_zero); }
@@ -81,22 +103,30 @@ private:
     /// The plane of `width` bits that follows `below` others, in its place.
     template <int width, int below>
     QUERN_DEVICE uint32_t plane(int row, int step) const {
-        const uint32_t line = lines_[below + step * width / 8].at[row];
+        const uint32_t line = stored_.lines[below + step * width / 8].at[row];
         const int shift = step * width % 8 - below;
         return (shift >= 0 ? line >> shift : line << -shift) & (((1U << width) - 1) << below) * 0x01010101U;
     }
 
+    /// Where a run's factors of one kind start in each row's string of bits.
+    static constexpr int factor_position(int kind, int run) { return (kind * parts + run % parts) * run_bits; }
+    static constexpr int factor_line(int kind) { return two_levels ? Format::code_bits + 2 * kind : 0; }
+
     QUERN_DEVICE float factor(int kind, int row, int group, int offset) const {
-        const float whole = half_to_float(scales_[kind].at[row / 2] >> (row % 2 * 16));
+        const auto& halves = kind == 0 ? stored_.units.scales : stored_.units.extras[0];
+        const float whole = half_to_float(own_half<count>(halves, row_, row));
         if constexpr (!two_levels) return whole;
-        const uint32_t bits = factors_[kind].at[row] >> (group * Format::factor_bits);
+        const uint64_t high = factors_straddle ? stored_.lines[factor_line(kind) + 1].at[row] : 0;
+        const uint64_t string = high << 32 | stored_.lines[factor_line(kind)].at[row];
+        const uint32_t bits =
+            static_cast<uint32_t>(string >> (factor_position(kind, run_) & 31)) >> (group * Format::factor_bits);
         return whole * (as_float(and_or(bits, (1U << Format::factor_bits) - 1, 0x4b000000U)) -
                         (0x1p23F + static_cast<float>(offset)));
     }
 
-    Words<count> lines_[Format::code_bits];
-    Words<(count + 1) / 2> scales_[Format::kinds];
-    Words<count> factors_[Format::kinds];
+    FetchedRun<count> stored_;
+    int row_;
+    int run_;
 };
 
 template <TensorType family, int count>
@@ -106,20 +136,26 @@ public:
     static constexpr bool has_minimum = false;
     static constexpr int zero = family == any_crumbs ? 1 : 0;
 
-    QUERN_DEVICE TableTileRun(const PackedMatrix& matrix, int row, int run) {
-        constexpr int rows = host_tiles::tile_rows;
+    QUERN_DEVICE static void fetch(const PackedMatrix& matrix, int row, int run, FetchedRun<count>& stored) {
         const int64_t index = int64_t{row / rows} * matrix.panels() + run / 8;
-        int set = 0;
         with_table_type<family>(matrix.type, [&](auto tag) {
             constexpr tables::Format format = tables::format_of(decltype(tag)::type);
             const std::byte* block = matrix.data + index * format.block_bytes(rows);
-            Words<count> lines[4] = {};
             QUERN_UNROLL
             for (int i = 0; i < format.lines(); ++i) {
-                lines[i] = load_once(
+                stored.lines[i] = load_once(
                     &view<Words<count>>(block + (run % 8 * format.lines() + i) * 4 * rows + 4 * (row % rows)));
             }
-            const RunUnits<decltype(tag)::type, count, rows> units(block, row % rows, run % 8);
+            RunUnits<decltype(tag)::type, count, rows>::fetch(block, row % rows, run % 8, stored.units);
+        });
+    }
+
+    QUERN_DEVICE TableTileRun(const PackedMatrix& matrix, const FetchedRun<count>& stored, int row, int run) {
+        int set = 0;
+        with_table_type<family>(matrix.type, [&](auto tag) {
+            constexpr tables::Format format = tables::format_of(decltype(tag)::type);
+            const RunUnits<decltype(tag)::type, count, rows> units(stored.units, row, run % 8);
+            const auto& lines = stored.lines;
             QUERN_UNROLL
             for (int i = 0; i < count; ++i) {
                 units.expand(i, {{lines[0].at[i], lines[1].at[i], lines[2].at[i], lines[3].at[i]}}, matrix.tables,
@@ -147,11 +183,18 @@ public:
         }
     }
 
+    QUERN_DEVICE CodeFields fields(int row, int step) const {
+        if constexpr (family == any_crumbs) return {words_[row][step / 2], 2, step % 2 * 4, zero};
+        return {codes(row, step) ^ 0x80808080U, 8, 0, 128};
+    }
+
     QUERN_DEVICE float scale(int row, int group) const { return scales_[row][group]; }
     QUERN_DEVICE float minimum(int /*row*/, int /*group*/) const { return 0; }
     QUERN_DEVICE Floats<8> weights(int row, int first) const { return weights_of(*this, row, first); }
 
 private:
+    static constexpr int rows = host_tiles::tile_rows;
+
     uint32_t words_[count][4];
     float scales_[count][2];
     Words<4> values_;
@@ -164,7 +207,10 @@ class FloatTileRun {
     static constexpr int value_bytes = type == TensorType::f32 ? 4 : 2;
 
 public:
-    QUERN_DEVICE FloatTileRun(const PackedMatrix& matrix, int row, int run) {
+    QUERN_DEVICE static void fetch(const PackedMatrix& /*matrix*/, int /*row*/, int /*run*/,
+                                   FetchedRun<count>& /*stored*/) {}
+
+    QUERN_DEVICE FloatTileRun(const PackedMatrix& matrix, const FetchedRun<count>& /*stored*/, int row, int run) {
         constexpr int rows = host_tiles::tile_rows;
         first_ = matrix.data + ((int64_t{row / rows} * matrix.columns + 32 * run) * rows + row % rows) * value_bytes;
     }
@@ -172,7 +218,12 @@ public:
     QUERN_DEVICE Floats<count> column(int index) const {
         const std::byte* stored = first_ + index * host_tiles::tile_rows * value_bytes;
         if constexpr (type == TensorType::f32) return view<Floats<count>>(stored);
-        const auto pairs = load_halves<count>(stored);
+        Words<(count + 1) / 2> pairs;
+        if constexpr (count == 1) {
+            pairs.at[0] = view<uint16_t>(stored);
+        } else {
+            pairs = view<Words<count / 2>>(stored);
+        }
         Floats<count> values;
         QUERN_UNROLL
         for (int i = 0; i < count; ++i) {
@@ -198,6 +249,14 @@ using TileRun = std::conditional_t<
     is_float_type(type), FloatTileRun<type, count>,
     std::conditional_t<is_table_type(type), TableTileRun<type, count>, QuantisedTileRun<type, count>>>;
 
+template <TensorType type, int count>
+QUERN_DEVICE TileRun<type, count> load_run(const PackedMatrix& matrix, int row, int run) {
+    FetchedRun<count> stored;
+    TileRun<type, count>::fetch(matrix, row, run, stored);
+    return {matrix, stored, row, run};
+}
+
 Launch tile_matvec(const Matvec& product, const DeviceTraits& traits);
+Launch tile_gemm(const PackedGemm& product, const DeviceTraits& traits);
 
 }  // namespace quern::gpu

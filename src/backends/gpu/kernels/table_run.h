@@ -5,33 +5,57 @@
 /// What both layouts of weights do with the runs of formats/table_runs.h.
 namespace quern::gpu {
 
+/// The 16-bit values of `count` neighbouring rows. One row's comes in a word with its neighbour's, since widening it
+/// would wait for the load; `own_half` takes it out.
 template <int count>
-QUERN_DEVICE Words<(count + 1) / 2> load_halves(const std::byte* first) {
-    if constexpr (count == 1) return {{view<uint16_t>(first)}};
-    return view<Words<(count + 1) / 2>>(first);
+QUERN_DEVICE Words<(count + 1) / 2> load_halves(const std::byte* unit, int row) {
+    return view<Words<(count + 1) / 2>>(unit + 2 * (row & ~1));
 }
 
-/// The units of one run for `count` neighbouring rows, in a block of `rows`.
+/// Row `index` of those, where `first_row` was loaded. The upper bits are garbage.
+template <int count>
+QUERN_DEVICE uint32_t own_half(const Words<(count + 1) / 2>& halves, int first_row, int index) {
+    return halves.at[index / 2] >> ((count == 1 ? first_row & 1 : index % 2) * 16);
+}
+
+/// The 16-bit units of one run for `count` neighbouring rows, as they were loaded.
+template <int count>
+struct FetchedUnits {
+    using Halves = Words<(count + 1) / 2>;
+
+    Halves scales{};
+    Halves extras[3]{};
+    float tensor_scale = 0;
+};
+
+/// Decodes them, for a table type in blocks of `rows`.
 template <TensorType type, int count, int rows>
 class RunUnits {
 public:
-    QUERN_DEVICE RunUnits(const std::byte* block, int row, int run) : run_(run) {
+    QUERN_DEVICE static void fetch(const std::byte* block, int row, int run, FetchedUnits<count>& stored) {
         constexpr tables::Format format = tables::format_of(type);
-        const std::byte* units = block + rows * 32 * format.lines() + 2 * row;
-        if constexpr (format.scales > 0) scales_ = load_halves<count>(units + run * format.scales / 8 * 2 * rows);
+        const std::byte* units = block + rows * 32 * format.lines();
+        if constexpr (format.scales > 0)
+            stored.scales = load_halves<count>(units + run * format.scales / 8 * 2 * rows, row);
         QUERN_UNROLL
         for (int i = 0; i < format.extra_units(); ++i)
-            extras_[i] = load_halves<count>(units + format.extra_unit(run, i) * 2 * rows);
+            stored.extras[i] = load_halves<count>(units + format.extra_unit(run, i) * 2 * rows, row);
         if constexpr (format.factor == tables::Factor::e4m3)
-            whole_ = 128 * view<float>(block + rows * format.row_bytes());
+            stored.tensor_scale = view<float>(block + rows * format.row_bytes());
+    }
+
+    QUERN_DEVICE RunUnits(const FetchedUnits<count>& stored, int row, int run)
+        : stored_(stored), row_(row), run_(run) {}
+    QUERN_DEVICE RunUnits(const std::byte* block, int row, int run) : row_(row), run_(run) {
+        fetch(block, row, run, stored_);
     }
 
     /// `run` has the row's lines.
     QUERN_DEVICE void expand(int row, tables::Run<uint32_t> run, const tables::Tables* all, uint32_t (&words)[4],
                              float (&scales)[2]) const {
         constexpr tables::Format format = tables::format_of(type);
-        const auto own = [&](const Halves& halves) { return halves.at[row / 2] >> (row % 2 * 16) & 0xffffU; };
-        const uint32_t units[3]{own(extras_[0]), own(extras_[1]), own(extras_[2])};
+        const auto own = [&](const auto& halves) { return own_half<count>(halves, row_, row) & 0xffffU; };
+        const uint32_t units[3]{own(stored_.extras[0]), own(stored_.extras[1]), own(stored_.extras[2])};
         run.set_extra(format, run_, units);
         run.complete(format);
         uint32_t entries[8] = {};
@@ -49,22 +73,19 @@ public:
             if constexpr (format.factor == tables::Factor::e8m0) {
                 scales[half] = 0.5F * as_float(factor << 23);
             } else if constexpr (format.factor == tables::Factor::e4m3) {
-                scales[half] = whole_ * half_to_float(factor << 7);
+                scales[half] = 128 * stored_.tensor_scale * half_to_float(factor << 7);
             } else if constexpr (format.factor == tables::Factor::linear) {
-                scales[half] = half_to_float(own(scales_)) *
+                scales[half] = half_to_float(own(stored_.scales)) *
                                math::fma(as_float(factor | 0x4b000000U) - 0x1p23F, format.step, format.base);
             } else {
-                scales[half] = half_to_float(own(scales_));
+                scales[half] = half_to_float(own(stored_.scales));
             }
         }
     }
 
 private:
-    using Halves = Words<(count + 1) / 2>;
-
-    Halves scales_{};
-    Halves extras_[3]{};
-    float whole_ = 0;
+    FetchedUnits<count> stored_;
+    int row_;
     int run_;
 };
 

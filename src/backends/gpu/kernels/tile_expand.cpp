@@ -1,4 +1,4 @@
-// From host tiles to plain rows: the embedding, and weights for a wide product.
+// From host tiles to plain rows: the embedding, and weights for a vendor's library.
 
 #include "backends/gpu/kernels/host_tile.h"
 
@@ -11,7 +11,7 @@ constexpr int expand_threads = 256;
 template <class Use>
 QUERN_DEVICE void decode_run(const PackedMatrix& matrix, int row, int run, Use use) {
     with_type(matrix.type, [&](auto tag) {
-        const TileRun<decltype(tag)::type, 1> decoder(matrix, row, run);
+        const auto decoder = load_run<decltype(tag)::type, 1>(matrix, row, run);
         QUERN_UNROLL
         for (int first = 0; first < 32; first += 8) use(32 * run + first, decoder.weights(0, first));
     });
@@ -79,7 +79,7 @@ Launch tile_expand(const PackedMatrix& matrix, uint16_t* expanded) {
 }  // namespace
 
 WeightKernels host_tile_kernels() {
-    return {nullptr, tile_embed, tile_expand, tile_matvec};
+    return {nullptr, tile_embed, tile_expand, tile_matvec, tile_gemm};
 }
 
 }  // namespace quern::gpu

@@ -117,7 +117,7 @@ struct TileMatvec {
         float sums[rows_in_block][4] = {};
         QUERN_ROLLED
         for (int run = thread >> shift; run < share.matrix.columns / 32; run += splits) {
-            const TileRun<type, 4> weights(share.matrix, share.stacked + share.first_channel + channel, run);
+            const auto weights = load_run<type, 4>(share.matrix, share.stacked + share.first_channel + channel, run);
             if (run < splits) await_dependencies();
             if constexpr (is_float_type(type)) {
                 add_floats<type>(share, weights, run, sums);
@@ -146,7 +146,8 @@ struct TileMatvec {
             float sums[8] = {};
             QUERN_ROLLED
             for (int run = 8 * warp_index() + split; run < runs; run += block_threads() / 4) {
-                const TileRun<type, 1> weights(share.matrix, share.stacked + share.first_channel + Unit::row(0), run);
+                const auto weights =
+                    load_run<type, 1>(share.matrix, share.stacked + share.first_channel + Unit::row(0), run);
                 Words<8> dots[2];
                 QUERN_UNROLL
                 for (int half = 0; half < 2; ++half) {

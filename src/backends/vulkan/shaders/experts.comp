@@ -12,8 +12,6 @@ layout(constant_id = 15) const int FIRST_CHOICE = 0;
 layout(constant_id = 16) const int END_CHOICE = 1;
 layout(constant_id = 17) const bool NARROW = false;
 
-const int PIECE_ROWS = 256;
-
 layout(push_constant) uniform Arguments {
     Counts counts;
     Choices choices;
@@ -33,6 +31,7 @@ layout(push_constant) uniform Arguments {
     int output_stride;
     int most_routed;
     int piece_count;
+    int piece_rows;
 };
 
 #include "residual.glsl"
@@ -58,13 +57,13 @@ void sort(int expert) {
     for (int pair = thread(); pair < pairs; pair += THREADS) {
         if (expert_of(pair) == expert) places.at[pair] = start + place++;
     }
-    const int first = start / PIECE_ROWS + expert;
-    const int end = expert + 1 == EXPERTS ? piece_count : (start + count) / PIECE_ROWS + expert + 1;
+    const int first = start / piece_rows + expert;
+    const int end = expert + 1 == EXPERTS ? piece_count : (start + count) / piece_rows + expert + 1;
     for (int i = thread(); first + i < end; i += THREADS) {
-        const int done = min(i * PIECE_ROWS, count);
+        const int done = min(i * piece_rows, count);
         pieces.at[3 * (first + i)] = expert;
         pieces.at[3 * (first + i) + 1] = start + done;
-        pieces.at[3 * (first + i) + 2] = min(count - done, PIECE_ROWS);
+        pieces.at[3 * (first + i) + 2] = min(count - done, piece_rows);
     }
     if (expert + 1 == EXPERTS && thread() == 0) pair_count.at[0] = start + count;
 }

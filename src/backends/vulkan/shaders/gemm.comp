@@ -1,28 +1,41 @@
-// The wide product, of f16 rows that rows.comp has scaled into range.
+// The GEMM of backends/gpu/packed_gemm.h. For each step of the depth, a block decodes its weights into shared memory as
+// f16, beside the input's rows, and multiplies the two. Meanwhile the next step is on its way into registers.
 #version 460
+#define ONE_ROW
 #include "common.glsl"
+#include "batch.glsl"
+#include "weights.glsl"
 
 layout(constant_id = 8) const int ROWS = 128;
-layout(constant_id = 9) const int CHANNELS = 128;
-layout(constant_id = 10) const int ROW_TEAMS = 2;
-layout(constant_id = 11) const int STEP = 32;
-layout(constant_id = 12) const int STAGES = 1;
-layout(constant_id = 13) const int POOL_QUADS = 1;
-layout(constant_id = 14) const bool GROUPED = false;
+layout(constant_id = 9) const int ROW_TEAMS = 2;
+layout(constant_id = 10) const int STEP = 32;
+layout(constant_id = 11) const int STAGES = 1;
+layout(constant_id = 12) const int POOL_QUADS = 1;
+layout(constant_id = 13) const int DEPTH = 32;
+layout(constant_id = 14) const int RESULT_STRIDE = 0;
+layout(constant_id = 15) const bool GROUPED = false;
+// Of each matrix. An absent one has the first one's format.
+layout(constant_id = 16) const int FORMAT_0 = 0;
+layout(constant_id = 17) const int FORMAT_1 = 0;
+layout(constant_id = 18) const int FORMAT_2 = 0;
+layout(constant_id = 19) const int FORMAT_3 = 0;
 
 layout(push_constant) uniform Arguments {
+    Address matrices[4];
+    Address tables;
     Address inputs;
-    Address weights;
-    Address results;
     ConstFloats row_scales;
-    ConstInts pieces;
-    int all_rows;
-    int channels;
-    int depth;
-    int result_stride;
+    Address results;
+    Address rows_table;  ///< the batch's counts, or the pieces of a grouped product
+    int ends[4];         ///< where each matrix's channels end in the output
+    int start;           ///< where the first one's begin
+    int most_rows;
+    int split_columns;
     int first_expert;
     int experts;
 };
+
+const int CHANNELS = 128;
 
 #include "tiles.glsl"
 #define BLOCK(name) product_##name
@@ -33,60 +46,201 @@ layout(push_constant) uniform Arguments {
 #include "block.glsl"
 
 const int STEP_QUADS = STEP / 8;
+const int STEP_RUNS = STEP / 32;
 const int STRIDE = STEP_QUADS + 1;
-/// Lines that the block copies at once: the input's rows, and then the weights'.
-const int PASS = THREADS / STEP_QUADS;
-const int PASSES = (ROWS + CHANNELS) / PASS;
+const int WEIGHTS_AT = ROWS * STRIDE;
+const int STAGE_QUADS = (ROWS + CHANNELS) * STRIDE;
+/// The rows that the block copies at once.
+const int PASS_ROWS = THREADS / STEP_QUADS;
+const int PASSES = (ROWS + PASS_ROWS - 1) / PASS_ROWS;
+/// Each thread decodes this many runs of one channel in a step, or else only the first threads decode one.
+const int OWN_RUNS = (CHANNELS * STEP_RUNS + THREADS - 1) / THREADS;
+const int RUNS = DEPTH / 32;
+/// Whether loads have registers to wait in. Intel's narrow subgroups have none to spare, but many of them to run meanwhile.
+const bool HAS_ROOM = LANES == 32;
 
-void main() {
-    // The grid's x and z are the rows: blocks that run together keep both operands in the last cache.
-    int first_row = (block_z() * int(gl_NumWorkGroups.x) + block_x()) * ROWS;
-    int rows = all_rows;
-    int expert = 0;
-    if (GROUPED) {
-        expert = pieces.at[3 * block_z()] - first_expert;
-        if (expert < 0 || expert >= experts) return;
-        first_row = pieces.at[3 * block_z() + 1] + block_x() * ROWS;
-        rows = pieces.at[3 * block_z() + 1] + pieces.at[3 * block_z() + 2];
-    }
-    const int first_channel = block_y() * CHANNELS;
-    if (first_row >= rows) return;
-    const int own_line = thread() >> findLSB(STEP_QUADS);
-    const int own_quad = thread() & (STEP_QUADS - 1);
-    ConstWordQuads own_inputs = ConstWordQuads(advanced(inputs, first_row, 2 * depth));
-    ConstWordQuads own_weights = ConstWordQuads(advanced(weights, expert * channels + first_channel, 2 * depth));
-    const int quads = depth >> 3;
+/// What this block multiplies.
+struct Job {
+    Address matrix;
+    int format;
+    int first_weight_row;
+    int channels;
+    int first_result;
+    int first_row;
+    int rows;
+    int split;
+};
+Job job;
 
-    int sources[PASSES];
-    uvec4 waiting[PASSES];
-    UNROLL for (int i = 0; i < PASSES; ++i) {
-        const int line = i * PASS + own_line;
-        const bool is_input = i * PASS < ROWS;
-        sources[i] = (is_input ? min(line, rows - first_row - 1) : min(line - ROWS, channels - first_channel - 1)) * quads + own_quad;
-        waiting[i] = (is_input ? own_inputs : own_weights).at[sources[i]];
+/// Eight columns of a run as f16, in the order in which scale_rows leaves the input.
+uvec4 to_halves(FetchedRun stored, WeightRun weights, int format, int quad) {
+    const f16vec2 scale = f16vec2(weights.scales[quad * groups(format) / 4].x);
+    const f16vec2 minimum = f16vec2(weights.minima[quad * groups(format) / 4].x);
+    // Codes of one plane stay where they are in their line.
+    const bool in_place = bitCount(code_bits(format)) == 1;
+    const int width = in_place ? code_bits(format) : 8;
+    const uint zero = has_signed_codes(format) ? 128 : code_zero(format);
+    uvec4 pairs;
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const int step = 2 * quad + i / 2;
+        const int shift = step * width & 7;
+        const uint word = in_place ? stored.lines[step * width / 8].x : weights.codes[step].x ^ (zero == 128 ? 0x80808080u : 0u);
+        // In the mantissa of the f16 2^(10 - shift), a code is added to it, which is far cheaper than converting.
+        const uint power = (25 - shift << 10) * 0x10001u;
+        const uint biased = (word >> i % 2 * 8 & ((1u << width) - 1 << shift) * 0x10001u) | power;
+        precise const f16vec2 code = unpackFloat2x16(biased) - unpackFloat2x16(power | (zero << shift) * 0x10001u);
+        pairs[i] = packFloat2x16(kinds(format) == 2 ? fma(code, scale, minimum) : code * scale);
     }
-    product_clear(0);
-    ROLLED for (int next = STEP_QUADS, stage = 0; next <= quads; next += STEP_QUADS) {
-        UNROLL for (int i = 0; i < PASSES; ++i) pool[stage + (i * PASS + own_line) * STRIDE + own_quad] = waiting[i];
-        barrier();
-        const int ahead = min(next, quads - STEP_QUADS);
-        UNROLL for (int i = 0; i < PASSES; ++i) waiting[i] = (i * PASS < ROWS ? own_inputs : own_weights).at[sources[i] + ahead];
-        product_add(0, in_pool(stage, STRIDE, false), in_pool(stage + ROWS * STRIDE, STRIDE, false), STEP);
-        if (STAGES == 1) barrier(); else stage = (ROWS + CHANNELS) * STRIDE - stage;
-    }
+    return pairs;
+}
 
-    const int sum_stride = CHANNELS / 4 + 1;
-    UNROLL for (int band = 0; band < product_BANDS; ++band) {
-        barrier();
-        product_store_band(0, band, 0, sum_stride);
-        barrier();
-        ROLLED for (int i = thread(); i < product_BAND * CHANNELS / 8; i += THREADS) {
-            const int line = i >> findLSB(CHANNELS / 8);
-            const int run = i & (CHANNELS / 8 - 1);
-            const int row = first_row + band * product_BAND + line;
-            if (row >= rows || first_channel + 8 * run >= channels) continue;
-            WordQuads(advanced(results, row, 2 * result_stride)).at[(first_channel >> 3) + run] =
-                narrow_bf16(pool_run(line * sum_stride + 2 * run) * row_scales.at[row]);
+uvec4 load_halves(int format, int row, int column) {
+    Run values;
+    UNROLL for (int i = 0; i < 8; ++i) values[i / 4][i % 4] = load_column(job.matrix, format, DEPTH, row, column + i).x;
+    return narrow_f16(Run(values[0].xzyw, values[1].xzyw));
+}
+
+// In each step a thread brings some runs of one channel, and one quad of every PASS_ROWS-th row of the input. Past the
+// depth's end, the last weights meet zeros.
+FetchedRun fetched[OWN_RUNS];
+uvec4 waiting[PASSES];
+
+int own_channel() { return thread() & (CHANNELS - 1); }
+int own_weight_row() { return job.first_weight_row + min(own_channel(), job.channels - 1); }
+int own_run(int i) { return thread() / CHANNELS * OWN_RUNS + i; }
+int run_within(int run) { return DEPTH % STEP == 0 ? run : min(run, RUNS - 1); }
+int own_line(int pass) { return pass * PASS_ROWS + (thread() >> log2_of(STEP_QUADS)); }
+int own_quad() { return thread() & (STEP_QUADS - 1); }
+
+void fetch_weights(int format, int first_run) {
+    UNROLL for (int i = 0; i < OWN_RUNS; ++i) {
+        const int run = run_within(first_run + min(own_run(i), STEP_RUNS - 1));
+        if (float_kind(format) == 0) fetched[i] = fetch_run(job.matrix, format, DEPTH, own_weight_row(), run);
+    }
+}
+
+void store_weights(int format, int first_run, int stage) {
+    UNROLL for (int i = 0; i < OWN_RUNS; ++i) {
+        const int run = run_within(first_run + own_run(i));
+        const int place = stage + WEIGHTS_AT + own_channel() * STRIDE + 4 * own_run(i);
+        if (float_kind(format) == 0) {
+            const WeightRun weights = decode_run(fetched[i], tables, format, run);
+            UNROLL for (int j = 0; j < 4; ++j) pool[place + j] = to_halves(fetched[i], weights, format, j);
+        } else if (HAS_ROOM) {
+            UNROLL for (int j = 0; j < 4; ++j) pool[place + j] = load_halves(format, own_weight_row(), 32 * run + 8 * j);
+        } else {
+            ROLLED for (int j = 0; j < 4; ++j) pool[place + j] = load_halves(format, own_weight_row(), 32 * run + 8 * j);
         }
     }
+}
+
+/// Runs `statement` with the job's format as the constant `format`. Matrices of one format share their code.
+#define WITH_FORMAT(statement) \
+    if (FORMAT_1 != FORMAT_0 && job.format == FORMAT_1) { const int format = FORMAT_1; statement; } \
+    else if (FORMAT_2 != FORMAT_0 && FORMAT_2 != FORMAT_1 && job.format == FORMAT_2) { const int format = FORMAT_2; statement; } \
+    else if (FORMAT_3 != FORMAT_0 && FORMAT_3 != FORMAT_1 && FORMAT_3 != FORMAT_2 && job.format == FORMAT_3) { const int format = FORMAT_3; statement; } \
+    else { const int format = FORMAT_0; statement; }
+
+/// In place of a format that the loop leaves to each step to find out.
+const int ANY_FORMAT = 0;
+
+void fetch_step(int known_format, int first_run) {
+    if (known_format != ANY_FORMAT) fetch_weights(known_format, first_run);
+    else WITH_FORMAT(fetch_weights(format, first_run))
+    ConstWordQuads rows = ConstWordQuads(advanced(inputs, job.first_row, 2 * DEPTH));
+    const int quad = 4 * run_within(first_run + (own_quad() >> 2)) + (own_quad() & 3);
+    UNROLL for (int i = 0; i < PASSES; ++i) waiting[i] = rows.at[min(own_line(i), job.rows - 1) * 4 * RUNS + quad];
+}
+
+void store_step(int known_format, int first_run, int stage) {
+    const bool present = DEPTH % STEP == 0 || first_run + (own_quad() >> 2) < RUNS;
+    UNROLL for (int i = 0; i < PASSES; ++i) {
+        if (PASS_ROWS <= ROWS || own_line(i) < ROWS) pool[stage + own_line(i) * STRIDE + own_quad()] = present ? waiting[i] : uvec4(0);
+    }
+    if (THREADS > CHANNELS * STEP_RUNS && own_run(0) >= STEP_RUNS) return;
+    if (known_format != ANY_FORMAT) store_weights(known_format, first_run, stage);
+    else WITH_FORMAT(store_weights(format, first_run, stage))
+}
+
+void accumulate(int known_format) {
+    const int first = job.split * (split_columns / 32);
+    const int end = min(first + split_columns / 32, RUNS);
+    if (HAS_ROOM) fetch_step(known_format, first);
+    ROLLED for (int run = first, stage = 0; run < end; run += STEP_RUNS) {
+        if (!HAS_ROOM) fetch_step(known_format, run);
+        store_step(known_format, run, stage);
+        // The last step is fetched twice, since a branch here would keep the driver from scheduling across it.
+        if (HAS_ROOM) fetch_step(known_format, run + STEP_RUNS < end ? run + STEP_RUNS : run);
+        barrier();
+        product_add(0, in_pool(stage, STRIDE, false), in_pool(stage + WEIGHTS_AT, STRIDE, false), STEP);
+        if (STAGES == 1) barrier(); else stage = STAGE_QUADS - stage;
+    }
+}
+
+void store_results() {
+    const int stride = CHANNELS / 4 + 1;
+    ROLLED for (int band = 0; band < product_BANDS && band * product_BAND < job.rows; ++band) {
+        barrier();
+        // Mesa would not unroll the outer loop, and sums that are indexed at run time leave the registers.
+        UNROLL for (int own = 0; own < product_BANDS; ++own) {
+            if (own == band) product_store_band(0, own, 0, stride);
+        }
+        barrier();
+        ROLLED for (int i = thread(); i < product_BAND * CHANNELS / 8; i += THREADS) {
+            const int line = i >> log2_of(CHANNELS / 8);
+            const int channel = 8 * (i & (CHANNELS / 8 - 1));
+            if (band * product_BAND + line >= job.rows || channel >= job.channels) continue;
+            const int row = job.first_row + band * product_BAND + line;
+            const uvec4 values = narrow_bf16(pool_run(line * stride + channel / 4) * row_scales.at[row]);
+            const Address place = advanced(results, job.split * most_rows + row, 2 * RESULT_STRIDE) + 2 * uint(job.first_result + channel);
+            if ((job.first_result & 7) == 0 && channel + 8 <= job.channels) {
+                WordQuads(place).at[0] = values;
+                continue;
+            }
+            UNROLL for (int j = 0; j < 8; ++j) {
+                if (channel + j < job.channels) Shorts(place).at[j] = uint16_t(values[j / 2] >> j % 2 * 16 & 0xffffu);
+            }
+        }
+    }
+}
+
+/// Takes matrix `index` if the block, counted from that matrix's first, is not one of an earlier matrix.
+void consider(int index, int format, int expert, inout int block) {
+    const int first = index == 0 ? start : ends[max(index - 1, 0)];
+    const int channels = ends[index] - first;
+    if (block >= 0) {
+        job.matrix = matrices[index];
+        job.format = format;
+        job.first_weight_row = expert * channels + block * CHANNELS;
+        job.channels = min(channels - block * CHANNELS, CHANNELS);
+        job.first_result = first + block * CHANNELS;
+    }
+    block -= ceil_div(channels, CHANNELS);
+}
+
+void main() {
+    int expert = 0;
+    int block = GROUPED ? block_x() : block_y();
+    if (GROUPED) {
+        ConstInts piece = ConstInts(advanced(rows_table, block_y(), 12));
+        expert = piece.at[0] - first_expert;
+        job.first_row = piece.at[1];
+        job.rows = expert >= 0 && expert < experts ? piece.at[2] : 0;
+        job.split = 0;
+    } else {
+        const int splits = ceil_div(DEPTH, split_columns);
+        job.split = block_z() % splits;
+        job.first_row = (block_z() / splits * int(gl_NumWorkGroups.x) + block_x()) * ROWS;
+        job.rows = min(Counts(rows_table).rows - job.first_row, ROWS);
+    }
+    if (job.rows <= 0) return;
+    consider(0, FORMAT_0, expert, block);
+    consider(1, FORMAT_1, expert, block);
+    consider(2, FORMAT_2, expert, block);
+    consider(3, FORMAT_3, expert, block);
+
+    // A loop for each format runs faster, but Intel's compiler then keeps a second copy of the sums.
+    product_clear(0);
+    if (HAS_ROOM) { WITH_FORMAT(accumulate(format)) } else accumulate(ANY_FORMAT);
+    store_results();
 }

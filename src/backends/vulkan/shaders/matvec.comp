@@ -36,12 +36,14 @@ layout(constant_id = 25) const int USED = 0;
 layout(constant_id = 26) const int FIRST_CHOICE = 0;
 layout(constant_id = 27) const int CHOICES = 1;
 layout(constant_id = 28) const int ACTIVATION = SWIGLU;
+/// Whether the shape's rows end within a block.
+layout(constant_id = 29) const bool RAGGED = false;
 
 layout(push_constant) uniform Arguments {
     Address matrices[4];
     ConstInts row_count;
-    ConstWordQuads input_values;
-    ConstWordQuads input_runs;
+    ConstWordPairs input_values;
+    Address input_runs;
     Address input_squares;
     // Push constants are few, so an activation's two biases take the place of these.
     Address results;
@@ -55,6 +57,9 @@ layout(push_constant) uniform Arguments {
 
 const int RUNS = COLUMNS / 32;
 const int SPLITS = THREADS / 4;
+/// Steps of four columns of floats that a thread loads at once. One row has the registers for more, and needs the speed:
+/// such blocks would otherwise finish last.
+const int FLOAT_STEPS = ROWS == 1 ? 4 : 1;
 
 shared float factors[ROWS];
 /// The second is the up matrix's.
@@ -63,12 +68,11 @@ shared vec4 team_sums[2][TEAMS][ROWS][4];
 int first_row;
 int rows;
 
-/// Absent rows repeat the last.
-int input_row(int index) { return ROWS == 1 ? (USED > 0 ? first_row : 0) : first_row + min(index, rows - 1); }
+/// Absent rows are multiplied too, so that rows lie at constant distances. Only past the shape do they repeat the last.
+int row_offset(int index) { return RAGGED ? min(index, rows - 1) : index; }
 
-vec4 add_quantised(vec4 sum, WeightRun weights, int format, int input_run) {
-    const uvec4 codes[2] = {input_runs.at[3 * input_run], input_runs.at[3 * input_run + 1]};
-    const vec4 scales_and_totals = uintBitsToFloat(input_runs.at[3 * input_run + 2]);
+/// `codes` and `scales_and_totals` are a run of the input.
+vec4 add_quantised(vec4 sum, WeightRun weights, int format, uvec4 codes[2], vec4 scales_and_totals) {
     ivec4 dots[2] = {ivec4(0), ivec4(0)};
     UNROLL for (int i = 0; i < 32; ++i) {
         dots[i / 16][i % 4] += dot_bytes(weights.codes[i / 4][i % 4], codes[i / 16][i / 4 % 4], 0);
@@ -85,32 +89,87 @@ vec4 add_quantised(vec4 sum, WeightRun weights, int format, int input_run) {
     return result;
 }
 
-/// `quads` threads share a run: 4, or 1 in a block of four channels.
+/// Into team_sums[which]. `quads` threads share a run: 4, or 1 in a block of four channels.
 void multiply(Address matrix, int format, int first_channel, int quads, int which) {
     const int channel = first_channel + (thread() & (quads - 1)) * 4;
     precise vec4 sums[ROWS];
     UNROLL for (int row = 0; row < ROWS; ++row) sums[row] = vec4(0);
     if (float_kind(format) == 0) {
         ROLLED for (int run = thread() >> 2; run < RUNS; run += SPLITS) {
-            const WeightRun weights = load_weights(matrix, tables, format, COLUMNS, channel, run);
+            const WeightRun weights = decode_run(fetch_run(matrix, format, COLUMNS, channel, run), tables, format, run);
+            ConstWordQuads inputs = ConstWordQuads(advanced(input_runs, first_row * RUNS + run, 48));
             UNROLL for (int row = 0; row < ROWS; ++row) {
-                sums[row] = add_quantised(sums[row], weights, format, input_row(row) * RUNS + run);
+                const int first = 3 * RUNS * row_offset(row);
+                sums[row] = add_quantised(sums[row], weights, format, uvec4[](inputs.at[first], inputs.at[first + 1]), uintBitsToFloat(inputs.at[first + 2]));
             }
         }
     } else {
-        ROLLED for (int first = thread() / quads * 8; first < COLUMNS; first += THREADS / quads * 8) {
-            vec4 columns[8];
-            UNROLL for (int i = 0; i < 8; ++i) columns[i] = load_column(matrix, format, COLUMNS, channel, first + i);
-            UNROLL for (int row = 0; row < ROWS; ++row) {
-                const Run values = widen_bf16(input_values.at[(input_row(row) * COLUMNS + first) >> 3]);
-                UNROLL for (int k = 0; k < 8; ++k) sums[row] = fma(columns[k], vec4(values[k / 4][k % 4]), sums[row]);
+        const int stride = THREADS / quads * 4;
+        ROLLED for (int first = thread() / quads * 4; first < COLUMNS; first += FLOAT_STEPS * stride) {
+            vec4 columns[4 * FLOAT_STEPS];
+            UNROLL for (int i = 0; i < 4 * FLOAT_STEPS; ++i) {
+                columns[i] = load_column(matrix, format, COLUMNS, channel, min(first + i / 4 * stride, COLUMNS - 4) + i % 4);
+            }
+            UNROLL for (int i = 0; i < FLOAT_STEPS * ROWS; ++i) {
+                const int row = i % ROWS;
+                const int column = first + i / ROWS * stride;
+                const uvec2 pairs = input_values.at[((first_row + row_offset(row)) * COLUMNS + min(column, COLUMNS - 4)) >> 2];
+                const vec4 values = widen_bf16(column < COLUMNS ? pairs : uvec2(0));
+                UNROLL for (int k = 0; k < 4; ++k) sums[row] = fma(columns[i / ROWS * 4 + k], vec4(values[k]), sums[row]);
             }
         }
     }
     UNROLL for (int row = 0; row < ROWS; ++row) {
-        UNROLL for (int distance = quads; distance < LANES; distance *= 2) sums[row] += subgroupShuffleXor(sums[row], distance);
+        UNROLL for (int step = 0; step < 5; ++step) {
+            if (1 << step >= quads && 1 << step < LANES) sums[row] += subgroupShuffleXor(sums[row], 1 << step);
+        }
         if (lane() < quads) team_sums[which][team()][row][lane()] = sums[row];
     }
+}
+
+/// As block_channels in backends/gpu/kernels.h.
+int block_channels(int format, int channels) { return ENDING == STORE && USED == 0 && float_kind(format) != 0 && channels <= 64 ? 4 : 16; }
+
+/// Tells apart the matrices that need different code. An absent one's is 0.
+int kind_of(int format, int channels) { return channels == 0 ? 0 : block_channels(format, channels) == 4 ? -format : format; }
+
+/// What a block multiplies: a matrix, and for a gated activation then the up matrix.
+struct Part {
+    Address matrix;
+    int kind;
+    int first_weight_row;
+};
+
+/// Where a stored block's channels lie in their matrix, and that matrix's in the output.
+struct Stored {
+    int first_channel;
+    int end_channel;
+    int first_result;
+};
+
+/// Takes matrix `index` if the block, counted from that matrix's first, is not one of an earlier matrix.
+void consider(int index, int format, int channels, int first_result, int expert, inout int block, inout Part part, inout Stored stored) {
+    const int width = block_channels(format, channels);
+    if (channels > 0 && block >= 0) {
+        part = Part(matrices[index], kind_of(format, channels), expert * channels + block * width);
+        stored = Stored(block * width, min(channels, (block + 1) * width), first_result);
+    }
+    block -= ceil_div(channels, width);
+}
+
+void multiply_if(bool is_new, int format, int channels, Part part, int which) {
+    if (channels == 0 || !is_new || part.kind != kind_of(format, channels)) return;
+    multiply(part.matrix, format, part.first_weight_row, block_channels(format, channels) / 4, which);
+}
+
+/// Matrices of one kind share their code. The cases are written out: a driver may decline to unroll a loop over them,
+/// and then no format is a constant.
+void multiply_part(Part part, int which) {
+    const ivec4 kinds = ivec4(kind_of(FORMAT_0, CHANNELS_0), kind_of(FORMAT_1, CHANNELS_1), kind_of(FORMAT_2, CHANNELS_2), kind_of(FORMAT_3, CHANNELS_3));
+    multiply_if(true, FORMAT_0, CHANNELS_0, part, which);
+    multiply_if(kinds.y != kinds.x, FORMAT_1, CHANNELS_1, part, which);
+    multiply_if(kinds.z != kinds.x && kinds.z != kinds.y, FORMAT_2, CHANNELS_2, part, which);
+    multiply_if(kinds.w != kinds.x && kinds.w != kinds.y && kinds.w != kinds.z, FORMAT_3, CHANNELS_3, part, which);
 }
 
 Run total(int which, int row, int first_quad) {
@@ -137,7 +196,7 @@ void main() {
     }
     const bool finishes = thread() < 2 * rows;
 
-    int first_channel = 16 * block_y();
+    const int first_channel = 16 * block_y();
     // What the ending adds to is fetched first, so that the block does not wait for it at its very end.
     Run residual = Run(0);
     Run weights = Run(0);
@@ -146,29 +205,22 @@ void main() {
         if (next_weight != 0) weights = load_run(next_weight, first_channel + (thread() & 1) * 8);
     }
 
-    const ivec4 channels = ivec4(CHANNELS_0, CHANNELS_1, CHANNELS_2, CHANNELS_3);
-    const ivec4 formats = ivec4(FORMAT_0, FORMAT_1, FORMAT_2, FORMAT_3);
-    const ivec4 firsts = ivec4(FIRST_0, FIRST_1, FIRST_2, FIRST_3);
-    int own = ENDING == STORE ? -1 : 0;
-    int block = block_y();
-    int own_channels = 0;
-    int first_result = 0;
-    UNROLL for (int i = 0; i < 4; ++i) {
-        if (channels[i] == 0 || (USED > 0 && takes_shared != (i >= 2))) continue;
-        // As block_channels in backends/gpu/kernels.h.
-        const int width = ENDING == STORE && USED == 0 && float_kind(formats[i]) != 0 && channels[i] <= 64 ? 4 : 16;
-        if (ENDING == STORE) {
-            if (own >= 0) continue;
-            if (block >= ceil_div(channels[i], width)) {
-                block -= ceil_div(channels[i], width);
-                continue;
-            }
-            own = i;
-            first_channel = block * width;
-            own_channels = min(channels[i], first_channel + width);
-            first_result = firsts[i];
+    Stored stored = Stored(first_channel, 0, 0);
+    Part part = Part(matrices[0], FORMAT_0, first_channel);
+    if (ENDING == STORE) {
+        int block = block_y();
+        if (!takes_shared) consider(0, FORMAT_0, CHANNELS_0, FIRST_0, expert, block, part, stored);
+        consider(1, FORMAT_1, CHANNELS_1, FIRST_1, expert, block, part, stored);
+        consider(2, FORMAT_2, CHANNELS_2, FIRST_2, expert, block, part, stored);
+        consider(3, FORMAT_3, CHANNELS_3, FIRST_3, expert, block, part, stored);
+    }
+    ROLLED for (int which = 0; which < (ENDING == ACTIVATE && is_gated(ACTIVATION) ? 2 : 1); ++which) {
+        if (ENDING == ACTIVATE) {
+            const int weight_row = expert * CHANNELS_0 + first_channel;
+            if (takes_shared) part = which == 0 ? Part(matrices[2], FORMAT_2, weight_row) : Part(matrices[3], FORMAT_3, weight_row);
+            else part = which == 0 ? Part(matrices[0], FORMAT_0, weight_row) : Part(matrices[1], FORMAT_1, weight_row);
         }
-        multiply(matrices[i], formats[i], expert * channels[i] + first_channel, width / 4, ENDING == ACTIVATE ? i & 1 : 0);
+        multiply_part(part, which);
     }
     // The last teams have the fewest runs.
     for (int i = TEAMS - 1 - team(); i < rows; i += TEAMS) {
@@ -178,13 +230,13 @@ void main() {
     barrier();
     if (!finishes) return;
 
-    const int channel = first_channel + (thread() & 1) * 8;
+    const int channel = stored.first_channel + (thread() & 1) * 8;
     precise Run values = total(0, thread() >> 1, (thread() & 1) * 2);
     const InputRows next = InputRows(next_values, next_runs, CHANNELS_0);
     if (ENDING == STORE) {
         Floats own_results = Floats(advanced(results, row, 4 * OUTPUT_STRIDE));
         UNROLL for (int i = 0; i < 8; ++i) {
-            if (channel + i < own_channels) own_results.at[first_result + channel + i] = values[i / 4][i % 4];
+            if (channel + i < stored.end_channel) own_results.at[stored.first_result + channel + i] = values[i / 4][i % 4];
         }
     } else if (ENDING == ACTIVATE) {
         const Run up = is_gated(ACTIVATION) ? total(1, thread() >> 1, (thread() & 1) * 2) : Run(0);

@@ -3,7 +3,7 @@
 #include "common.glsl"
 #include "batch.glsl"
 
-const int HEAD_NORM = 0, JOIN_HIDDEN = 1, CARRY = 2, CLEAR = 3, PACK = 4, UNPACK = 5, LAYER_NORM = 6, SCALE = 7;
+const int HEAD_NORM = 0, JOIN_HIDDEN = 1, CARRY = 2, CLEAR = 3, PACK = 4, UNPACK = 5, LAYER_NORM = 6;
 
 layout(constant_id = 8) const int JOB = 0;
 
@@ -79,16 +79,6 @@ void convert(int row, InputRows inputs, OutputRows outputs) {
     }
 }
 
-/// From bf16 to f16, times the power of two that brings the largest just within range.
-void scale(int row) {
-    const OutputRows source = OutputRows(input_values, width, false);
-    float largest = 0;
-    EACH_RUN largest = max(largest, largest_magnitude(load_values(source, row, column)));
-    const int exponent = clamp(int(floatBitsToUint(max_block(largest)) >> 23) - 127 - 14, -100, 113);
-    EACH_RUN WordQuads(advanced(output_values, row, 2 * width)).at[column >> 3] = narrow_f16(load_values(source, row, column) * ldexp(1.0, -exponent));
-    if (thread() == 0) Floats(plain).at[row] = ldexp(1.0, exponent);
-}
-
 void layer_norm(int row, InputRows inputs) {
     const Address own = plain_row(plain, row);
     float total = 0;
@@ -129,8 +119,6 @@ void main() {
         EACH_RUN store_run(plain_row(plain, row), column, Run(0));
     } else if (JOB == LAYER_NORM) {
         layer_norm(row, inputs);
-    } else if (JOB == SCALE) {
-        scale(row);
     } else if (JOB == PACK || JOB == UNPACK) {
         convert(row, inputs, outputs);
     }

@@ -24,33 +24,59 @@ int codebook(int format) {
     return high_bits(format) == 3 ? 2560 : (256 << high_bits(format)) + (table_codes(format) == FOURS ? 1536 : -256);
 }
 
-WeightRun load_table_weights(Address matrix, Address tables, int format, int columns, int row, int run) {
+bool has_sign_line(int format) { return table_signs(format) == ALL_SIGNS || table_signs(format) == EVEN_SIGNS; }
+int table_indices(int format) { return table_codes(format) == EIGHTS ? 4 : table_codes(format) == FOURS ? 8 : 0; }
+int table_lines(int format) {
+    return table_indices(format) == 0 ? 1 << table_codes(format) : table_indices(format) / 4 + int(has_sign_line(format));
+}
+// A run's extra bits are its factors, its indices' high bits, and its signs.
+int extra_highs_at(int format) { return table_factors(format) * table_factor_bits(format); }
+int extra_signs_at(int format) { return extra_highs_at(format) + table_indices(format) * high_bits(format); }
+int extra_bits(int format) {
+    const int signs = table_signs(format);
+    return extra_signs_at(format) + (signs == SIGN_PER_RUN ? 1 : signs == SIGN_PER_WORD ? 4 : signs == EVEN_SIGNS ? -4 : 0);
+}
+/// The most units that they touch.
+int extra_units(int format) {
+    const int bits = extra_bits(format);
+    return bits == 0 ? 0 : (bits & (bits - 1)) == 0 ? 1 : bits < 16 ? 2 : 3;
+}
+
+FetchedRun fetch_table_run(Address matrix, int format, int columns, int row, int run) {
+    const int lines = table_lines(format);
+    const int unit_count = table_scales(format) + extra_bits(format) / 2;
+    const int bytes = 1024 * lines + 64 * unit_count;
+    const Address block = advanced(matrix, (row >> 5) * ceil_div(columns, 256) + (run >> 3), bytes + (table_factor(format) == E4M3 ? 32 : 0));
+    const Address units = block + uint(1024 * lines);
+    const int part = run & 7;
+    FetchedRun stored;
+    UNROLL for (int i = 0; i < 4; ++i) stored.lines[i] = i < lines ? load_line_at(block + uint(128 * lines * part), i, row) : uvec4(0);
+    UNROLL for (int i = 0; i < 3; ++i) {
+        if (i >= extra_units(format)) continue;
+        stored.extras[i] = load_unit_at(units, min(table_scales(format) + (part * extra_bits(format) >> 4) + i, unit_count - 1), row);
+    }
+    if (table_scales(format) > 0) stored.scales[0] = load_unit_at(units, part * table_scales(format) >> 3, row);
+    if (table_factor(format) == E4M3) stored.tensor_scale = ConstFloats(block).at[bytes / 4];
+    return stored;
+}
+
+WeightRun decode_table_run(FetchedRun stored, Address tables, int format, int run) {
     const int codes = table_codes(format);
     const int signs = table_signs(format);
-    const bool sign_line = signs == ALL_SIGNS || signs == EVEN_SIGNS;
-    const int indices = codes == EIGHTS ? 4 : codes == FOURS ? 8 : 0;
-    const int line_count = indices == 0 ? 1 << codes : indices / 4 + int(sign_line);
-    const int highs_at = table_factors(format) * table_factor_bits(format);
-    const int signs_at = highs_at + indices * high_bits(format);
-    const int extra_bits = signs_at + (signs == SIGN_PER_RUN ? 1 : signs == SIGN_PER_WORD ? 4 : signs == EVEN_SIGNS ? -4 : 0);
-    const int units = table_scales(format) + extra_bits / 2;
-    const int bytes = 1024 * line_count + 64 * units;
-    const Address block = advanced(matrix, (row >> 5) * ceil_div(columns, 256) + (run >> 3), bytes + (table_factor(format) == E4M3 ? 32 : 0));
-    const int part = run & 7;
-    const int quad = row >> 2 & 7;
-    ConstWordPairs own_units = ConstWordPairs(block + uint(1024 * line_count + 8 * quad));
-
-    uvec4 lines[4];
-    UNROLL for (int i = 0; i < 4; ++i) lines[i] = i < line_count ? ConstWordQuads(block).at[(part * line_count + i) * 8 + quad] : uvec4(0);
+    const bool sign_line = has_sign_line(format);
+    const int indices = table_indices(format);
+    const int highs_at = extra_highs_at(format);
+    const int signs_at = extra_signs_at(format);
+    const uvec4 lines[8] = stored.lines;
     uvec4 extra = uvec4(0);
     UNROLL for (int i = 0; i < 3; ++i) {
-        if (i >= (extra_bits == 0 ? 0 : (extra_bits & (extra_bits - 1)) == 0 ? 1 : extra_bits < 16 ? 2 : 3)) continue;
-        const uvec2 pairs = own_units.at[8 * min(table_scales(format) + (part * extra_bits >> 4) + i, units - 1)];
+        if (i >= extra_units(format)) continue;
+        const uvec2 pairs = stored.extras[i];
         const uvec4 unit = uvec4(pairs.x & 0xffffu, pairs.x >> 16, pairs.y & 0xffffu, pairs.y >> 16);
-        const int shift = part * extra_bits & 15;
+        const int shift = (run & 7) * extra_bits(format) & 15;
         extra |= i == 0 ? unit >> shift : unit << (16 * i - 1 - shift) << 1;
     }
-    uvec4 sign_bits = lines[line_count - 1];
+    uvec4 sign_bits = lines[table_lines(format) - 1];
     if (signs == EVEN_SIGNS) {
         extra = extra << 4 | sign_bits >> 28;
         sign_bits &= 0x0fffffffu;
@@ -89,7 +115,7 @@ WeightRun load_table_weights(Address matrix, Address tables, int format, int col
         }
     }
 
-    const vec4 whole = table_scales(format) > 0 ? widen_f16(own_units.at[8 * (part * table_scales(format) >> 3)]) : vec4(1);
+    const vec4 whole = table_scales(format) > 0 ? widen_f16(stored.scales[0]) : vec4(1);
     UNROLL for (int group = 0; group < 2; ++group) {
         const uvec4 factor = extra >> group * table_factor_bits(format) & (1u << table_factor_bits(format)) - 1;
         vec4 scale = whole;
@@ -97,7 +123,7 @@ WeightRun load_table_weights(Address matrix, Address tables, int format, int col
         if (table_factor(format) == E8M0) scale = 0.5 * uintBitsToFloat(factor << 23);
         if (table_factor(format) == E4M3) {
             const vec4 value = mix(uintBitsToFloat((factor << 20) + (120u << 23)), vec4(factor) / 512, lessThan(factor, uvec4(8)));
-            scale = value * (0.5 * ConstFloats(block).at[bytes / 4]);
+            scale = value * (0.5 * stored.tensor_scale);
         }
         result.scales[group] = scale;
         result.minima[group] = vec4(0);

@@ -1,4 +1,4 @@
-// From panels to plain rows: the embedding, and weights for a wide product.
+// From panels to plain rows: the embedding, and weights for cuBLASLt.
 
 #include "backends/gpu/kernels/panels/panel.h"
 
@@ -70,7 +70,7 @@ Launch expand(const PackedMatrix& matrix, uint16_t* expanded) {
 }  // namespace
 
 WeightKernels panel_kernels() {
-    return {panel_repack, embed, expand, panel_matvec};
+    return {panel_repack, embed, expand, panel_matvec, panel_gemm};
 }
 
 }  // namespace quern::gpu

@@ -55,15 +55,19 @@ struct Software : LaneRows<lane_count> {
         return added<format, transposed>(sums, left, first, stride);
     }
 
-    /// bf16 is the GEMM's, whose few tiles share their conversions. Attention has hundreds, too many to inline.
+    /// For the GEMM, whose few tiles share their conversions.
+    template <Half format>
+    QUERN_DEVICE static void multiply_inline(Sums& sums, const Left& left, const Right& right) {
+        sums = added<format, false>(sums, left, right.first, right.stride);
+    }
+
+    /// Attention has hundreds of tiles, too many to inline.
     template <Half format>
     QUERN_DEVICE static void multiply(Sums& sums, const Left& left, const Right& right) {
         if (right.transposed) {
             sums = added_apart<format, true>(sums, left, right.first, right.stride);
-        } else if constexpr (format == Half::f16) {
-            sums = added_apart<format, false>(sums, left, right.first, right.stride);
         } else {
-            sums = added<format, false>(sums, left, right.first, right.stride);
+            sums = added_apart<format, false>(sums, left, right.first, right.stride);
         }
     }
 };

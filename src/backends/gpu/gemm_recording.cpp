@@ -1,0 +1,148 @@
+#include "backends/gpu/gemm_recording.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/gpu/layouts.h"
+
+namespace quern::gpu {
+namespace {
+
+constexpr int32_t most_splits = 16;
+// As long as a block takes over so many columns: starting and ending one, and the launch that adds the splits.
+constexpr int32_t block_cost = 256;
+constexpr int32_t adding_cost = 1024;
+
+/// The taller a block, the more rows share the decoding of a weight, until its sums no longer fit the registers.
+int32_t gemm_block_rows(const Runtime& runtime, int32_t rows) {
+    const DeviceTraits traits = runtime.traits();
+    const MatrixUnit unit = traits.unit_for(KernelFamily::wide_products);
+    int32_t most = 128;
+    if (traits.options[KernelFamily::wide_products].tile_shape == tall_gemm_shape && rows >= 512 &&
+        traits.shared_bytes >= 48 * 1024)
+        most = 256;
+    if (traits.lanes < 32) most = std::min(most, 8 * traits.lanes);
+    if (unit == MatrixUnit::none || runtime.weights().uses_panels()) most = 64;
+    return std::clamp(static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(rows))), least_gemm_rows, most);
+}
+
+/// The values of all splits' parts. It grows with the rows, as the workspace must, though the splits become fewer.
+uint64_t split_capacity(int32_t rows, int32_t stride, const DeviceTraits& traits) {
+    return std::min(uint64_t{most_splits} * rows * stride, uint64_t{6} * traits.multiprocessors * 128 * gemm_channels);
+}
+
+/// Estimates how long the busiest multiprocessor takes for each number of splits, and takes the least.
+int32_t split_columns(const PackedGemm& gemm, const DeviceTraits& traits, bool in_panels) {
+    const int32_t blocks = ceil_div(gemm.most_rows, gemm.block_rows) * gemm.channel_blocks;
+    // With fewer blocks than these, a multiprocessor waits for memory instead of finishing sooner.
+    const int32_t resident = in_panels || gemm.block_rows >= 128 ? 2 : gemm.block_rows == 64 ? 3 : 4;
+    const uint64_t capacity = split_capacity(gemm.most_rows, gemm.output_stride, traits);
+    int32_t best = 0;
+    int64_t least_cost = INT64_MAX;
+    for (int32_t splits = 1; splits <= most_splits; ++splits) {
+        if (splits > 1 && uint64_t{1} * splits * gemm.most_rows * gemm.output_stride > capacity) break;
+        const int32_t columns = round_up(ceil_div(gemm.depth, splits), gemm_split_columns);
+        const int32_t turns =
+            std::max(resident, ceil_div(blocks * ceil_div(gemm.depth, columns), traits.multiprocessors));
+        const int64_t cost = int64_t{turns} * (columns + block_cost) + (splits > 1 ? adding_cost : 0);
+        if (cost >= least_cost) continue;
+        least_cost = cost;
+        best = columns;
+    }
+    return best;
+}
+
+void add_matrix(PackedGemm& gemm, int32_t index, const PackedMatrix& weights, int32_t first_channel, bool in_panels) {
+    const auto tile_bytes = static_cast<int32_t>(packed_bytes(weights.type, 1, weights.columns, in_panels));
+    gemm.matrices[index] = {weights, gemm.channel_blocks, first_channel, tile_bytes};
+    gemm.channel_blocks += ceil_div(weights.rows, gemm_channels);
+}
+
+/// The launch, with what a trace says of it. `share` is the part of the batch's rows that it multiplies, on average.
+Launch traced(const WeightKernels& kernels, const PackedGemm& gemm, const DeviceTraits& traits, double share = 1) {
+    Launch launch = kernels.gemm(gemm, traits);
+    if (traits.unit_for(KernelFamily::wide_products) == MatrixUnit::none) launch.name = "gemm_plain";
+    for (const GemmMatrix& matrix : gemm.matrices) {
+        launch.flops += 2.0 * share * gemm.most_rows * matrix.weights.rows * gemm.depth;
+        launch.bytes +=
+            static_cast<double>(matrix.weights.bytes()) * std::clamp(gemm.groups.experts, 1, gemm.most_rows);
+    }
+    return launch;
+}
+
+/// Each launch takes as many of the matrix's rows, or whole experts, as one fetch brings.
+void record_fetched(Recording& recording, const PackedGemm& whole, const PackedMatrix& matrix, int32_t first_channel,
+                    const DeviceTraits& traits) {
+    const int32_t all = matrix.rows * std::max(whole.groups.experts, 1);
+    const int32_t together = rows_in_a_fetch(matrix, whole.grouped() ? matrix.rows : gemm_channels);
+    for (int32_t first = 0; first < all; first += together) {
+        PackedMatrix part = rows_of(matrix, first, std::min(together, all - first), false);
+        part.data = recording.fetch(part.data, packed_bytes(part.type, part.rows, part.columns, false));
+        PackedGemm gemm = whole;
+        double share = 1;
+        if (whole.grouped()) {
+            share = static_cast<double>(part.rows) / all;
+            gemm.groups.first_expert = first / matrix.rows;
+            gemm.groups.experts = part.rows / matrix.rows;
+            part.rows = matrix.rows;
+        }
+        add_matrix(gemm, 0, part, first_channel + (whole.grouped() ? 0 : first), false);
+        recording.add(traced(host_tile_kernels(), gemm, traits, share));
+    }
+}
+
+}  // namespace
+
+int32_t expert_piece_rows(const Runtime& runtime, int32_t pairs, int32_t experts) {
+    // Half again the average, so that most experts need one block and decode their weights once.
+    return gemm_block_rows(runtime, std::min(ceil_div(3 * pairs, 2 * experts), 128));
+}
+
+void record_packed_product(const Runtime& runtime, Recording& recording, const WideProduct& product) {
+    const DeviceTraits traits = runtime.traits();
+    const int32_t rows = product.batch.shape.rows;
+    const int32_t depth = product.input.width;
+    const OutputRows sums = product_sums(recording, product);
+    PackedGemm unscaled{.counts = product.batch.counts,
+                        .most_rows = rows,
+                        .input = product.input.values,
+                        .depth = depth,
+                        .split_columns = round_up(depth, gemm_split_columns),
+                        .output = reinterpret_cast<uint16_t*>(sums.values),
+                        .output_stride = sums.stride,
+                        .groups = product.groups};
+    unscaled.block_rows = unscaled.grouped() ? product.groups.piece_rows : gemm_block_rows(runtime, rows);
+
+    PackedGemm scaled = unscaled;
+    const bool fetches = std::ranges::any_of(product.matrices, &PackedMatrix::on_host);
+    const bool in_panels = runtime.weights().uses_panels();
+    if (fetches || !in_panels) {
+        auto* values = recording.take<uint16_t>(uint64_t{1} * rows * depth);
+        auto* scales = recording.take<float>(rows);
+        recording.add(scale_rows(product.batch, product.input, values, scales));
+        scaled.input = values;
+        scaled.row_scales = scales;
+    }
+
+    PackedGemm resident = in_panels ? unscaled : scaled;
+    int32_t count = 0;
+    int32_t first_channel = 0;
+    for (const PackedMatrix& matrix : product.matrices) {
+        if (matrix.on_host) {
+            record_fetched(recording, scaled, matrix, first_channel, traits);
+        } else {
+            add_matrix(resident, count++, matrix, first_channel, in_panels);
+        }
+        first_channel += matrix.rows;
+    }
+    if (!fetches && !resident.grouped()) {
+        auto* parts = recording.take<uint16_t>(split_capacity(rows, sums.stride, traits));
+        resident.split_columns = split_columns(resident, traits, in_panels);
+        if (resident.splits() > 1) resident.output = parts;
+    }
+    if (count > 0) recording.add(traced(runtime.weights(), resident, traits));
+    if (resident.splits() > 1) recording.add(add_splits(product.batch, resident.output, resident.splits(), sums));
+    finish_product(recording, product, sums);
+}
+
+}  // namespace quern::gpu

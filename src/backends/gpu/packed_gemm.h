@@ -1,0 +1,67 @@
+#pragma once
+
+#include "backends/gpu/kernels.h"
+
+/// The GEMM that decodes its weights as it goes, as the host sees it. Each block of threads makes `gemm_channels`
+/// channels of one matrix for some rows.
+namespace quern::gpu {
+
+inline constexpr int32_t gemm_channels = 128;
+inline constexpr int32_t least_gemm_rows = 16;
+/// The depth is split at multiples of this.
+inline constexpr int32_t gemm_split_columns = 256;
+/// Blocks that run together cover this many blocks of rows, so that both operands stay in the last cache.
+inline constexpr int32_t gemm_band = 8;
+/// The tile shape of wide products whose blocks take 256 rows of a long prompt, where the others take 128.
+inline constexpr int32_t tall_gemm_shape = 1;
+
+/// One of a product's matrices. In a grouped product it has the rows of one expert, and the others lie below it.
+struct GemmMatrix {
+    PackedMatrix weights;
+    int32_t first_block = INT32_MAX;  ///< among the blocks of channels; an absent matrix has none
+    int32_t first_channel = 0;        ///< in the output
+    int32_t tile_bytes = 0;           ///< of a tile in its layout, over the whole depth
+};
+
+/// output[m][n] = input[m] . weights[n], in bf16, with the matrices side by side.
+struct PackedGemm {
+    const BatchCounts* counts = nullptr;
+    int32_t most_rows = 0;
+    /// bf16 for panels. For host tiles it is what `scale_rows` made, with `row_scales`.
+    const uint16_t* input = nullptr;
+    const float* row_scales = nullptr;
+    int32_t depth = 0;
+    GemmMatrix matrices[op::max_joined_matrices];
+    int32_t channel_blocks = 0;
+    /// A power of two from `gemm_block_rows`.
+    int32_t block_rows = 0;
+    /// Where blocks would be too few to fill the device, each takes only this much of the depth. Split s then writes
+    /// its part of the sums to the output's rows from s * most_rows, for `add_splits`.
+    int32_t split_columns = 0;
+    uint16_t* output = nullptr;
+    int32_t output_stride = 0;
+    Groups groups;
+
+    constexpr bool grouped() const { return groups.experts > 0; }
+    constexpr int32_t splits() const { return ceil_div(depth, split_columns); }
+    constexpr const char* name() const { return grouped() ? "experts_gemm" : "gemm"; }
+
+    /// For a kernel with `rows` in a block: x is the block within a band, y the channels, and z the band and split.
+    constexpr Grid grid(int32_t rows) const {
+        if (grouped()) return {channel_blocks, groups.piece_count};
+        const int32_t row_blocks = ceil_div(most_rows, rows);
+        return {std::min(row_blocks, gemm_band), channel_blocks, ceil_div(row_blocks, gemm_band) * splits()};
+    }
+};
+
+/// Rows of bf16 into f16, each times a power of two that brings it into range; `scales` gets what undoes that. The
+/// middle two of every four columns change places, since weights decode more cheaply in that order.
+Launch scale_rows(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales);
+constexpr int32_t scale_rows_threads(int32_t width) {
+    return width <= 1024 ? 64 : width <= 8192 ? 256 : 512;
+}
+
+/// sums = the sum of the `splits` parts, which have its stride.
+Launch add_splits(const Batch& batch, const uint16_t* parts, int32_t splits, const OutputRows& sums);
+
+}  // namespace quern::gpu

@@ -2,9 +2,11 @@
 """Measure the rows of docs/performance.md on synthetic models, and print them as its table.
 
     performance.py gpu build/quern /dev/shm --llama-bench PATH --bandwidth 3000 --tflops 798
+    performance.py gpu-rows build/quern /dev/shm --mixes q4_0,q4_k_m
     performance.py cpu build/quern /tmp --llama-bench PATH
 
-The folder gets the models that it lacks: 45 GB for gpu, 90 GB for gpu-types, 4 GB for the CPU's. Needs numpy.
+The folder gets the models that it lacks: 45 GB for gpu, 15 GB for each of --mixes, 90 GB for gpu-types, 4 GB
+for the CPU's. Needs numpy.
 """
 
 import argparse
@@ -70,6 +72,10 @@ RUNS = {
     "cpu": [Run(model, "-p 512 -n 64", "--kernels best,portable") for model in CPU_MODELS],
 }
 
+# Powers of two, and both sides of each change of kernel or of block.
+PROMPT_ROWS = "1,2,4,8,9,16,17,32,33,64,65,128,129,192,193,256,257,512,1024"
+BACK_ENDS = {"CUDA": "-dev CUDA0", "shared kernels": "-dev CUDA0 --kernels portable", "Vulkan": "-dev Vulkan0"}
+
 
 def write_models(models: set[Model], folder: Path) -> dict[Model, Path]:
     paths = {model: folder / f"{model.label().replace(' ', '-')}.gguf" for model in models}
@@ -100,16 +106,48 @@ def test_name(result: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
+def marked(milliseconds: list[float]) -> list[str]:
+    """A cliff is a step that is over 10% slower than one with more rows."""
+    return [
+        f"{own:.1f}" + " (cliff)" * (own > 1.1 * min(milliseconds[index:])) for index, own in enumerate(milliseconds)
+    ]
+
+
+def print_row_sweep(quern: str, path: Path, repetitions: str) -> None:
+    command = [quern, "bench", "-m", str(path), "-r", repetitions, *"-ctk q8_0 -ctv q8_0".split()]
+    tests = ["-p", PROMPT_ROWS, *"-n 32 --rows 2,4,8,16,32,64".split()]
+    columns: dict[str, list[str]] = {}
+    for name, flags in BACK_ENDS.items():
+        results = bench([*command, *tests, *flags.split()]).values()
+        prompts = sorted((own["n_prompt"], own["avg_ts"]) for own in results if own["n_prompt"])
+        generated = sorted((own["n_rows"], own["avg_ts"]) for own in results if not own["n_prompt"])
+        columns["rows"] = [f"{rows} generated" for rows, _ in generated] + [f"{rows} prompt" for rows, _ in prompts]
+        columns[name] = [
+            cell for steps in (generated, prompts) for cell in marked([1e3 * rows / speed for rows, speed in steps])
+        ]
+    print(f"\nMilliseconds for one step of {path.stem}:\n")
+    print("|", " | ".join(columns), "|\n|---|" + "--:|" * len(BACK_ENDS))
+    for cells in zip(*columns.values(), strict=True):
+        print("|", " | ".join(cells), "|", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("device", choices=RUNS)
+    parser.add_argument("device", choices=[*RUNS, "gpu-rows"])
     parser.add_argument("quern")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--llama-bench", help="the peer, to run beside Quern")
     parser.add_argument("--bandwidth", type=float, help="the memory's GB/s, for the share of the ceiling")
     parser.add_argument("--tflops", type=float, help="the same for products in bf16")
     parser.add_argument("--repetitions", default="3")
+    parser.add_argument("--mixes", default="q4_0,q4_k_m,q3_k_s,iq4_xs", help="the 27B's types, for gpu-rows")
     arguments = parser.parse_args()
+    if arguments.device == "gpu-rows":
+        models = [Model("27b", mix) for mix in arguments.mixes.split(",")]
+        written = write_models(set(models), arguments.folder)
+        for model in models:
+            print_row_sweep(arguments.quern, written[model], arguments.repetitions)
+        return
     runs, gpu = RUNS[arguments.device], arguments.device.startswith("gpu")
     paths = write_models({run.model for run in runs}, arguments.folder)
     print("| model | test | tokens/s | llama.cpp | ratio | share of the ceiling |\n|---|---|--:|--:|--:|--:|")
@@ -124,7 +162,8 @@ def main() -> None:
         )
         for name, result in bench([arguments.quern, "bench", *flags, *run.own_flags.split()]).items():
             speed, single = result["avg_ts"], result["n_rows"] == result["n_streams"] == 1
-            theirs = peer.get(re.sub(r", (portable|fp8|Vulkan)$", "", name), {}).get("avg_ts")
+            # The peer runs on one API, and a Vulkan row is compared only with its Vulkan.
+            theirs = peer.get(re.sub(r", (portable|fp8)$", "", name), {}).get("avg_ts")
             read, operations = run.model.cost(result)
             rate, cost = (
                 (arguments.tflops, operations / 1e12) if result["n_prompt"] else (arguments.bandwidth, read / 1e9)

@@ -119,6 +119,17 @@ def test_pages_are_converted_when_a_drafter_leaves_room_only_for_q8_0(release, t
                 assert cached_tokens(server, release) == release["slots"]["no-drafter"]
 
 
+def test_pages_are_converted_under_a_drafters_file_too(release, tmp_path):
+    flags = [*released.cache_flags(tmp_path), "--cache-disk", 0, "-np", 1, "-md", TINY]
+    with Server(*flags, "-ctk", "q8_0", "-ctv", "q8_0", model=released.MODEL) as server:
+        server.chat(released.STORED_REQUEST, max_tokens=1)
+        saved = server.post("/slots/0?action=save", {"filename": "slot.bin"})["n_saved"]
+    with Server(*flags, model=released.MODEL) as server:
+        assert server.post("/api/state", {})["model"]["plan"]["type_k"] == "f16"
+        restored = server.post("/slots/0?action=restore", {"filename": "slot.bin"})["n_restored"]
+        assert cached_tokens(server, release) == restored == saved
+
+
 def test_another_model_or_a_named_kv_type_takes_nothing(release, tmp_path):
     for flags, model in ((["-ctk", "q8_0"], released.MODEL), ([], TINY)):
         with Server(*released.cache_flags(tmp_path / "no-drafter"), *flags, model=model) as server:

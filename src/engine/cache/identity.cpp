@@ -101,8 +101,14 @@ CacheIdentity::CacheIdentity(const ModelFile& file, const EngineSettings& settin
     const DraftingChoice& drafting = runner.drafting();
     own_ = identity_with(types, drafter_text(drafting.kind, runner.networks().sparse_history) +
                                     (drafting.file ? description_of(*drafting.file) : ""));
-    for (const std::string& drafter : {drafter_text(DrafterKind::none, false), drafter_text(DrafterKind::mtp, false),
-                                       drafter_text(DrafterKind::mtp, true)}) {
+    std::vector<std::string> drafters{drafter_text(DrafterKind::none, false)};
+    // The plan may have left this one out, or run it with other KV types or another history.
+    const DraftingChoice wanted = drafting_choices(file, settings.speculation).front();
+    for (const bool sparse_history : {false, true}) {
+        drafters.push_back(drafter_text(DrafterKind::mtp, sparse_history));
+        if (wanted.file) drafters.push_back(drafter_text(wanted.kind, sparse_history) + description_of(*wanted.file));
+    }
+    for (const std::string& drafter : drafters) {
         for (const TensorType keys : possible_types(settings.key_type)) {
             for (const TensorType values : possible_types(settings.value_type))
                 convertible_.emplace(identity_with({keys, values}, drafter), KvTypes{keys, values});

@@ -22,7 +22,8 @@ public:
     /// Covers the files of the model and its drafter as they are now, the KV types, and lossy products that were asked
     /// for. The digests of a sequence's pages start from it.
     const Digest& own() const { return own_; }
-    /// The same without a drafter or with the model's own MTP layer, and with each KV type that the plan can choose.
+    /// The same with no drafter, the model's own MTP layer or the settings' drafter file, and with each KV type that
+    /// the plan can choose.
     std::vector<Digest> convertible() const;
 
     /// A page or state of a convertible identity as it would be under this one, with zeros for the drafter's part. That

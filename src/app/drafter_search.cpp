@@ -1,6 +1,7 @@
 #include "app/drafter_search.h"
 
 #include <exception>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <set>
@@ -72,6 +73,13 @@ private:
             if (!model_.draft_hub_name.empty()) path = fetch_named_drafter(asked_, model_);
         } catch (const std::exception& error) {
             warn(model_.draft_hub_name, error.what());
+            return false;
+        }
+        // Until a repository's drafter is downloaded, its cached copy offers only the model.
+        std::error_code absent;
+        if (!model_.draft_hub_name.empty() && !asked_.drafter &&
+            std::filesystem::equivalent(path, file_.path(), absent)) {
+            warn(model_.draft_hub_name, "only the model itself is at hand");
             return false;
         }
         return !path.empty() && try_drafter(path, asked_.drafter);

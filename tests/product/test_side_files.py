@@ -121,6 +121,14 @@ def test_a_drafter_that_cannot_be_fetched_is_a_warning(hub, files):
     assert re.search("o/absent.*404", run("-m", TINY, "-hfd", "o/absent")[0])
 
 
+def test_the_model_does_not_stand_in_for_its_repositorys_drafter(hub, files):
+    hub.files = {"tiny-Q4_0.gguf": files["trunk"], "mtp-tiny-Q4_0.gguf": files["mtp"]}
+    hub.refusal = lambda path: "mtp-" in path and (403, {})
+    flags = ["-hf", "o/tiny", "-hfd", "o/tiny"]
+    assert "only the model itself" in run(*flags)[-1]
+    assert plan(*flags)["drafter"] == "none"
+
+
 def test_a_repository_without_the_mtp_layer_is_a_warning(hub, files):
     hub.files = {"tiny-Q4_0.gguf": files["trunk"]}
     [warning] = run("-hf", "o/tiny")

@@ -14,7 +14,9 @@ namespace quern::cli {
 
 int models_command(Arguments arguments) {
     std::vector<std::string> folders;
-    HubOptions hub{.drafters = {GgufRole::mtp, GgufRole::dflash}};
+    // A repository may hold nothing but a drafter.
+    HubOptions hub{.roles = {GgufRole::model, GgufRole::dflash, GgufRole::other_drafter},
+                   .drafters = {GgufRole::mtp, GgufRole::dflash}};
     const std::vector<std::string> words = parse_arguments(
         {"quern models [list | search WORDS | files OWNER/NAME | download OWNER/NAME[:QUANT] | delete PATH] [FLAGS]",
          "Lists the models on this machine, or finds and downloads GGUF models on Hugging Face. A download resumes.",

@@ -114,6 +114,13 @@ def test_a_downloaded_model_keeps_its_drafter_under_m(hub, files):
     assert plan("-m", quern("models", "download", "o/tiny").stdout.strip())["drafter"] == "draft-mtp"
 
 
+def test_a_repository_of_drafters_can_be_downloaded_for_md(hub, files):
+    hub.files = dict.fromkeys(["tiny-DFlash-Q4_0.gguf", "tiny-DFlash-Q8_0.gguf"], files["dflash"])
+    path = quern("models", "download", "o/tiny:Q8_0", check=True).stdout.strip()
+    assert hub.downloaded_names() == ["tiny-DFlash-Q8_0.gguf"]
+    assert plan("-m", TINY, "-md", path)["drafter"] == "draft-dflash"
+
+
 def test_a_drafter_that_cannot_be_fetched_is_a_warning(hub, files):
     hub.files = {"tiny-Q4_0.gguf": files["trunk"], "mtp-tiny-Q4_0.gguf": files["mtp"]}
     hub.refusal = lambda path: "mtp-" in path and (403, {})

@@ -83,7 +83,8 @@ public:
         const ModelSource source = source_in({repository_.snapshot(listing_.commit)}, selection, wanted);
         if (selection.gguf.empty()) return source;
         if (options.with_projector) get_side_file(GgufRole::projector, selection.gguf);
-        get_drafter(options.drafters, selection.gguf);
+        const GgufRole role = role_of(selection.gguf);
+        if (role != GgufRole::dflash && role != GgufRole::other_drafter) get_drafter(options.drafters, selection.gguf);
         return source;
     }
 

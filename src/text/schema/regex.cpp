@@ -295,6 +295,8 @@ private:
         const int32_t end = add();
         switch (expression.kind) {
             case Kind::character:
+                // A repetition copies a class's ranges for each count.
+                spend(expression.ranges.size());
                 for (const auto& [first, last] : expression.ranges) states_[from].edges.push_back({first, last, end});
                 return end;
             case Kind::choice:

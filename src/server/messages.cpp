@@ -1,5 +1,7 @@
 // Anthropic's Messages.
 
+#include <set>
+
 #include "base/fail.h"
 #include "server/content.h"
 #include "server/fields.h"
@@ -27,12 +29,24 @@ Message system_message(const Json& system) {
     return message;
 }
 
-/// A reference to a tool becomes its definition.
-void read_blocks(const Json& content, const Tools& tools, Message& message) {
+/// The first reference to a tool becomes its definition. Later ones give only its name, or a short request could make a
+/// prompt of any size.
+class ToolReferences {
+public:
+    explicit ToolReferences(const Tools& tools) : tools_(tools) {}
+
+    std::string resolve(const std::string& name) { return seen_.insert(name).second ? tools_.definition(name) : name; }
+
+private:
+    const Tools& tools_;
+    std::set<std::string> seen_;
+};
+
+void read_blocks(const Json& content, ToolReferences& references, Message& message) {
     if (!content.is_array()) return read_content(content, message);
     for (const Json& block : content) {
         const bool refers = member(block, "type") == "tool_reference";
-        read_content(refers ? Json(tools.definition(required_text(block, "tool_name"))) : Json::array({block}),
+        read_content(refers ? Json(references.resolve(required_text(block, "tool_name"))) : Json::array({block}),
                      message);
     }
 }
@@ -49,7 +63,7 @@ bool mentions_thinking(const Call& call) {
 }
 
 /// A user's turn may hold several results, each of which is a message here.
-void add_message(const Json& given, int32_t index, const Tools& tools, std::vector<Message>& messages) {
+void add_message(const Json& given, int32_t index, ToolReferences& references, std::vector<Message>& messages) {
     Message message{.role = role_of(given), .source = index};
     Json texts = Json::array();
     bool has_results = false;
@@ -58,7 +72,7 @@ void add_message(const Json& given, int32_t index, const Tools& tools, std::vect
         if (type == "tool_result") {
             messages.push_back(
                 {.role = Role::tool, .call_id = text(block, "tool_use_id").value_or(""), .source = index});
-            read_blocks(member(block, "content"), tools, messages.back());
+            read_blocks(member(block, "content"), references, messages.back());
             has_results = true;
         } else if (type == "tool_use") {
             message.calls.push_back({text(block, "id").value_or(""), required_text(block, "name"),
@@ -69,7 +83,7 @@ void add_message(const Json& given, int32_t index, const Tools& tools, std::vect
             texts.push_back(block);
         }
     }
-    read_blocks(texts, tools, message);
+    read_blocks(texts, references, message);
     if (!has_results || !message.content.empty() || !message.images.empty()) messages.push_back(std::move(message));
 }
 
@@ -79,8 +93,10 @@ Conversation read_message_request(const Call& call) {
     if (Message system = system_message(member(body, "system")); !system.content.empty() || !system.images.empty())
         conversation.messages.push_back(std::move(system));
     const Tools tools(array(body, "tools"));
+    ToolReferences references(tools);
     int32_t index = 0;
-    for (const Json& message : array(body, "messages")) add_message(message, index++, tools, conversation.messages);
+    for (const Json& message : array(body, "messages"))
+        add_message(message, index++, references, conversation.messages);
     if (index == 0) fail("there are no messages");
 
     tools.offer(conversation);

@@ -110,6 +110,12 @@ def test_claude_codes_deferred_tool_keeps_the_cache(server):
     request["messages"][-1]["content"][0]["content"] = json.dumps(definition, separators=",:")
     assert count() == with_reference
 
+    result = request["messages"][-1]["content"][0]
+    result["content"] += "\nread_file"
+    with_name = count()
+    result["content"] = [reference, reference]
+    assert count() == with_name
+
 
 def test_codexs_tool_search_keeps_the_cache(server):
     parameters = {"type": "object", "properties": {"query": {"const": "files"}}, "required": ["query"]}

@@ -223,3 +223,10 @@ def test_formats_give_what_libraries_parse():
 def test_schemas_as_people_write_them(schema, good, bad, unenforced):
     warnings = [f"not wholly enforced in the JSON schema: {unenforced}"] if unenforced else []
     assert admitted(schema, good + bad) == ([True] * len(good) + [False] * len(bad), warnings)
+
+
+def test_a_long_enum_counts_as_work_wherever_it_is_used():
+    properties = {f"p{index}": {"$ref": "#/$defs/code"} for index in range(60)}
+    schema = {"properties": properties, "$defs": {"code": {"enum": list(range(20_000))}}}
+    verdicts, (warning,) = admitted(schema, [{"p0": 7}, {"p0": -7}])
+    assert verdicts == [True, False] and "enum" in warning

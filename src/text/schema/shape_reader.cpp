@@ -11,6 +11,7 @@ namespace quern::schema {
 namespace {
 
 constexpr size_t most_kinds_of_name = 32;
+constexpr size_t longest_free_enum = 64;
 /// A counted string needs a new mask for every token, which would slow the writing of whole files.
 constexpr int32_t largest_count = 4096;
 /// The grammar keeps a table of a pattern's states for each character that is still due.
@@ -91,6 +92,9 @@ void Schemas::ShapeReader::read_constants(const Json& part) {
     };
     if (part.contains("const")) keep_only({&part["const"]});
     if (!keyword(part, "enum").is_array()) return;
+    // Each value that refers to an enum gets its own copy. Short ones are kept even when the work is spent.
+    if (const size_t count = part["enum"].size(); count > longest_free_enum && !schemas_.can_afford(count))
+        return relax("enum");
     static const Json null_value;
     std::vector<const Json*> values;
     for (const Json& value : part["enum"]) values.push_back(&value);

@@ -12,6 +12,11 @@
 namespace quern::server {
 namespace {
 
+/// Each tool of a namespace gets a copy of its name.
+constexpr size_t longest_namespace = 256;
+/// A few lines of Lark can become a long pattern.
+constexpr int32_t most_grammars = 64;
+
 /// Chat Completions nests a thing's fields under its type, and the other protocols do not.
 const Json& fields_of(const Json& given) {
     const Json& nested = member(given, text(given, "type").value_or("function").c_str());
@@ -47,7 +52,11 @@ void Tools::add(const Json& given, const std::string& space, std::vector<Entry>&
     const std::string type = text(given, "type").value_or("function");
     const Json& tool = fields_of(given);
     if (type == "namespace") {
-        for (const Json& inner : array(tool, "tools")) add(inner, required_text(tool, "name"), entries);
+        for (const Json& inner : array(tool, "tools")) {
+            const std::string name = required_text(tool, "name");
+            if (name.size() > longest_namespace) fail("a namespace's name may have {} bytes", longest_namespace);
+            add(inner, name, entries);
+        }
         return;
     }
     const bool is_anthropics = tool.contains("input_schema");
@@ -71,6 +80,7 @@ Json Tools::custom_parameters(const Json& tool, Entry& entry) {
     const Json& format = fields_of(object(tool, "format"));
     const auto grammar = text(format, "definition");
     try {
+        if (grammar && ++grammars_ > most_grammars) throw schema::Unenforceable("there are too many");
         if (grammar)
             entry.input_pattern =
                 member(format, "syntax") == "regex" ? "^(" + *grammar + ")$" : schema::lark_pattern(*grammar);

@@ -61,6 +61,7 @@ private:
     std::vector<Entry> entries_;
     std::map<std::string, size_t> places_;
     std::vector<std::string> warnings_;
+    int32_t grammars_ = 0;
 };
 
 }  // namespace quern::server

@@ -87,6 +87,17 @@ def test_a_custom_tools_grammar_is_enforced(server):
         assert response.status == 200 and "recursive" in response.headers["Quern-Warning"]
 
 
+def test_limits_of_grammars_and_namespaces(server):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'}
+    tools = [{"type": "custom", "name": f"t{index}", "format": grammar, "defer_loading": True} for index in range(65)]
+    request = {"input": ASK, "tools": [{"type": "function", "name": "f"}, *tools], "max_output_tokens": 1}
+    with server.open("/v1/responses", request) as response:
+        assert response.status == 200 and "there are too many" in response.headers["Quern-Warning"]
+    space = {"type": "namespace", "name": "n" * 257, "tools": tools[:1]}
+    status, body = server.request("/v1/responses", {**request, "tools": [space]})
+    assert status == 400 and "256 bytes" in body["error"]["message"]
+
+
 def test_claude_codes_deferred_tool_keeps_the_cache(server):
     search = {"name": "ToolSearch", "input_schema": {"type": "object"}}
     deferred = {"name": "read_file", "input_schema": READ_FILE["parameters"], "defer_loading": True}

@@ -71,7 +71,10 @@ public:
                 if (body != nullptr) ++first;
             }
             if (body == nullptr) throw Unenforceable("a line is no rule");
-            body->insert(body->end(), first, line.end());
+            // An alias only names a tree. Without them, each step of writing a rule adds to the pattern's limited size.
+            for (auto lexeme = first; lexeme != line.end(); ++lexeme) {
+                if (*lexeme != "->" && (lexeme == first || lexeme[-1] != "->")) body->push_back(*lexeme);
+            }
         }
     }
 
@@ -107,9 +110,7 @@ private:
         for (size_t i = 0; i < body.size(); ++i) {
             const std::string_view lexeme = body[i];
             const bool starts_range = i + 2 < body.size() && body[i + 1] == "..";
-            if (lexeme == "->") {
-                ++i;  // an alias only names a tree
-            } else if (lexeme == "~" && i + 1 < body.size()) {
+            if (lexeme == "~" && i + 1 < body.size()) {
                 pattern.append("{").append(body[++i]);
                 if (i + 2 < body.size() && body[i + 1] == "..") pattern.append(",").append(body[i += 2]);
                 pattern += '}';

@@ -58,7 +58,8 @@ bool mentions_thinking(const Call& call) {
     return settings.reasoning.enabled.has_value() || settings.reasoning.effort.has_value() ||
            settings.reasoning.budget.value_or(-1) > 0 ||
            settings.template_variables.find("enable_thinking") != std::string::npos || is_given("thinking") ||
-           is_given("enable_thinking") || is_given("reasoning_effort") ||
+           is_given("enable_thinking") || is_given("reasoning_effort") || is_given("reasoning") ||
+           is_given("thinking_budget_tokens") || is_given("reasoning_budget_tokens") ||
            member(call.body, "chat_template_kwargs").contains("enable_thinking");
 }
 

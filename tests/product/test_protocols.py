@@ -243,6 +243,7 @@ def test_messages_think_only_when_asked(claude):
         ]
 
     assert (kinds(), kinds(thinking=THINKING)) == (["text"], ["thinking", "text"])
+    assert kinds(extra_body={"thinking_budget_tokens": 50}) == ["thinking", "text"]
 
 
 def test_tags_are_tokens_in_a_clients_prompt_but_not_in_results(server):

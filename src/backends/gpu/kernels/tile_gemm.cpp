@@ -67,12 +67,19 @@ QUERN_DEVICE void decode_any_runs(const PackedMatrix& matrix, int row, int first
                                   uint16_t* halves, int tile_apart) {
     with_type(matrix.type, [&](auto tag) {
         constexpr TensorType type = decltype(tag)::type;
-        QUERN_UNROLL_BY(is_float_type(type) ? 1 : count)
-        for (int i = 0; i < count; ++i) {
+        const auto decode = [&](int i) {
             const TileRun<type, 1> weights(matrix, fetched[i], row, i == 0 ? first : run_within(matrix, first + i));
             QUERN_UNROLL
             for (int j = 0; j < 4; ++j)
                 view<Words<4>>(halves + (2 * i + j / 2) * tile_apart + j % 2 * 8) = to_halves<type>(weights, 8 * j);
+        };
+        // Floats would take too many registers at once. Clang 19 crashes if one pragma's count depends on the type.
+        if constexpr (is_float_type(type)) {
+            QUERN_ROLLED
+            for (int i = 0; i < count; ++i) decode(i);
+        } else {
+            QUERN_UNROLL
+            for (int i = 0; i < count; ++i) decode(i);
         }
     });
 }

@@ -75,6 +75,8 @@ struct KvCache {
     TensorType value_type = TensorType::f16;
     int32_t heads = 0;
     int32_t head_size = 0;  ///< 64, 96, 128, 256 or 512
+    /// Optional: the page tables of its cache group, which replace BatchTables::page_tables and have their shape.
+    Address page_tables;
 
     constexpr int32_t key_tile_bytes() const { return kv_tile_layout(key_type, head_size).bytes; }
     constexpr int32_t head_bytes() const { return key_tile_bytes() + kv_tile_layout(value_type, head_size).bytes; }

@@ -92,7 +92,9 @@ private:
         return context_.device.at<std::byte>(cache_.pages) + kv_head * cache_.head_bytes();
     }
     const int32_t* page_table(const BatchSpan& span) const {
-        return context_.page_tables + int64_t{span.slot} * context_.pages_per_slot;
+        const int32_t* tables =
+            cache_.page_tables ? context_.device.at<int32_t>(cache_.page_tables) : context_.page_tables;
+        return tables + int64_t{span.slot} * context_.pages_per_slot;
     }
 
     int32_t token_of(int32_t row) const {

@@ -150,6 +150,7 @@ public:
                             .soft_cap = op.soft_cap,
                             .window = op.window,
                             .sees_whole_span = op.sees_whole_span};
+        if (cache.page_tables) attention.batch.page_tables = at<int32_t>(cache.page_tables);
         if (op.heads == 0) return recording.add(prepare_attention(attention));
         const uint64_t queries = uint64_t{1} * rows_ * op.heads;
         uint64_t partials = 0;

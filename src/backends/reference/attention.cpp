@@ -88,7 +88,7 @@ private:
 
     /// The tile of keys, which the tile of values follows.
     std::byte* tiles(int32_t slot, int32_t token, int32_t kv_head) const {
-        const uint64_t index = uint64_t{1} * batch_.page(slot, token) * cache_.heads + kv_head;
+        const uint64_t index = uint64_t{1} * batch_.page(cache_, slot, token) * cache_.heads + kv_head;
         return batch_.row<std::byte>(cache_.pages, index, cache_.head_bytes()).data();
     }
 

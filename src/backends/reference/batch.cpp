@@ -23,12 +23,13 @@ Batch::Batch(const HostDevice& device, const BatchShape& shape, const BatchTable
     }
 }
 
-int32_t Batch::page(int32_t slot, int32_t token) const {
+int32_t Batch::page(const KvCache& cache, int32_t slot, int32_t token) const {
     if (token / page_tokens >= tables_.pages_per_slot) {
         fail("token {} is past a page table of {} pages", token, tables_.pages_per_slot);
     }
     const uint64_t entry = uint64_t{1} * slot * tables_.pages_per_slot + token / page_tokens;
-    return table<const int32_t>(tables_.page_tables + entry * sizeof(int32_t), 1).front();
+    const Address page_tables = cache.page_tables ? cache.page_tables : tables_.page_tables;
+    return table<const int32_t>(page_tables + entry * sizeof(int32_t), 1).front();
 }
 
 void Batch::check_alignment(Address operand) {

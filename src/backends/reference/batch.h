@@ -16,8 +16,8 @@ public:
     std::span<const BatchSpan> spans() const { return spans_; }
     std::span<const int32_t> output_rows() const { return output_rows_; }
 
-    /// The page that holds token `token` of `slot`.
-    int32_t page(int32_t slot, int32_t token) const;
+    /// The page of `cache` that holds token `token` of `slot`.
+    int32_t page(const KvCache& cache, int32_t slot, int32_t token) const;
 
     /// Elements [first, first + count) of an operand.
     template <class T>

@@ -23,8 +23,8 @@ Flag lane_flag(std::string& name) {
             [&](Text v) { name = v; }};
 }
 
-std::string model_of(const Choices& choices) {
-    std::string name = lab::Presets::name_for(choices);
+std::string model_of(const FlagValues& flag_values) {
+    std::string name = lab::Presets::name_for(flag_values);
     if (name.empty()) fail("no model was named: give -m PATH, -hf OWNER/NAME or --preset NAME");
     return name;
 }
@@ -48,13 +48,13 @@ int lane_command(Arguments arguments) {
           {"-o, --output", "text|json", "Default: text.",
            [&](Text v) { as_json = parse_choice(v, "text|json") == "json"; }}}},
         arguments);
-    const Choices choices = flags.all();
+    const FlagValues flag_values = flags.all();
     const std::vector<std::string>& keys = flags.settings.server.api_keys;
     const lab::Endpoint endpoint{url, keys.empty() ? "" : keys[0],
-                                 choices.contains("alias") ? choices.at("alias") : "default"};
-    const lab::Lane lane = lab::Lane::named(name, url.empty() ? model_of(choices) : endpoint.model);
+                                 flag_values.contains("alias") ? flag_values.at("alias") : "default"};
+    const lab::Lane lane = lab::Lane::named(name, url.empty() ? model_of(flag_values) : endpoint.model);
     lab::History history;
-    const Json run = history.run(history.add(url.empty() ? lab::run_lane(lane, choices, repetitions)
+    const Json run = history.run(history.add(url.empty() ? lab::run_lane(lane, flag_values, repetitions)
                                                          : lab::run_lane(lane, endpoint, repetitions)));
     fmt::print("{}", as_json ? dump(run, 2) + "\n" : lab::run_line(run));
     return 0;

@@ -24,7 +24,7 @@ int presets_command(Arguments arguments) {
     if (action == "delete") lab::Presets::remove(words[1]);
     if (action != "list") return 0;
     const lab::Presets presets = lab::Presets::read();
-    for (const auto& [name, choices] : presets.all()) fmt::print("{}: {}\n", name, command_line(choices));
+    for (const auto& [name, flag_values] : presets.all()) fmt::print("{}: {}\n", name, command_line(flag_values));
     return 0;
 }
 

@@ -63,17 +63,17 @@ std::string list_of(ForeignFlag::Treatment treatment, std::string_view introduct
     return list;
 }
 
-void note_choice(Choices& given, const Setting& setting, std::string_view value) {
+void note_flag_value(FlagValues& given, const Setting& setting, std::string_view value) {
     const std::string key = key_of(setting);
     // Of these two, the later counts.
     if (key == "model" || key == "hf-repo") given.erase(key == "model" ? "hf-repo" : "model");
-    add_choice(
+    add_flag_value(
         given, key,
         setting.value == "PATH" && !value.empty() ? std::filesystem::absolute(value).string() : std::string(value));
 }
 
 /// The one that `quern tune` saved for this very model.
-std::string own_preset(const Choices& given) {
+std::string own_preset(const FlagValues& given) {
     const std::string name = lab::Presets::name_for(given);
     try {
         const auto all = lab::Presets::read().all();
@@ -112,26 +112,26 @@ std::vector<std::string> ServeFlags::parse(Syntax syntax, Arguments arguments, b
     return operands;
 }
 
-Choices ServeFlags::all() const {
-    Choices both = given;
+FlagValues ServeFlags::all() const {
+    FlagValues both = given;
     both.insert(added.begin(), added.end());
     return both;
 }
 
 Settings ServeFlags::with_preset() const {
     Settings whole = settings;
-    apply_choices(added, whole);
+    apply_flag_values(added, whole);
     return whole;
 }
 
 void add_settings(std::vector<Flag>& flags, Settings& settings, std::initializer_list<SettingGroup> groups,
-                  Choices* given) {
+                  FlagValues* given) {
     constexpr std::string_view prefix = "LLAMA_ARG_";
     for (const auto group : groups) {
         for (const auto& setting : settings_in(group)) {
             const auto set = [&settings, &setting, given, group](std::string_view value) {
                 setting.set(settings, value);
-                if (given != nullptr && belongs_to_model(group, setting)) note_choice(*given, setting, value);
+                if (given != nullptr && belongs_to_model(group, setting)) note_flag_value(*given, setting, value);
             };
             for (const auto variable : split_list(setting.variable)) apply_variable(std::string(variable), set);
             flags.push_back({setting.spellings, setting.value, help_of(setting), set, title_of(group)});

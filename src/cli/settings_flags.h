@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "app/choices.h"
+#include "app/flag_values.h"
 #include "cli/command.h"
 
 namespace quern::cli {
@@ -12,7 +12,7 @@ namespace quern::cli {
 /// Applies these groups' environment variables to `settings` now, and adds their flags, which will override them.
 /// Those that belong to a model also go into `given`.
 void add_settings(std::vector<Flag>& flags, Settings& settings, std::initializer_list<SettingGroup> groups,
-                  Choices* given = nullptr);
+                  FlagValues* given = nullptr);
 
 /// The flags of `quern serve`, over a preset: the one that --preset names, or else the model's own.
 class ServeFlags {
@@ -22,12 +22,12 @@ public:
 
     /// Without the preset.
     Settings settings;
-    Choices given;
+    FlagValues given;
     std::string preset;
     /// What the preset adds to `given`.
-    Choices added;
+    FlagValues added;
 
-    Choices all() const;
+    FlagValues all() const;
     Settings with_preset() const;
 };
 

@@ -56,8 +56,8 @@ std::string random_key() {
     return fmt::format("{:08x}{:08x}{:08x}{:08x}", source(), source(), source(), source());
 }
 
-std::vector<std::string> server_arguments(const Choices& choices) {
-    std::vector<std::string> arguments = arguments_of(choices);
+std::vector<std::string> server_arguments(const FlagValues& flag_values) {
+    std::vector<std::string> arguments = arguments_of(flag_values);
     arguments.insert(arguments.begin(), "serve");
     arguments.insert(arguments.end(), {"--host", "127.0.0.1", "--port", "0", "--preset", "none", "--cache-disk", "0",
                                        "--no-idle-prefill"});
@@ -125,9 +125,9 @@ Json Endpoint::probabilities() const {
     return best;
 }
 
-OwnServer::OwnServer(const Choices& choices)
+OwnServer::OwnServer(const FlagValues& flag_values)
     : endpoint_{.key = random_key()},
-      process_(ChildProcess::of_this_program(server_arguments(choices), "LLAMA_API_KEY=" + endpoint_.key)) {
+      process_(ChildProcess::of_this_program(server_arguments(flag_values), "LLAMA_API_KEY=" + endpoint_.key)) {
     constexpr std::string_view marker = "listening on ";
     std::string last = "it was silent for too long";
     while (const auto line = process_.read_line(longest_start)) {

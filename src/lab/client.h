@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "app/choices.h"
+#include "app/flag_values.h"
 #include "base/child_process.h"
 #include "base/json.h"
 #include "lab/lane.h"
@@ -27,7 +27,7 @@ struct Endpoint {
 /// `quern serve` as a child, with no cache, so that a crash or a hang costs one trial.
 class OwnServer {
 public:
-    explicit OwnServer(const Choices& choices);
+    explicit OwnServer(const FlagValues& flag_values);
 
     const Endpoint& endpoint() const { return endpoint_; }
     /// What its plan chose.

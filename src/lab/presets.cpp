@@ -69,7 +69,7 @@ void Presets::read_line(Line& whole) {
     if (line.empty() || line.starts_with('#') || line.starts_with(';')) return;
     if (line.starts_with('[') && line.find(']') != std::string_view::npos) {
         section = trim_white_space(line.substr(1, line.find(']') - 1));
-        if (section.empty() || !all_.emplace(section, Choices{}).second)
+        if (section.empty() || !all_.emplace(section, FlagValues{}).second)
             fail("the name '{}' is empty or was used before", printable(section));
         return;
     }
@@ -85,34 +85,35 @@ void Presets::read_line(Line& whole) {
     const Setting& setting = find_model_setting(key);
     Settings unused;
     // A file may be missing today without making the other presets wrong.
-    if (setting.value != "PATH") apply_choices({{key, value}}, unused);
+    if (setting.value != "PATH") apply_flag_values({{key, value}}, unused);
     whole.key = key_of(setting);
     if (all_[section].contains(whole.key) && !may_repeat(whole.key)) fail("'{}' is set twice", key);
-    add_choice(all_[section], whole.key, value);
+    add_flag_value(all_[section], whole.key, value);
 }
 
-const Choices& Presets::get(const std::string& name) const {
+const FlagValues& Presets::get(const std::string& name) const {
     if (!all_.contains(name)) fail("there is no preset '{}' in {}", printable(name), path());
     return all_.at(name);
 }
 
-void Presets::replace(const std::string& name, const Choices* choices) {
+void Presets::replace(const std::string& name, const FlagValues* flag_values) {
     static std::mutex mutex;
     const std::lock_guard lock(mutex);
     Presets now = read();
-    if (choices == nullptr) now.get(name);
+    if (flag_values == nullptr) now.get(name);
     if (!now.all_.contains(name)) now.lines_.insert(now.lines_.end(), {{}, {fmt::format("[{}]", name), name}});
     const auto is_unchanged = [&](const std::string& key) {
-        return choices->contains(key) && now.all_[name].contains(key) && choices->at(key) == now.all_[name][key];
+        return flag_values->contains(key) && now.all_[name].contains(key) &&
+               flag_values->at(key) == now.all_[name][key];
     };
     const std::string_view end = is_file(path()) && read_file(path()).find("\r\n") != std::string::npos ? "\r\n" : "\n";
     std::string text;
     for (const Line& line : now.lines_) {
         const bool opens = trim_white_space(line.text).starts_with('[');
         const bool own = line.section == name && (opens || !line.key.empty());
-        if (!own || (choices != nullptr && (opens || is_unchanged(line.key)))) text.append(line.text).append(end);
-        if (!own || !opens || choices == nullptr) continue;
-        for (const auto& [key, value] : *choices) {
+        if (!own || (flag_values != nullptr && (opens || is_unchanged(line.key)))) text.append(line.text).append(end);
+        if (!own || !opens || flag_values == nullptr) continue;
+        for (const auto& [key, value] : *flag_values) {
             if (is_unchanged(key)) continue;
             for (const std::string& one : values_of(key, value))
                 text += fmt::format("{} = {}{}", key, written(one), end);
@@ -126,20 +127,20 @@ void Presets::replace(const std::string& name, const Choices* choices) {
     file.commit();
 }
 
-void Presets::save(const std::string& name, const Choices& choices) {
+void Presets::save(const std::string& name, const FlagValues& flag_values) {
     if (name.empty() || name.size() > 200 || trim_white_space(name) != name ||
         name.find_first_of("[]\r\n") != std::string::npos || name == "none")
         fail("a preset's name has 1 to 200 characters, no brackets or spaces around it, and is not 'none'");
     Settings unused;
-    apply_choices(choices, unused);
-    replace(name, &choices);
+    apply_flag_values(flag_values, unused);
+    replace(name, &flag_values);
 }
 
 void Presets::remove(const std::string& name) {
     replace(name, nullptr);
 }
 
-std::string Presets::name_for(const Choices& model) {
+std::string Presets::name_for(const FlagValues& model) {
     if (!model.contains("model")) return model.contains("hf-repo") ? model.at("hf-repo") : "";
     std::filesystem::path file = std::filesystem::absolute(model.at("model")).lexically_normal();
     if (!file.has_filename()) file = file.parent_path();

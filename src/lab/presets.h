@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "app/choices.h"
+#include "app/flag_values.h"
 
 namespace quern::lab {
 
@@ -16,15 +16,15 @@ public:
     static Presets read();
     explicit Presets(const std::string& text);
 
-    const std::map<std::string, Choices>& all() const { return all_; }
-    const Choices& get(const std::string& name) const;
+    const std::map<std::string, FlagValues>& all() const { return all_; }
+    const FlagValues& get(const std::string& name) const;
 
     // Each reads the file anew, and leaves one with a mistake alone.
-    static void save(const std::string& name, const Choices& choices);
+    static void save(const std::string& name, const FlagValues& flag_values);
     static void remove(const std::string& name);
 
     /// The name under which `quern tune` saves a model's, and `quern serve` looks for it.
-    static std::string name_for(const Choices& model);
+    static std::string name_for(const FlagValues& model);
 
 private:
     struct Line {
@@ -34,11 +34,11 @@ private:
     };
 
     void read_line(Line& line);
-    /// Without choices, the preset goes.
-    static void replace(const std::string& name, const Choices* choices);
+    /// Without values, the preset goes.
+    static void replace(const std::string& name, const FlagValues* flag_values);
 
     std::vector<Line> lines_;
-    std::map<std::string, Choices> all_;
+    std::map<std::string, FlagValues> all_;
 };
 
 }  // namespace quern::lab

@@ -57,11 +57,11 @@ Json flat(const Json& run) {
 
 }  // namespace
 
-Json make_run(const Lane& lane, const Choices& choices, const Json& model, const Json& samples) {
+Json make_run(const Lane& lane, const FlagValues& flag_values, const Json& model, const Json& samples) {
     Json run{{"time", fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr)))},
              {"lane", lane.name},
              {"lane_key", lane.key()},
-             {"model", Presets::name_for(choices)},
+             {"model", Presets::name_for(flag_values)},
              {"build", build_name()},
              {"system", system_description()},
              {"processor", find_device("CPU").description},
@@ -73,32 +73,32 @@ Json make_run(const Lane& lane, const Choices& choices, const Json& model, const
     run["samples"] = samples;
     if (model.is_null()) return run;
     run.update({{"hardware", model["plan"]["devices"][0]["description"]},
-                {"command", command_line(choices)},
-                {"choices", choices},
+                {"command", command_line(flag_values)},
+                {"choices", flag_values},
                 {"quantisation", model["quantisation"]},
                 {"plan", model["plan"]}});
     for (const SettingGroup group : setting_groups) {
         for (const Setting& setting : settings_in(group)) {
-            if (belongs_to_model(group, setting) && !choices.contains(key_of(setting)))
+            if (belongs_to_model(group, setting) && !flag_values.contains(key_of(setting)))
                 run["defaults"][key_of(setting)] = setting.default_text;
         }
     }
     return run;
 }
 
-Json run_lane(const Lane& lane, Choices choices, int32_t repetitions) {
-    if (!choices.contains("ctx-size")) {
+Json run_lane(const Lane& lane, FlagValues flag_values, int32_t repetitions) {
+    if (!flag_values.contains("ctx-size")) {
         Settings settings;
-        apply_choices(choices, settings);
+        apply_flag_values(flag_values, settings);
         // A small vocabulary makes more tokens of the text.
         constexpr int32_t template_tokens = 256;
         const auto tokens =
             static_cast<int32_t>(Tokenizer(open_model(settings)).encode(lane.prompt(), Specials::none).size());
-        choices["ctx-size"] =
+        flag_values["ctx-size"] =
             std::to_string(std::max(lane.context, round_up(tokens + lane.output_tokens + template_tokens, 1024)));
     }
-    const OwnServer server(choices);
-    return make_run(lane, choices, server.describe(), sample(lane, server.endpoint(), repetitions, false));
+    const OwnServer server(flag_values);
+    return make_run(lane, flag_values, server.describe(), sample(lane, server.endpoint(), repetitions, false));
 }
 
 Json run_lane(const Lane& lane, const Endpoint& endpoint, int32_t repetitions) {

@@ -24,14 +24,14 @@ constexpr int32_t final_repetitions = 3;
 constexpr double most_probability_change = 0.05;
 
 /// Settings that are tried in turn, each on top of the best so far.
-using Axis = std::vector<Choices>;
+using Axis = std::vector<FlagValues>;
 
-Choices merged(Choices over, const Choices& under) {
+FlagValues merged(FlagValues over, const FlagValues& under) {
     over.insert(under.begin(), under.end());
     return over;
 }
 
-std::string label_of(const Choices& changes) {
+std::string label_of(const FlagValues& changes) {
     return changes.empty() ? "the defaults" : command_line(changes).substr(command_line({}).size() + 1);
 }
 
@@ -62,7 +62,7 @@ Axis device_axis() {
 Axis axis_of(const std::vector<const char*>& keys, const std::vector<const char*>& values) {
     Axis axis;
     for (const char* value : values) {
-        Choices& own = axis.emplace_back();
+        FlagValues& own = axis.emplace_back();
         for (const char* key : keys) own[key] = value;
     }
     return axis;
@@ -70,7 +70,7 @@ Axis axis_of(const std::vector<const char*>& keys, const std::vector<const char*
 
 class Tuner {
 public:
-    Tuner(const Lane& lane, const Choices& fixed)
+    Tuner(const Lane& lane, const FlagValues& fixed)
         : lane_(lane),
           fixed_(fixed),
           kind_(fmt::format("tune {} {} {}", build_name(), lane.key(), command_line(fixed))),
@@ -83,8 +83,8 @@ public:
         if (const Json defaults = screen({}, ++done, total); defaults.contains("error"))
             fail("the defaults fail: {}", defaults["error"].get<std::string>());
         for (const Axis& axis : axes) {
-            const Choices base = leader_;
-            for (const Choices& change : axis) {
+            const FlagValues base = leader_;
+            for (const FlagValues& change : axis) {
                 ++done;
                 if (std::ranges::none_of(change, [&](const auto& entry) { return fixed_.contains(entry.first); }))
                     screen(merged(change, base), done, total);
@@ -120,7 +120,7 @@ public:
     }
 
 private:
-    Json plan_of(const Choices& changes) const {
+    Json plan_of(const FlagValues& changes) const {
         std::vector<std::string> arguments = arguments_of(merged(changes, fixed_));
         arguments.insert(arguments.begin(), {"fit", "--preset", "none"});
         return ask_child(arguments);
@@ -139,7 +139,7 @@ private:
         return result;
     }
 
-    void prune(const Choices& changes) {
+    void prune(const FlagValues& changes) {
         const Json plan = plan_of(changes);
         if (plan["n_ctx"].get<double>() < 0.95 * first_plan_["n_ctx"].get<double>())
             fail("it leaves a context of only {} tokens", plan["n_ctx"].dump());
@@ -147,7 +147,7 @@ private:
             fail("it leaves more weights on the host");
         Json essence{plan["n_ubatch"], plan["type_k"], plan["type_v"], plan["drafter"]};
         for (const Json& device : plan["devices"]) essence.push_back(device["name"]);
-        const Choices all = merged(changes, fixed_);
+        const FlagValues all = merged(changes, fixed_);
         const auto value = [&](const char* key) { return all.contains(key) ? all.at(key) : ""; };
         if (changes.contains("spec-type") && value("spec-type") == "draft-mtp" && plan["drafter"] != "draft-mtp")
             fail("the model has no MTP layer");
@@ -157,7 +157,7 @@ private:
         planned_.push_back(essence);
     }
 
-    Json screen(const Choices& changes, size_t number, size_t total) {
+    Json screen(const FlagValues& changes, size_t number, size_t total) {
         const std::string label = label_of(changes);
         const bool known = !history_.note(kind_, label).is_null();
         const Json result = trial(label, [&] {
@@ -180,10 +180,10 @@ private:
         return result;
     }
 
-    Json final_run(const Choices& changes, const Json* defaults = nullptr) {
+    Json final_run(const FlagValues& changes, const Json* defaults = nullptr) {
         const Json run = trial("final " + label_of(changes), [&] {
-            const Choices choices = merged(changes, fixed_);
-            const OwnServer server(choices);
+            const FlagValues flag_values = merged(changes, fixed_);
+            const OwnServer server(flag_values);
             const Json probabilities = server.endpoint().probabilities();
             const Json& expected = defaults != nullptr ? (*defaults)["probabilities"] : probabilities;
             for (const auto& token : expected.items()) {
@@ -193,7 +193,7 @@ private:
             }
             Json samples = Json::array();
             for (int32_t i = 0; i < final_repetitions; ++i) samples.push_back(server.endpoint().time_turn(lane_, ""));
-            Json own = make_run(lane_, choices, server.describe(), samples);
+            Json own = make_run(lane_, flag_values, server.describe(), samples);
             own["probabilities"] = probabilities;
             return own;
         });
@@ -208,26 +208,26 @@ private:
     }
 
     const Lane& lane_;
-    const Choices& fixed_;
+    const FlagValues& fixed_;
     History history_;
     std::string kind_;
     Json first_plan_;
     std::vector<Json> planned_;
-    std::multimap<double, Choices> screened_;
-    Choices leader_;
+    std::multimap<double, FlagValues> screened_;
+    FlagValues leader_;
     double leader_seconds_ = 1e9;
 };
 
 }  // namespace
 
-void tune(const Lane& lane, const Choices& given, const std::string& preset, bool tries_q4_cache) {
+void tune(const Lane& lane, const FlagValues& given, const std::string& preset, bool tries_q4_cache) {
     // Whatever else the preset says is the user's, and stays.
     const Presets presets = Presets::read();
-    Choices kept = presets.all().contains(preset) ? presets.get(preset) : Choices{};
+    FlagValues kept = presets.all().contains(preset) ? presets.get(preset) : FlagValues{};
     for (const char* key : {"model", "hf-repo", "device", "split-mode", "ubatch-size", "cache-type-k", "cache-type-v",
                             "spec-type", "spec-draft-n-max"})
         kept.erase(key);
-    const Choices fixed = merged(given, kept);
+    const FlagValues fixed = merged(given, kept);
     std::vector<const char*> cache_types{"f16", "q8_0"};
     if (tries_q4_cache) cache_types.push_back("q4_0");
     const bool several = fixed.contains("device") && fixed.at("device").find(',') != std::string::npos;
@@ -237,9 +237,9 @@ void tune(const Lane& lane, const Choices& given, const std::string& preset, boo
                   axis_of({"cache-type-k", "cache-type-v"}, cache_types),
                   axis_of({"spec-type"}, {"none", "ngram-simple", "draft-mtp"}),
                   axis_of({"spec-draft-n-max"}, {"3", "7"})});
-    const auto choices = tuner.decide()["choices"].get<Choices>();
-    Presets::save(preset, choices);
-    Tuner::say(fmt::format("saved the preset '{}': {}", preset, command_line(choices)));
+    const auto flag_values = tuner.decide()["choices"].get<FlagValues>();
+    Presets::save(preset, flag_values);
+    Tuner::say(fmt::format("saved the preset '{}': {}", preset, command_line(flag_values)));
 }
 
 }  // namespace quern::lab

@@ -4,16 +4,17 @@
 #include <functional>
 #include <string>
 
+#include "app/model_host.h"
 #include "chat/reply.h"
-#include "server/host.h"
 #include "server/http.h"
+#include "server/inspector.h"
 
 namespace quern::server {
 
 /// One request, as an adapter sees it.
 struct Call {
     Exchange& exchange;
-    Service& service;
+    LoadedModel& service;
     const Json& body;  ///< an object
     Inspector& inspector;
     uint64_t number = 0;  ///< in the inspector

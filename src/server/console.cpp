@@ -36,16 +36,16 @@ int32_t id_of(const Json& body, const char* key = "id") {
 
 }  // namespace
 
-Console::Console(const Settings& settings, Host& host, Inspector& inspector)
+Console::Console(const Settings& settings, ModelHost& host, Inspector& inspector)
     : settings_(settings), host_(host), inspector_(inspector), library_(folders_of(settings)), jobs_(host) {}
 
 void Console::handle(Exchange& exchange, std::string_view route, const Json& body) {
-    struct Route {
+    struct HttpRoute {
         std::string_view name;
         Json (Console::*answer)(const Json&);
         bool changes = false;
     };
-    static constexpr auto routes = std::to_array<Route>({
+    static constexpr auto routes = std::to_array<HttpRoute>({
         {"state", &Console::state},
         {"monitor", &Console::monitor},
         {"request", &Console::request_text},
@@ -68,7 +68,7 @@ void Console::handle(Exchange& exchange, std::string_view route, const Json& bod
         {"history/export", &Console::export_runs},
         {"history/delete", &Console::delete_run, true},
     });
-    const auto* found = std::ranges::find(routes, route, &Route::name);
+    const auto* found = std::ranges::find(routes, route, &HttpRoute::name);
     if (found == routes.end()) throw HttpError(404, "there is no such route");
     if (exchange.method != "POST" && (found->changes || exchange.method != "GET"))
         throw HttpError(405, "this route does not take that method");
@@ -77,15 +77,15 @@ void Console::handle(Exchange& exchange, std::string_view route, const Json& bod
 }
 
 Json Console::state(const Json& /*body*/) {
-    const Host::State now = host_.state();
+    const ModelHost::State now = host_.state();
     Json result{{"build", lab::build_name()}, {"phase", now.phase},
                 {"error", now.error},         {"model", nullptr},
                 {"jobs", jobs_.describe()},   {"needs_key", !settings_.server.api_keys.empty()}};
     if (const auto service = host_.current()) {
         const EngineInfo& info = service->model.engine().info();
         result["model"] = {{"name", service->settings.model.alias}, {"path", service->model_path},
-                           {"preset", service->launch.preset},      {"quantisation", service->quantisation},
-                           {"choices", service->launch.choices},    {"devices", info.devices},
+                           {"preset", service->setup.preset},       {"quantisation", service->quantisation},
+                           {"choices", service->setup.flag_values}, {"devices", info.devices},
                            {"speculation", info.speculation},       {"plan", describe(*info.plan)}};
     }
     return result;
@@ -164,7 +164,7 @@ Json Console::start_job(const Json& body) {
         order.title = fmt::format("{} the {} lane", order.kind == "lane" ? "Run" : "Tune on", lane);
         order.needs_devices = true;
         order.arguments =
-            url.empty() ? arguments_of(host_.launch_of(choices_of(body)).choices)
+            url.empty() ? arguments_of(host_.setup_of(flag_values_of(body)).flag_values)
                         : std::vector<std::string>{"--url", url, "--alias", text(body, "model").value_or("default")};
         order.arguments.insert(order.arguments.begin(),
                                {order.kind == "lane" ? "bench" : "tune", "--lane", lane, "--preset", "none"});

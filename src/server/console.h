@@ -4,6 +4,7 @@
 
 #include "lab/library.h"
 #include "server/http.h"
+#include "server/inspector.h"
 #include "server/jobs.h"
 
 namespace quern::server {
@@ -14,7 +15,7 @@ bool serve_page(Exchange& exchange, std::string_view path);
 /// The routes under /api, through which the page and scripts manage the server.
 class Console {
 public:
-    Console(const Settings& settings, Host& host, Inspector& inspector);
+    Console(const Settings& settings, ModelHost& host, Inspector& inspector);
 
     /// `route` follows /api/.
     void handle(Exchange& exchange, std::string_view route, const Json& body);
@@ -32,7 +33,7 @@ private:
     Json save_preset(const Json& body);
     Json delete_preset(const Json& body);
     /// A request's `preset`, under its `choices`, which may name no file outside the model folders.
-    Choices choices_of(const Json& body) const;
+    FlagValues flag_values_of(const Json& body) const;
     void require_online() const;
 
     // console.cpp
@@ -49,7 +50,7 @@ private:
     Json export_runs(const Json& body);
 
     const Settings& settings_;
-    Host& host_;
+    ModelHost& host_;
     Inspector& inspector_;
     lab::Library library_;
     Jobs jobs_;

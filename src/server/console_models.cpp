@@ -23,31 +23,31 @@ bool is_offered(const Setting& setting) {
 
 }  // namespace
 
-Choices Console::choices_of(const Json& body) const {
-    Choices trusted;
+FlagValues Console::flag_values_of(const Json& body) const {
+    FlagValues trusted;
     if (const auto preset = text(body, "preset"); preset && !preset->empty())
         trusted = lab::Presets::read().get(*preset);
-    if (const auto run = integer(body, "run", 0)) trusted = lab::History().run(*run).value("choices", Choices{});
+    if (const auto run = integer(body, "run", 0)) trusted = lab::History().run(*run).value("choices", FlagValues{});
     if (member(body, "choices").is_null()) return trusted;
     // What the operator has set may come back unchanged.
-    const Choices flags = host_.launch_of({}).choices;
+    const FlagValues flags = host_.setup_of({}).flag_values;
     const auto service = host_.current();
-    const Choices loaded = service ? service->launch.choices : Choices{};
-    const auto was_set = [](const Choices& own, const std::string& key, const std::string& value) {
+    const FlagValues loaded = service ? service->setup.flag_values : FlagValues{};
+    const auto was_set = [](const FlagValues& own, const std::string& key, const std::string& value) {
         return own.contains(key) && own.at(key) == value;
     };
-    Choices choices;
+    FlagValues flag_values;
     for (const auto& entry : object(body, "choices").items()) {
         const Setting& setting = find_model_setting(entry.key());
         const std::string key = key_of(setting);
-        const std::string& value = choices[key] =
+        const std::string& value = flag_values[key] =
             entry.value().is_string() ? entry.value().get<std::string>() : dump(entry.value());
         if (was_set(trusted, key, value) || was_set(flags, key, value) || was_set(loaded, key, value)) continue;
         if (!is_offered(setting))
             throw HttpError(403, "'" + key + "' can be set only by a flag, or in the file of presets");
         if (names_weights(key)) library_.require_inside(value);
     }
-    return choices;
+    return flag_values;
 }
 
 Json Console::list_settings(const Json& /*body*/) {
@@ -63,7 +63,7 @@ Json Console::list_settings(const Json& /*body*/) {
         }
         if (!own.empty()) groups.push_back({{"title", title_of(group)}, {"settings", own}});
     }
-    return {{"groups", groups}, {"flags", host_.launch_of({}).choices}};
+    return {{"groups", groups}, {"flags", host_.setup_of({}).flag_values}};
 }
 
 Json Console::list_models(const Json& /*body*/) {
@@ -98,28 +98,28 @@ Json Console::search(const Json& body) {
 }
 
 Json Console::fit(const Json& body) {
-    Launch launch = host_.launch_of(choices_of(body));
+    ModelSetup setup = host_.setup_of(flag_values_of(body));
     if (const auto service = host_.current()) {
         for (const DevicePlan& own : service->model.engine().info().plan->devices) {
             // The host's pages are only taken as they are used, so there only the weights are certain.
             for (const MemoryUse& use : own.uses) {
                 if (own.device.kind == DeviceKind::gpu ? use.name != "driver" : use.name.ends_with("weights"))
-                    launch.settings.engine.fit.freed_bytes[own.device.name] += use.bytes;
+                    setup.settings.engine.fit.freed_bytes[own.device.name] += use.bytes;
             }
         }
     }
     const std::lock_guard lock(probing_);
-    Json plan = describe(plan_for(launch.settings));
-    plan["command"] = command_line(launch.choices);
+    Json plan = describe(plan_for(setup.settings));
+    plan["command"] = command_line(setup.flag_values);
     return plan;
 }
 
 Json Console::load(const Json& body) {
-    Launch launch = host_.launch_of(choices_of(body));
+    ModelSetup setup = host_.setup_of(flag_values_of(body));
     const std::string preset = text(body, "preset").value_or("");
-    if (!preset.empty() && host_.launch_of(lab::Presets::read().get(preset)).choices == launch.choices)
-        launch.preset = preset;
-    host_.load(launch);
+    if (!preset.empty() && host_.setup_of(lab::Presets::read().get(preset)).flag_values == setup.flag_values)
+        setup.preset = preset;
+    host_.load(setup);
     return state(body);
 }
 
@@ -134,7 +134,7 @@ Json Console::list_presets(const Json& /*body*/) {
 }
 
 Json Console::save_preset(const Json& body) {
-    lab::Presets::save(required_text(body, "name"), choices_of(body));
+    lab::Presets::save(required_text(body, "name"), flag_values_of(body));
     return list_presets(body);
 }
 

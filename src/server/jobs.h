@@ -9,8 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "app/model_host.h"
 #include "base/json.h"
-#include "server/host.h"
 
 namespace quern::server {
 
@@ -28,7 +28,7 @@ public:
         std::string secret;  ///< as ChildProcess takes it
     };
 
-    explicit Jobs(Host& host) : host_(host) {}
+    explicit Jobs(ModelHost& host) : host_(host) {}
     ~Jobs();
 
     uint64_t start(Order order);
@@ -48,7 +48,7 @@ private:
 
     bool work(Job& job);
 
-    Host& host_;
+    ModelHost& host_;
     mutable std::mutex mutex_;
     std::list<Job> jobs_;
     uint64_t last_number_ = 0;

@@ -31,7 +31,7 @@ void embeddings(const Call& call);
 
 // status.cpp
 /// The loaded model, and then the presets.
-Json model_list(Service* loaded);
+Json model_list(LoadedModel* loaded);
 void props(const Call& call);
 void slots(const Call& call);
 void slot_action(const Call& call);

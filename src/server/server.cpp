@@ -4,6 +4,8 @@
 
 #include "base/log.h"
 #include "base/url.h"
+#include "lab/history.h"
+#include "lab/presets.h"
 #include "server/console.h"
 #include "server/fields.h"
 #include "server/guards.h"
@@ -12,7 +14,7 @@
 namespace quern::server {
 namespace {
 
-struct Route {
+struct HttpRoute {
     std::string_view method;
     std::string_view path;                  ///< one that ends in a slash takes one more part
     void (*handle)(const Call&) = nullptr;  ///< absent for those that need no model
@@ -20,7 +22,7 @@ struct Route {
 };
 
 // Each is served with and without /v1.
-constexpr auto routes = std::to_array<Route>({
+constexpr auto routes = std::to_array<HttpRoute>({
     {"POST", "/chat/completions", chat_completions, true},
     {"POST", "/messages", messages, true},
     {"POST", "/messages/count_tokens", count_tokens},
@@ -42,9 +44,9 @@ constexpr auto routes = std::to_array<Route>({
     {"GET", "/metrics", metrics},
 });
 
-const Route& find_route(std::string_view method, std::string_view path) {
+const HttpRoute& find_route(std::string_view method, std::string_view path) {
     bool known = false;
-    for (const Route& route : routes) {
+    for (const HttpRoute& route : routes) {
         if (route.path.ends_with('/') ? !path.starts_with(route.path) : path != route.path) continue;
         if (route.method == (method == "HEAD" ? "GET" : method)) return route;
         known = true;
@@ -89,7 +91,7 @@ void report(Exchange& exchange, std::string_view path, int status, const std::st
 /// A place among the requests that run or wait.
 class Place {
 public:
-    Place(Service& service, bool needed) : count_(needed ? &service.generating : nullptr) {
+    Place(LoadedModel& service, bool needed) : count_(needed ? &service.generating : nullptr) {
         if (count_ == nullptr || ++*count_ <= service.model.engine().info().slots + service.settings.server.queue_limit)
             return;
         --*count_;
@@ -119,12 +121,37 @@ Json body_of(const std::string& text) {
     return body;
 }
 
+/// A mistake in the file must not stop requests to the loaded model.
+std::optional<FlagValues> find_preset(const std::string& name) {
+    try {
+        const lab::Presets presets = lab::Presets::read();
+        if (presets.all().contains(name)) return presets.get(name);
+    } catch (const Error& error) {
+        log::debug("{}", error.what());
+    }
+    return std::nullopt;
+}
+
+void note_recent_shape(const FlagValues& flag_values, const std::string& shape) {
+    try {
+        if (!shape.empty()) lab::History().set_note("recent", lab::Presets::name_for(flag_values), shape);
+    } catch (const std::exception& error) {
+        log::debug("the shape of recent requests was not noted: {}", error.what());
+    }
+}
+
 class Application {
 public:
-    Application(const Settings& settings, const Choices& given)
-        : settings_(settings.server), host_(settings, given, inspector_), console_(settings, host_, inspector_) {}
+    Application(const Settings& settings, const FlagValues& given)
+        : settings_(settings.server),
+          host_(settings, given,
+                {find_preset,
+                 [this](const ModelSetup& setup) {
+                     note_recent_shape(setup.flag_values, inspector_.take_median_shape());
+                 }}),
+          console_(settings, host_, inspector_) {}
 
-    Host& host() { return host_; }
+    ModelHost& host() { return host_; }
     /// Until then, every route says that the model is loading.
     void open() { open_ = true; }
 
@@ -150,6 +177,8 @@ public:
             refuse(400, overflow.what(), &overflow);
         } catch (const HttpError& error) {
             refuse(error.status, error.what());
+        } catch (const ModelUnavailable& error) {
+            refuse(503, error.what());
         } catch (const Error& error) {
             refuse(400, error.what());
         } catch (const Json::exception& error) {
@@ -170,7 +199,7 @@ private:
         if (manages)
             return console_.handle(exchange, path.substr(path.find('/', 1) + 1), body_of(exchange.read_body()));
         if (!open_) throw HttpError(503, "Loading model");
-        const Route& route = find_route(exchange.method, path);
+        const HttpRoute& route = find_route(exchange.method, path);
         if (route.handle == nullptr) return answer_without_model(exchange, path);
         const std::string received = exchange.read_body();
         if (route.generates) number = inspector_.begin(route.path, settings_.keeps_prompts ? received : "");
@@ -178,7 +207,7 @@ private:
         // Watching must not keep a model awake.
         const bool watches = path == "/metrics" || path == "/slots";
         const Json& name = member(body, "model");
-        const std::shared_ptr<Service> service =
+        const std::shared_ptr<LoadedModel> service =
             watches ? host_.current() : host_.serving(name.is_string() ? name.get<std::string>() : "");
         if (!service) throw HttpError(503, "no model is loaded");
         const Place place(*service, route.generates);
@@ -201,14 +230,14 @@ private:
 
     const ServerSettings& settings_;
     Inspector inspector_;
-    Host host_;
+    ModelHost host_;
     Console console_;
     std::atomic<bool> open_ = false;
 };
 
 }  // namespace
 
-void serve(const Settings& settings, const Choices& given, const Launch& first) {
+void serve(const Settings& settings, const FlagValues& given, const ModelSetup& first) {
     Application application(settings, given);
     const HttpServer http(settings.server, [&](Exchange& exchange) { application.handle(exchange); });
     const bool named = !first.settings.model.path.empty() || !first.settings.model.hub_name.empty();

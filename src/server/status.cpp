@@ -23,7 +23,7 @@ std::string slot_file(const Call& call) {
 
 }  // namespace
 
-Json model_list(Service* loaded) {
+Json model_list(LoadedModel* loaded) {
     Json list = Json::array();
     const auto add = [&](const std::string& name) -> Json& {
         return list.emplace_back(
@@ -37,7 +37,7 @@ Json model_list(Service* loaded) {
     }
     try {
         const lab::Presets presets = lab::Presets::read();
-        for (const auto& [name, choices] : presets.all()) {
+        for (const auto& [name, flag_values] : presets.all()) {
             if (loaded == nullptr || name != loaded->settings.model.alias) add(name);
         }
     } catch (const Error& error) {

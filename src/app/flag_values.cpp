@@ -1,4 +1,4 @@
-#include "app/choices.h"
+#include "app/flag_values.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -63,15 +63,15 @@ std::vector<std::string> values_of(const std::string& key, const std::string& va
     return list.get<std::vector<std::string>>();
 }
 
-void add_choice(Choices& choices, const std::string& key, const std::string& value) {
+void add_flag_value(FlagValues& flag_values, const std::string& key, const std::string& value) {
     std::vector<std::string> values;
-    if (may_repeat(key) && choices.contains(key)) values = values_of(key, choices[key]);
+    if (may_repeat(key) && flag_values.contains(key)) values = values_of(key, flag_values[key]);
     values.push_back(value);
-    choices[key] = values == values_of(key, value) ? value : dump(Json(values));
+    flag_values[key] = values == values_of(key, value) ? value : dump(Json(values));
 }
 
-void apply_choices(const Choices& choices, Settings& settings) {
-    for (const auto& [key, value] : choices) {
+void apply_flag_values(const FlagValues& flag_values, Settings& settings) {
+    for (const auto& [key, value] : flag_values) {
         const Setting& setting = find_model_setting(key);
         try {
             for (const std::string& one : values_of(key_of(setting), value)) setting.set(settings, one);
@@ -81,9 +81,9 @@ void apply_choices(const Choices& choices, Settings& settings) {
     }
 }
 
-std::vector<std::string> arguments_of(const Choices& choices) {
+std::vector<std::string> arguments_of(const FlagValues& flag_values) {
     std::vector<std::string> arguments;
-    for (const auto& [key, value] : choices) {
+    for (const auto& [key, value] : flag_values) {
         const Setting& setting = find_model_setting(key);
         if (!setting.value.empty()) {
             for (const std::string& one : values_of(key_of(setting), value))
@@ -97,9 +97,9 @@ std::vector<std::string> arguments_of(const Choices& choices) {
     return arguments;
 }
 
-std::string command_line(const Choices& choices) {
+std::string command_line(const FlagValues& flag_values) {
     std::string line = "quern serve";
-    for (const std::string& argument : arguments_of(choices)) line += " " + quoted_for_shell(argument);
+    for (const std::string& argument : arguments_of(flag_values)) line += " " + quoted_for_shell(argument);
     return line;
 }
 

@@ -9,7 +9,7 @@
 namespace quern {
 
 /// Settings as text, each under its first long flag without the dashes: {"ctx-size", "4096"}. A switch is on or off.
-using Choices = std::map<std::string, std::string>;
+using FlagValues = std::map<std::string, std::string>;
 
 inline constexpr SettingGroup setting_groups[]{SettingGroup::model,    SettingGroup::compute, SettingGroup::speculation,
                                                SettingGroup::sampling, SettingGroup::chat,    SettingGroup::cache,
@@ -22,14 +22,14 @@ bool belongs_to_model(SettingGroup group, const Setting& setting);
 const Setting& find_model_setting(std::string_view name);
 
 /// Sets a value, or adds it if its setting may be repeated. Several are kept as a JSON array.
-void add_choice(Choices& choices, const std::string& key, const std::string& value);
+void add_flag_value(FlagValues& flag_values, const std::string& key, const std::string& value);
 bool may_repeat(std::string_view key);
 std::vector<std::string> values_of(const std::string& key, const std::string& value);
 
 /// An Error names the key.
-void apply_choices(const Choices& choices, Settings& settings);
-std::vector<std::string> arguments_of(const Choices& choices);
+void apply_flag_values(const FlagValues& flag_values, Settings& settings);
+std::vector<std::string> arguments_of(const FlagValues& flag_values);
 /// For a POSIX shell.
-std::string command_line(const Choices& choices);
+std::string command_line(const FlagValues& flag_values);
 
 }  // namespace quern

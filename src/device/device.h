@@ -126,8 +126,8 @@ struct ExportedBuffer {
 /// A point in a device's queue, for which one other device of the same back end and process may wait, once.
 enum class Signal : uintptr_t { none = 0 };
 
-/// What lets the devices of any processes find each other through their vendor's library of collectives: NCCL.
-struct Invitation {
+/// NCCL's unique id. The devices that join with the same one form a communicator, in whichever processes they are.
+struct NcclId {
     bool valid = false;
     char bytes[128] = {};
 };
@@ -208,10 +208,10 @@ public:
     virtual Signal signal() { return Signal::none; }
     /// Holds back later commands, but not the host.
     virtual void await(Signal /*signal*/) {}
-    /// Not valid if the library is absent.
-    virtual Invitation invite() { return {}; }
-    /// Returns when all have joined.
-    virtual void join(const Invitation& /*invitation*/, int32_t /*own*/, int32_t /*count*/) {}
+    /// Not valid if NCCL is not installed.
+    virtual NcclId make_nccl_id() { return {}; }
+    /// Joins the communicator, and returns when all `count` ranks have.
+    virtual void join(const NcclId& /*id*/, int32_t /*rank*/, int32_t /*count*/) {}
     /// Each peer makes the matching call.
     virtual void exchange(std::span<const PeerMessage> /*messages*/) {}
 

@@ -58,9 +58,9 @@ public:
     }
     Signal signal() override { return ask<Signal>(table_.signal); }
     void await(Signal signal) override { checked(table_.await, handle_, signal); }
-    Invitation invite() override { return ask<Invitation>(table_.invite); }
-    void join(const Invitation& invitation, int32_t own, int32_t count) override {
-        checked(table_.join, handle_, &invitation, own, count);
+    NcclId make_nccl_id() override { return ask<NcclId>(table_.make_nccl_id); }
+    void join(const NcclId& id, int32_t rank, int32_t count) override {
+        checked(table_.join, handle_, &id, rank, count);
     }
     void exchange(std::span<const PeerMessage> messages) override {
         checked(table_.exchange, handle_, messages.data(), messages.size());

@@ -128,11 +128,11 @@ inline void export_links(Table& table) {
     table.await = [](Handle* handle, Signal signal, Failure* error) {
         return guarded(error, [&] { handle->device->await(signal); });
     };
-    table.invite = [](Handle* handle, Invitation* invitation, Failure* error) {
-        return guarded(error, [&] { *invitation = handle->device->invite(); });
+    table.make_nccl_id = [](Handle* handle, NcclId* id, Failure* error) {
+        return guarded(error, [&] { *id = handle->device->make_nccl_id(); });
     };
-    table.join = [](Handle* handle, const Invitation* invitation, int32_t own, int32_t count, Failure* error) {
-        return guarded(error, [&] { handle->device->join(*invitation, own, count); });
+    table.join = [](Handle* handle, const NcclId* id, int32_t rank, int32_t count, Failure* error) {
+        return guarded(error, [&] { handle->device->join(*id, rank, count); });
     };
     table.exchange = [](Handle* handle, const PeerMessage* messages, uint64_t count, Failure* error) {
         return guarded(error, [&] { handle->device->exchange({messages, count}); });

@@ -55,8 +55,8 @@ struct Table {
     bool (*import_buffer)(Handle*, const ExportedBuffer* exported, Buffer* buffer, Failure*);
     bool (*signal)(Handle*, Signal* signal, Failure*);
     bool (*await)(Handle*, Signal signal, Failure*);
-    bool (*invite)(Handle*, Invitation* invitation, Failure*);
-    bool (*join)(Handle*, const Invitation* invitation, int32_t own, int32_t count, Failure*);
+    bool (*make_nccl_id)(Handle*, NcclId* id, Failure*);
+    bool (*join)(Handle*, const NcclId* id, int32_t rank, int32_t count, Failure*);
     bool (*exchange)(Handle*, const PeerMessage* messages, uint64_t count, Failure*);
 
     bool (*start_trace)(Handle*, Failure*);

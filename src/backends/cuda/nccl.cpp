@@ -25,20 +25,20 @@ void check(int status) {
 
 }  // namespace
 
-Invitation Nccl::invite() {
-    Invitation invitation;
+NcclId Nccl::make_nccl_id() {
+    NcclId id;
     try {
-        invitation.valid = find<int(char*)>("ncclGetUniqueId")(invitation.bytes) == 0;
+        id.valid = find<int(char*)>("ncclGetUniqueId")(id.bytes) == 0;
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is not installed
     }
-    return invitation;
+    return id;
 }
 
-Nccl::Nccl(const Invitation& invitation, int32_t own, int32_t count) {
-    UniqueId id{};
-    std::memcpy(id.bytes, invitation.bytes, sizeof id.bytes);
+Nccl::Nccl(const NcclId& id, int32_t rank, int32_t count) {
+    UniqueId unique{};
+    std::memcpy(unique.bytes, id.bytes, sizeof unique.bytes);
     void* made = nullptr;
-    check(find<int(void**, int, UniqueId, int)>("ncclCommInitRank")(&made, count, id, own));
+    check(find<int(void**, int, UniqueId, int)>("ncclCommInitRank")(&made, count, unique, rank));
     communicator_ = {made, find<int(void*)>("ncclCommAbort")};
 }
 

@@ -12,9 +12,9 @@ namespace quern::gpu {
 /// One device's place in an NCCL communicator. The library is looked for at run time, so it is never required.
 class Nccl {
 public:
-    static Invitation invite();
+    static NcclId make_nccl_id();
 
-    Nccl(const Invitation& invitation, int32_t own, int32_t count);
+    Nccl(const NcclId& id, int32_t rank, int32_t count);
 
     void exchange(std::span<const PeerMessage> messages, std::span<std::byte* const> places, cudaStream_t stream);
 

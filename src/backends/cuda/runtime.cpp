@@ -80,11 +80,11 @@ public:
     DeviceInfo info() const override { return describe(device_); }
     DeviceTraits traits() const override { return traits_; }
 
-    Invitation invite() override { return Nccl::invite(); }
+    NcclId make_nccl_id() override { return Nccl::make_nccl_id(); }
 
-    void join(const Invitation& invitation, int32_t own, int32_t count) override {
+    void join(const NcclId& id, int32_t rank, int32_t count) override {
         select();
-        nccl_.emplace(invitation, own, count);
+        nccl_.emplace(id, rank, count);
     }
 
     void exchange(std::span<const PeerMessage> messages, std::span<std::byte* const> places) override {

@@ -173,10 +173,8 @@ public:
     }
     // NOLINTEND(performance-no-int-to-ptr)
 
-    Invitation invite() override { return runtime_->invite(); }
-    void join(const Invitation& invitation, int32_t own, int32_t count) override {
-        runtime_->join(invitation, own, count);
-    }
+    NcclId make_nccl_id() override { return runtime_->make_nccl_id(); }
+    void join(const NcclId& id, int32_t rank, int32_t count) override { runtime_->join(id, rank, count); }
 
     void exchange(std::span<const PeerMessage> messages) override {
         std::vector<std::byte*> places;

@@ -57,8 +57,8 @@ public:
     virtual bool reach(int32_t /*other*/) { return false; }
     virtual std::shared_ptr<void> signal() { return nullptr; }
     virtual void await(void* /*signal*/) {}
-    virtual Invitation invite() { return {}; }
-    virtual void join(const Invitation& /*invitation*/, int32_t /*own*/, int32_t /*count*/) {}
+    virtual NcclId make_nccl_id() { return {}; }
+    virtual void join(const NcclId& /*id*/, int32_t /*rank*/, int32_t /*count*/) {}
     virtual void exchange(std::span<const PeerMessage> /*messages*/, std::span<std::byte* const> /*places*/) {}
 
     virtual WeightKernels weights() const { return host_tile_kernels(); }

@@ -18,7 +18,7 @@ bool start(Ranks* ranks) {
     return MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided) == MPI_SUCCESS &&
            MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN) == MPI_SUCCESS &&
            MPI_Comm_size(MPI_COMM_WORLD, &ranks->size) == MPI_SUCCESS &&
-           MPI_Comm_rank(MPI_COMM_WORLD, &ranks->own) == MPI_SUCCESS &&
+           MPI_Comm_rank(MPI_COMM_WORLD, &ranks->rank) == MPI_SUCCESS &&
            MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine) == MPI_SUCCESS &&
            MPI_Comm_rank(machine, &ranks->local) == MPI_SUCCESS;
 }

@@ -18,19 +18,19 @@ using group::Message;
 constexpr auto heartbeat_interval = std::chrono::milliseconds(500);
 constexpr auto longest_silence = std::chrono::seconds(6);
 
-/// It follows a message's own bytes. An empty message is a heartbeat.
+/// It follows the bytes of a message. An empty message is a heartbeat.
 struct Envelope {
     int32_t from = 0;
     int32_t to = 0;
 };
 
-/// Takes the post's letters to and from the other ranks, on a thread of its own.
+/// Carries the mailbox's messages to and from the other ranks, on a separate thread.
 class Courier {
 public:
     explicit Courier(const MpiTable& mpi) : mpi_(mpi) {
-        post->forward = [this](int32_t from, int32_t to, Message& message) {
+        mailbox->forward = [this](int32_t from, int32_t to, Message& message) {
             const int32_t destination = to == group::leader ? 0 : to;
-            if (destination == ranks.own) return false;
+            if (destination == ranks.rank) return false;
             const Envelope envelope{from, to};
             message.put(std::span(&envelope, 1));
             const std::lock_guard lock(mutex_);
@@ -56,7 +56,7 @@ public:
     }
 
     Ranks ranks;
-    std::shared_ptr<group::Post> post = std::make_shared<group::Post>();
+    std::shared_ptr<group::Mailbox> mailbox = std::make_shared<group::Mailbox>();
 
 private:
     void work() {
@@ -71,7 +71,7 @@ private:
             }
             mpi_.stop();
         } catch (const Error& error) {
-            post->break_off(error.what());
+            mailbox->break_off(error.what());
         }
         finished_.set_value();
     }
@@ -105,7 +105,7 @@ private:
         Envelope envelope;
         std::memcpy(&envelope, &bytes[count - sizeof envelope], sizeof envelope);
         bytes.resize(count - sizeof envelope);
-        post->send(envelope.from, envelope.to, Message(std::move(bytes)));
+        mailbox->send(envelope.from, envelope.to, Message(std::move(bytes)));
         return true;
     }
 
@@ -114,7 +114,7 @@ private:
         if (Clock::now() < next_heartbeat_) return;
         next_heartbeat_ = Clock::now() + heartbeat_interval;
         for (int32_t other = 0; other < ranks.size; ++other) {
-            if ((other == 0) == (ranks.own == 0)) continue;
+            if ((other == 0) == (ranks.rank == 0)) continue;
             if (Clock::now() - heard_[other] > longest_silence) fail("MPI rank {} has stopped answering", other);
             if (!stopping_) send(other, {});
         }
@@ -151,7 +151,7 @@ Membership::Membership() {
 Membership::~Membership() {
     try {
         for (int32_t other = 1; rank() == 0 && other < size(); ++other)
-            post()->send(group::leader, other, Message::of(group::Command::quit));
+            mailbox()->send(group::leader, other, Message::of(group::Command::quit));
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the others will notice the silence
     }
     courier.reset();
@@ -162,15 +162,15 @@ int32_t size() {
 }
 
 int32_t rank() {
-    return courier ? courier->ranks.own : 0;
+    return courier ? courier->ranks.rank : 0;
 }
 
 int32_t local_rank() {
     return courier ? courier->ranks.local : 0;
 }
 
-std::shared_ptr<group::Post> post() {
-    return courier->post;
+std::shared_ptr<group::Mailbox> mailbox() {
+    return courier->mailbox;
 }
 
 }  // namespace quern::cluster

@@ -22,6 +22,6 @@ int32_t rank();
 /// Among the ranks on this machine.
 int32_t local_rank();
 
-std::shared_ptr<group::Post> post();
+std::shared_ptr<group::Mailbox> mailbox();
 
 }  // namespace quern::cluster

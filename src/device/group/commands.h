@@ -35,13 +35,13 @@ enum class Command : uint8_t {
     finish_trace,
     export_buffer,
     import_buffer,
-    invite,
+    make_nccl_id,
     join,
 };
 
 /// A transfer as its two workers need it.
-struct Leg : Transfer {
-    /// Where the receiver finds the bytes, among its own buffers.
+struct WorkerTransfer : Transfer {
+    /// Where the receiver finds the bytes: in a buffer that it has imported.
     Address seen;
     /// Where the sender puts them first, if they are staged.
     Address staging;

@@ -33,7 +33,7 @@ Group::Group(const std::vector<NamedDevice>& choices, const DeviceWrapper& wrap)
         devices_.push_back(open(choices[0].name, choices[0].options));
         return;
     }
-    post_ = cluster::size() > 1 ? cluster::post() : std::make_shared<group::Post>();
+    mailbox_ = cluster::size() > 1 ? cluster::mailbox() : std::make_shared<group::Mailbox>();
     try {
         for (const NamedDevice& choice : choices) {
             const int32_t index = size();
@@ -41,12 +41,13 @@ Group::Group(const std::vector<NamedDevice>& choices, const DeviceWrapper& wrap)
             if (!remote) {
                 workers_.emplace_back([this, index, open] {
                     try {
-                        group::work(*post_, index, open);
-                    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the leader gets it by post
+                        group::work(*mailbox_, index, open);
+                    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it reaches the leader through
+                                                       // the mailbox
                     }
                 });
             }
-            devices_.push_back(std::make_unique<group::Member>(*post_, index, remote, choice.name, choice.options));
+            devices_.push_back(std::make_unique<group::Member>(*mailbox_, index, remote, choice.name, choice.options));
         }
     } catch (...) {
         close();
@@ -55,7 +56,7 @@ Group::Group(const std::vector<NamedDevice>& choices, const DeviceWrapper& wrap)
 }
 
 Group::~Group() {
-    if (post_) close();
+    if (mailbox_) close();
 }
 
 void Group::close() {
@@ -64,9 +65,9 @@ void Group::close() {
         for (const auto& device : devices_) device->release(device->allocate(1));
         devices_.clear();
         for (size_t i = 0; i < workers_.size(); ++i)
-            post_->send(group::leader, static_cast<int32_t>(i), group::Message::of(group::Command::quit));
+            mailbox_->send(group::leader, static_cast<int32_t>(i), group::Message::of(group::Command::quit));
     } catch (const Error& error) {
-        post_->break_off(error.what());
+        mailbox_->break_off(error.what());
     }
     for (std::thread& worker : workers_) worker.join();
 }
@@ -100,21 +101,21 @@ Address Group::view(int32_t reader, int32_t owner, Address place) {
 
 void Group::exchange(std::span<const Transfer> transfers) {
     for (uint64_t done = 0;; done += part_bytes) {
-        std::vector<group::Leg> legs;
+        std::vector<group::WorkerTransfer> parts;
         bool involved[max_devices] = {};
         for (const Transfer& whole : transfers) {
             if (done >= whole.bytes) continue;
-            group::Leg& leg =
-                legs.emplace_back(group::Leg{{whole.from, whole.to, whole.source + done, whole.destination + done,
-                                              std::min(part_bytes, whole.bytes - done)}});
-            if (transport_ == Transport::staged) leg.staging = stagings_[leg.from];
+            group::WorkerTransfer& transfer = parts.emplace_back(
+                group::WorkerTransfer{{whole.from, whole.to, whole.source + done, whole.destination + done,
+                                       std::min(part_bytes, whole.bytes - done)}});
+            if (transport_ == Transport::staged) transfer.staging = stagings_[transfer.from];
             if (transport_ == Transport::staged || transport_ == Transport::peer)
-                leg.seen = view(leg.to, leg.from, leg.staging ? leg.staging : leg.source);
-            involved[leg.from] = involved[leg.to] = true;
+                transfer.seen = view(transfer.to, transfer.from, transfer.staging ? transfer.staging : transfer.source);
+            involved[transfer.from] = involved[transfer.to] = true;
         }
-        if (legs.empty()) return;
+        if (parts.empty()) return;
         for (int32_t i = 0; i < size(); ++i) {
-            if (involved[i]) member(i).tell(group::Command::exchange, transport_, std::span(legs));
+            if (involved[i]) member(i).tell(group::Command::exchange, transport_, std::span(parts));
         }
     }
 }
@@ -123,7 +124,7 @@ std::string Group::prepare(Transport transport) {
     if (transport == Transport::relayed) return {};
     std::vector<DeviceInfo> infos;
     for (const auto& device : devices_) infos.push_back(device->info());
-    if (!std::ranges::all_of(infos, [&](const DeviceInfo& own) { return family_of(own) == family_of(infos[0]); }))
+    if (!std::ranges::all_of(infos, [&](const DeviceInfo& info) { return family_of(info) == family_of(infos[0]); }))
         return "the devices have different back ends";
     if (transport != Transport::nccl) {
         if (cluster::size() > 1) return "the devices are in different processes";
@@ -134,10 +135,10 @@ std::string Group::prepare(Transport transport) {
     for (int32_t i = 0; i < size(); ++i) {
         if (std::ranges::count(infos, std::string_view(infos[i].name), &DeviceInfo::name) > 1)
             return "a card is named twice";
-        if (!devices_[i]->invite().valid) return fmt::format("{} has no NCCL", infos[i].name);
+        if (!devices_[i]->make_nccl_id().valid) return fmt::format("{} has no NCCL", infos[i].name);
     }
-    const Invitation invitation = devices_[0]->invite();
-    for (int32_t i = 0; i < size(); ++i) member(i).tell(group::Command::join, invitation, size());
+    const NcclId id = devices_[0]->make_nccl_id();
+    for (int32_t i = 0; i < size(); ++i) member(i).tell(group::Command::join, id, size());
     std::string failure;
     for (int32_t i = 0; i < size(); ++i) {
         try {
@@ -172,8 +173,8 @@ double Group::time_pattern() {
     // The second round would show a stale cache.
     for (uint32_t round = 0; round < 2; ++round) {
         for (int32_t i = 0; i < size(); ++i) {
-            const std::vector<uint32_t> own = pattern(i, round);
-            devices_[i]->write(places[i] + i * bytes, std::as_bytes(std::span(own)));
+            const std::vector<uint32_t> sent = pattern(i, round);
+            devices_[i]->write(places[i] + i * bytes, std::as_bytes(std::span(sent)));
         }
         finish();
         const auto start = std::chrono::steady_clock::now();

@@ -14,7 +14,7 @@ namespace quern {
 
 namespace group {
 class Member;
-class Post;
+class Mailbox;
 }  // namespace group
 
 inline constexpr int32_t max_devices = op::max_parts;
@@ -56,7 +56,7 @@ private:
     void close();
     group::Member& member(int32_t index) const;
 
-    std::shared_ptr<group::Post> post_;
+    std::shared_ptr<group::Mailbox> mailbox_;
     std::vector<std::thread> workers_;
     std::vector<std::unique_ptr<Device>> devices_;
     Transport transport_ = Transport::relayed;

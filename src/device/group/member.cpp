@@ -6,8 +6,8 @@
 
 namespace quern::group {
 
-Member::Member(Post& post, int32_t index, bool remote, std::string_view name, const DeviceOptions& options)
-    : post_(post), index_(index), remote_(remote) {
+Member::Member(Mailbox& mailbox, int32_t index, bool remote, std::string_view name, const DeviceOptions& options)
+    : mailbox_(mailbox), index_(index), remote_(remote) {
     ask(Command::open, options, std::span(name));
 }
 
@@ -22,7 +22,7 @@ Member::~Member() {
 
 Message Member::reply() const {
     collect(fences_);
-    Message answer = post_.receive(index_, leader);
+    Message answer = mailbox_.receive(index_, leader);
     if (answer.take<bool>()) return answer;
     fail("{}{}", remote_ ? fmt::format("rank {}: ", index_) : "",
          std::string_view(answer.rest<char>().data(), answer.rest().size()));
@@ -61,7 +61,7 @@ void Member::load_matrix(const Matrix& matrix, std::span<const std::byte> stored
     Message order = Message::of(Command::load_matrix, matrix);
     std::memcpy(order.extend(sizeof stored).data(), remote_ ? &nothing : &stored, sizeof stored);
     if (remote_) order.put(stored);
-    post_.send(leader, index_, std::move(order));
+    mailbox_.send(leader, index_, std::move(order));
     reply();
 }
 
@@ -82,7 +82,7 @@ Fence Member::fence() {
 
 void Member::collect(uint64_t fence) const {
     for (; fences_ - awaited_.size() < fence; awaited_.pop_front()) {
-        Message read = post_.receive(index_, leader);
+        Message read = mailbox_.receive(index_, leader);
         for (const std::span destination : awaited_.front())
             std::ranges::copy(read.take_bytes(destination.size()), destination.begin());
     }

@@ -6,14 +6,14 @@
 #include <tuple>
 
 #include "device/group/commands.h"
-#include "device/group/post.h"
+#include "device/group/mailbox.h"
 
 namespace quern::group {
 
 /// A worker's device, as the leader sees it. Only what has a result waits for the worker.
 class Member final : public Device {
 public:
-    Member(Post& post, int32_t index, bool remote, std::string_view name, const DeviceOptions& options);
+    Member(Mailbox& mailbox, int32_t index, bool remote, std::string_view name, const DeviceOptions& options);
     ~Member() override;
 
     DeviceInfo info() const override;
@@ -45,14 +45,14 @@ public:
     Buffer import_buffer(const ExportedBuffer& exported) override {
         return ask(Command::import_buffer, exported).take<Buffer>();
     }
-    Invitation invite() override { return ask(Command::invite).take<Invitation>(); }
+    NcclId make_nccl_id() override { return ask(Command::make_nccl_id).take<NcclId>(); }
 
     void start_trace() override { tell(Command::start_trace); }
     std::vector<KernelTrace> finish_trace() override;
 
     template <class... Arguments>
     void tell(Command command, const Arguments&... arguments) const {
-        post_.send(leader, index_, Message::of(command, arguments...));
+        mailbox_.send(leader, index_, Message::of(command, arguments...));
     }
 
     /// The reply to the command that was told last.
@@ -67,7 +67,7 @@ private:
 
     void collect(uint64_t fence) const;
 
-    Post& post_;
+    Mailbox& mailbox_;
     int32_t index_;
     bool remote_;
     std::vector<std::span<std::byte>> unfenced_;

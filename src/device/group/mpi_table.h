@@ -10,7 +10,7 @@ inline constexpr const char* mpi_entry_point = "quern_mpi_table_1";
 
 struct Ranks {
     int32_t size = 1;
-    int32_t own = 0;
+    int32_t rank = 0;
     int32_t local = 0;
 };
 

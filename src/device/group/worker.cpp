@@ -10,11 +10,11 @@ namespace {
 
 class Worker {
 public:
-    Worker(Post& post, int32_t own, const Opener& open) : post_(post), own_(own), open_(open) {}
+    Worker(Mailbox& mailbox, int32_t index, const Opener& open) : mailbox_(mailbox), index_(index), open_(open) {}
 
     void work() {
         for (;;) {
-            Message order = post_.receive(leader, own_);
+            Message order = mailbox_.receive(leader, index_);
             const auto command = order.take<Command>();
             if (command == Command::quit) return;
             if (command <= Command::fence) {
@@ -27,7 +27,7 @@ public:
             } catch (const std::exception& error) {
                 reply = Message::of(false, std::span<const char>(std::string_view(error.what())));
             }
-            post_.send(own_, leader, std::move(reply));
+            mailbox_.send(index_, leader, std::move(reply));
         }
     }
 
@@ -38,10 +38,10 @@ private:
         if (command == Command::fence) return report_reads();
         if (command == Command::exchange) {
             const auto transport = order.take<Transport>();
-            const std::span legs = order.rest<Leg>();
-            return transport == Transport::relayed ? relay(legs)
-                   : transport == Transport::nccl  ? hand_over(legs)
-                                                   : pull(legs);
+            const std::span parts = order.rest<WorkerTransfer>();
+            return transport == Transport::relayed ? relay(parts)
+                   : transport == Transport::nccl  ? hand_over(parts)
+                                                   : pull(parts);
         }
         const auto place = order.take<Address>();
         if (command == Command::write) return device_->write(place, order.rest());
@@ -55,7 +55,7 @@ private:
         Message reply;
         for (const auto& bytes : std::exchange(reads_, {}))
             std::ranges::copy(bytes, reply.extend(bytes.size()).begin());
-        post_.send(own_, leader, std::move(reply));
+        mailbox_.send(index_, leader, std::move(reply));
     }
 
     static SegmentSpec take_spec(Message& order) {
@@ -112,11 +112,11 @@ private:
                 return done(device_->export_buffer(order.take<Buffer>()));
             case Command::import_buffer:
                 return done(device_->import_buffer(order.take<ExportedBuffer>()));
-            case Command::invite:
-                return done(device_->invite());
+            case Command::make_nccl_id:
+                return done(device_->make_nccl_id());
             case Command::join: {
-                const auto invitation = order.take<Invitation>();
-                device_->join(invitation, own_, order.take<int32_t>());
+                const auto id = order.take<NcclId>();
+                device_->join(id, index_, order.take<int32_t>());
                 return done();
             }
             default:
@@ -126,55 +126,57 @@ private:
 
     // Each sends all that it has before it waits for anything, so no two wait for each other.
 
-    void relay(std::span<const Leg> legs) {
+    void relay(std::span<const WorkerTransfer> parts) {
         std::vector<std::byte> bytes;
-        for (const Leg& leg : legs) {
-            if (leg.from != own_) continue;
+        for (const WorkerTransfer& transfer : parts) {
+            if (transfer.from != index_) continue;
             if (bytes.empty()) {
-                bytes.resize(leg.bytes);
-                device_->read(leg.source, bytes);
+                bytes.resize(transfer.bytes);
+                device_->read(transfer.source, bytes);
                 device_->wait(device_->fence());
             }
-            post_.send(own_, leg.to, Message(bytes));
+            mailbox_.send(index_, transfer.to, Message(bytes));
         }
-        for (const Leg& leg : legs) {
-            if (leg.to == own_) device_->write(leg.destination, post_.receive(leg.from, own_).rest());
+        for (const WorkerTransfer& transfer : parts) {
+            if (transfer.to == index_)
+                device_->write(transfer.destination, mailbox_.receive(transfer.from, index_).rest());
         }
     }
 
-    void hand_over(std::span<const Leg> legs) {
+    void hand_over(std::span<const WorkerTransfer> parts) {
         std::vector<PeerMessage> messages;
-        for (const Leg& leg : legs) {
-            if (leg.from == own_) messages.push_back({leg.to, true, leg.source, leg.bytes});
-            if (leg.to == own_) messages.push_back({leg.from, false, leg.destination, leg.bytes});
+        for (const WorkerTransfer& transfer : parts) {
+            if (transfer.from == index_) messages.push_back({transfer.to, true, transfer.source, transfer.bytes});
+            if (transfer.to == index_) messages.push_back({transfer.from, false, transfer.destination, transfer.bytes});
         }
         device_->exchange(messages);
     }
 
-    void pull(std::span<const Leg> legs) {
-        const auto tell = [&](int32_t other) { post_.send(own_, other, Message::of(device_->signal())); };
-        const auto follow = [&](int32_t other) { device_->await(post_.receive(other, own_).take<Signal>()); };
+    void pull(std::span<const WorkerTransfer> parts) {
+        const auto tell = [&](int32_t other) { mailbox_.send(index_, other, Message::of(device_->signal())); };
+        const auto follow = [&](int32_t other) { device_->await(mailbox_.receive(other, index_).take<Signal>()); };
         bool staged = false;
-        for (const Leg& leg : legs) {
-            if (leg.from != own_) continue;
-            if (leg.staging && !std::exchange(staged, true)) device_->copy(leg.staging, leg.source, leg.bytes);
-            tell(leg.to);
+        for (const WorkerTransfer& transfer : parts) {
+            if (transfer.from != index_) continue;
+            if (transfer.staging && !std::exchange(staged, true))
+                device_->copy(transfer.staging, transfer.source, transfer.bytes);
+            tell(transfer.to);
         }
-        for (const Leg& leg : legs) {
-            if (leg.to != own_) continue;
-            follow(leg.from);
-            if (!leg.destination) continue;
-            device_->copy(leg.destination, leg.seen, leg.bytes);
-            tell(leg.from);
+        for (const WorkerTransfer& transfer : parts) {
+            if (transfer.to != index_) continue;
+            follow(transfer.from);
+            if (!transfer.destination) continue;
+            device_->copy(transfer.destination, transfer.seen, transfer.bytes);
+            tell(transfer.from);
         }
         // Nothing overwrites the source before it has been copied.
-        for (const Leg& leg : legs) {
-            if (leg.from == own_ && leg.destination) follow(leg.to);
+        for (const WorkerTransfer& transfer : parts) {
+            if (transfer.from == index_ && transfer.destination) follow(transfer.to);
         }
     }
 
-    Post& post_;
-    int32_t own_;
+    Mailbox& mailbox_;
+    int32_t index_;
     const Opener& open_;
     std::list<std::vector<std::byte>> reads_;
     std::unique_ptr<Device> device_;
@@ -182,12 +184,12 @@ private:
 
 }  // namespace
 
-void work(Post& post, int32_t own, const Opener& open) {
-    Worker worker(post, own, open);
+void work(Mailbox& mailbox, int32_t index, const Opener& open) {
+    Worker worker(mailbox, index, open);
     try {
         worker.work();
     } catch (const std::exception& error) {
-        post.break_off(error.what());
+        mailbox.break_off(error.what());
         throw;
     }
 }

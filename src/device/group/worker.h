@@ -5,13 +5,13 @@
 #include <string_view>
 
 #include "device/device.h"
-#include "device/group/post.h"
+#include "device/group/mailbox.h"
 
 namespace quern::group {
 
 using Opener = std::function<std::unique_ptr<Device>(std::string_view name, const DeviceOptions& options)>;
 
 /// Carries out the leader's commands on one device until it is told to quit. It throws if the group fails.
-void work(Post& post, int32_t own, const Opener& open);
+void work(Mailbox& mailbox, int32_t index, const Opener& open);
 
 }  // namespace quern::group

@@ -1,11 +1,11 @@
-#include "device/group/post.h"
+#include "device/group/mailbox.h"
 
 #include <chrono>
 #include <thread>
 
 namespace quern::group {
 
-void Post::send(int32_t from, int32_t to, Message message) {
+void Mailbox::send(int32_t from, int32_t to, Message message) {
     if (broken_) throw Error(reason_);
     if (forward && forward(from, to, message)) return;
     Box& box = boxes_[from][to];
@@ -17,7 +17,7 @@ void Post::send(int32_t from, int32_t to, Message message) {
     box.changed.notify_one();
 }
 
-Message Post::receive(int32_t from, int32_t to) {
+Message Mailbox::receive(int32_t from, int32_t to) {
     Box& box = boxes_[from][to];
     // Within a step the next message is microseconds away, and waking a thread takes longer.
     const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(300);
@@ -31,7 +31,7 @@ Message Post::receive(int32_t from, int32_t to) {
     return message;
 }
 
-void Post::break_off(const std::string& reason) {
+void Mailbox::break_off(const std::string& reason) {
     std::call_once(breaking_, [&] {
         reason_ = reason;
         broken_ = true;

@@ -15,16 +15,17 @@ namespace quern::group {
 /// The address of the thread that gives the commands. Each device's worker has its index.
 inline constexpr int32_t leader = op::max_parts;
 
-/// Carries messages, in order between any two addresses. A failure anywhere ends every wait, now and later.
-class Post {
+/// A queue of messages for each pair of addresses. After a failure anywhere, every send and receive throws, including
+/// those that are already waiting.
+class Mailbox {
 public:
-    /// For workers in other processes. It returns false if the address is in this one.
+    /// Sends a message to another MPI rank. It returns false if the receiver is in this process.
     std::function<bool(int32_t from, int32_t to, Message& message)> forward;
 
     void send(int32_t from, int32_t to, Message message);
     Message receive(int32_t from, int32_t to);
 
-    /// The first reason stands.
+    /// Fails the whole group. If it is called again, the first reason is kept.
     void break_off(const std::string& reason);
 
 private:

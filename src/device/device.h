@@ -154,7 +154,7 @@ struct KernelTrace {
 };
 
 /// One queue on one device, used from one thread at a time. Commands take effect in order and may return before they
-/// have run. Every failure is an Error.
+/// have run. Every failure is an Error. A new method also goes into device/calls.h.
 class Device {
 public:
     Device() = default;

@@ -3,14 +3,14 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "device/device.h"
+#include "device/calls.h"
 
 /// All that crosses between the program and a plug-in, which another compiler may have built: C functions and plain
-/// structs. The functions mirror Backend and Device. Each returns false on failure, with the cause in `error`.
+/// structs. Each function returns false on failure, with the cause in `error`.
 namespace quern::plugin {
 
 /// Of the release's number and of the text of every header in this folder, so that no change to what crosses can go
-/// unnoticed. The build generates it (cmake/interface_digest.cmake), and the program and each plug-in link their own.
+/// unnoticed. The build generates it (cmake/interface_digest.cmake), and the program and each plug-in link a copy.
 uint64_t interface_digest();
 
 /// The name of a plug-in's one export, a function that returns its table.
@@ -25,6 +25,10 @@ struct Handle;
 
 extern "C" {
 
+/// One of Device's methods. `arguments` points to each of its arguments, and `result` to room for what it returns. A
+/// span crosses as a PlainSpan. So does a trace, which the plug-in keeps until the device's next trace ends.
+using Call = bool (*)(Handle* device, const void* const* arguments, void* result, Failure* error);
+
 struct Table {
     /// It comes first in every version.
     uint64_t interface_digest;
@@ -34,34 +38,8 @@ struct Table {
     bool (*open)(int32_t index, const DeviceOptions* options, Handle** device, Failure* error);
     void (*close)(Handle* device);
 
-    bool (*info)(Handle*, DeviceInfo* info, Failure*);
-    bool (*matrix_bytes)(Handle*, const Matrix* matrix, uint64_t* bytes, Failure*);
-    bool (*activation_bytes)(Handle*, const BatchShape* shape, ActivationRole role, int32_t width, uint64_t* bytes,
-                             Failure*);
-    bool (*workspace_bytes)(Handle*, const SegmentSpec* spec, uint64_t* bytes, Failure*);
-    bool (*allocate)(Handle*, uint64_t bytes, Buffer* buffer, Failure*);
-    bool (*allocate_shared)(Handle*, uint64_t bytes, SharedBuffer* buffer, Failure*);
-    bool (*release)(Handle*, Buffer buffer, Failure*);
-    bool (*load_matrix)(Handle*, const Matrix* matrix, const std::byte* stored, uint64_t bytes, Failure*);
-    bool (*write)(Handle*, const Address* destination, const std::byte* source, uint64_t bytes, Failure*);
-    bool (*read)(Handle*, const Address* source, std::byte* destination, uint64_t bytes, Failure*);
-    bool (*copy)(Handle*, const Address* destination, const Address* source, uint64_t bytes, Failure*);
-    bool (*record)(Handle*, const SegmentSpec* spec, Segment* segment, Failure*);
-    bool (*run)(Handle*, Segment segment, Failure*);
-    bool (*discard)(Handle*, Segment segment, Failure*);
-    bool (*fence)(Handle*, Fence* fence, Failure*);
-    bool (*wait)(Handle*, Fence fence, Failure*);
-    bool (*export_buffer)(Handle*, Buffer buffer, ExportedBuffer* exported, Failure*);
-    bool (*import_buffer)(Handle*, const ExportedBuffer* exported, Buffer* buffer, Failure*);
-    bool (*signal)(Handle*, Signal* signal, Failure*);
-    bool (*await)(Handle*, Signal signal, Failure*);
-    bool (*make_nccl_id)(Handle*, NcclId* id, Failure*);
-    bool (*join)(Handle*, const NcclId* id, int32_t rank, int32_t count, Failure*);
-    bool (*exchange)(Handle*, const PeerMessage* messages, uint64_t count, Failure*);
-
-    bool (*start_trace)(Handle*, Failure*);
-    /// The plug-in owns the result, until the device's next trace ends or it is closed.
-    bool (*finish_trace)(Handle*, const KernelTrace** kernels, uint64_t* count, Failure*);
+    /// In the order of DeviceCalls.
+    Call calls[DeviceCalls::size];
 };
 
 using EntryPoint = const Table* (*)();

@@ -17,7 +17,7 @@ extern "C" const quern::plugin::Table* quern_backend_table() {
         }
         quern::plugin::Table copy =
             *reinterpret_cast<quern::plugin::EntryPoint>(dlsym(real, quern::plugin::entry_point))();
-        copy.load_matrix = [](auto...) { return true; };
+        copy.calls[quern::DeviceCalls::index_of<&quern::Device::load_matrix>()] = [](auto...) { return true; };
         return copy;
     }();
     return &table;

@@ -2,42 +2,49 @@
 
 #include <cstdint>
 
-#include "device/device.h"
+#include "device/calls.h"
+#include "device/group/message.h"
 #include "device/group/transport.h"
 
-/// What a leader tells a worker. Most are the Device functions of the same name, followed by their arguments.
+/// What the leader tells a worker. A message is a Command followed by its arguments.
 namespace quern::group {
 
 enum class Command : uint8_t {
-    // These get no reply, so their failure is the whole group's.
-    write,
-    read,
-    copy,
-    run,
-    start_trace,
+    // These get no reply, so a failure in one fails the whole group.
+    queue_call,  ///< one of DeviceCalls: its index, and then its arguments
     exchange,
     quit,
-    /// Its reply comes when the device has got there, with all that was read.
+    /// The reply comes when the device has finished all earlier commands, and holds the bytes of their reads.
     fence,
-    // The reply to each of these is whether it succeeded, and then its result or the reason.
+    // The reply to each of these is whether it succeeded, and then its result or the error's text.
+    call,  ///< as queue_call
     open,
     close,
-    info,
-    matrix_bytes,
-    activation_bytes,
-    workspace_bytes,
-    allocate,
-    allocate_shared,
-    release,
-    load_matrix,
-    record,
-    discard,
-    finish_trace,
-    export_buffer,
-    import_buffer,
-    make_nccl_id,
-    join,
+    /// Device::load_matrix for a worker in the leader's process, which reads the weights where they are.
+    load_matrix_in_place,
 };
+
+template <class Value>
+void put_argument(Message& message, const Value& value) {
+    message.put(value);
+}
+
+inline void put_argument(Message& message, const SegmentSpec& spec) {
+    message.put(spec);
+    message.put(std::span(spec.operations, spec.operation_count));
+}
+
+/// Of a read's destination, only the size is sent. The bytes come back with the next fence.
+inline void put_argument(Message& message, std::span<std::byte> destination) {
+    message.put(uint64_t{destination.size()});
+}
+
+template <auto method, class... Arguments>
+Message call_message(Command command, const Arguments&... arguments) {
+    Message message = Message::of(command, DeviceCalls::index_of<method>());
+    (put_argument(message, arguments), ...);
+    return message;
+}
 
 /// A transfer as its two workers need it.
 struct WorkerTransfer : Transfer {

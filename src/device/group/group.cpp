@@ -115,7 +115,7 @@ void Group::exchange(std::span<const Transfer> transfers) {
         }
         if (parts.empty()) return;
         for (int32_t i = 0; i < size(); ++i) {
-            if (involved[i]) member(i).tell(group::Command::exchange, transport_, std::span(parts));
+            if (involved[i]) member(i).tell(group::Message::of(group::Command::exchange, transport_, std::span(parts)));
         }
     }
 }
@@ -138,7 +138,9 @@ std::string Group::prepare(Transport transport) {
         if (!devices_[i]->make_nccl_id().valid) return fmt::format("{} has no NCCL", infos[i].name);
     }
     const NcclId id = devices_[0]->make_nccl_id();
-    for (int32_t i = 0; i < size(); ++i) member(i).tell(group::Command::join, id, size());
+    // Joining returns only when all have joined, so all are told before any reply is awaited.
+    for (int32_t i = 0; i < size(); ++i)
+        member(i).tell(group::call_message<&Device::join>(group::Command::call, id, i, size()));
     std::string failure;
     for (int32_t i = 0; i < size(); ++i) {
         try {

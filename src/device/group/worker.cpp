@@ -1,6 +1,7 @@
 #include "device/group/worker.h"
 
 #include <algorithm>
+#include <array>
 #include <list>
 
 #include "device/group/commands.h"
@@ -8,46 +9,119 @@
 namespace quern::group {
 namespace {
 
+using Reads = std::list<std::vector<std::byte>>;
+
+/// The reverse of put_argument.
+struct OrderReader {
+    Message& order;
+    Reads& reads;
+
+    template <class Value>
+    Value operator()(std::type_identity<Value> /*type*/) const {
+        return order.take<Value>();
+    }
+
+    template <class Element>
+    std::span<const Element> operator()(std::type_identity<std::span<const Element>> /*type*/) const {
+        return order.rest<Element>();
+    }
+
+    SegmentSpec operator()(std::type_identity<SegmentSpec> /*type*/) const {
+        auto spec = order.take<SegmentSpec>();
+        spec.operations = order.rest<Operation>().data();
+        return spec;
+    }
+
+    std::span<std::byte> operator()(std::type_identity<std::span<std::byte>> /*type*/) const {
+        return reads.emplace_back(order.take<uint64_t>());
+    }
+};
+
+/// Makes the call, and appends its result to `reply`.
+template <auto method>
+void serve_call(Device& device, OrderReader reader, [[maybe_unused]] Message& reply) {
+    if constexpr (std::is_void_v<ResultOf<method>>) {
+        call_with<method>(device, reader);
+    } else if constexpr (std::is_same_v<ResultOf<method>, std::vector<KernelTrace>>) {
+        const std::vector<KernelTrace> trace = call_with<method>(device, reader);
+        reply.put(std::span(trace));
+    } else {
+        reply.put(call_with<method>(device, reader));
+    }
+}
+
+template <auto... methods>
+constexpr auto servers_of(CallList<methods...> /*calls*/) {
+    return std::array{&serve_call<methods>...};
+}
+
 class Worker {
 public:
     Worker(Mailbox& mailbox, int32_t index, const Opener& open) : mailbox_(mailbox), index_(index), open_(open) {}
 
     void work() {
-        for (;;) {
-            Message order = mailbox_.receive(leader, index_);
-            const auto command = order.take<Command>();
-            if (command == Command::quit) return;
-            if (command <= Command::fence) {
-                carry_out(command, order);
-                continue;
-            }
-            Message reply;
-            try {
-                reply = answer(command, order);
-            } catch (const std::exception& error) {
-                reply = Message::of(false, std::span<const char>(std::string_view(error.what())));
-            }
-            mailbox_.send(index_, leader, std::move(reply));
+        while (carry_out(mailbox_.receive(leader, index_))) {
         }
     }
 
 private:
-    void carry_out(Command command, Message& order) {
-        if (command == Command::run) return device_->run(order.take<Segment>());
-        if (command == Command::start_trace) return device_->start_trace();
-        if (command == Command::fence) return report_reads();
-        if (command == Command::exchange) {
-            const auto transport = order.take<Transport>();
-            const std::span parts = order.rest<WorkerTransfer>();
-            return transport == Transport::relayed ? relay(parts)
-                   : transport == Transport::nccl  ? hand_over(parts)
-                                                   : pull(parts);
+    /// Returns false when it is told to quit.
+    bool carry_out(Message order) {
+        const auto command = order.take<Command>();
+        switch (command) {
+            case Command::quit:
+                return false;
+            case Command::queue_call: {
+                Message no_result;
+                call(order, no_result);
+                return true;
+            }
+            case Command::exchange:
+                exchange(order);
+                return true;
+            case Command::fence:
+                report_reads();
+                return true;
+            case Command::call:
+                answer([&](Message& reply) { call(order, reply); });
+                return true;
+            case Command::open:
+                answer([&](Message& /*reply*/) {
+                    const auto options = order.take<DeviceOptions>();
+                    device_ = open_({order.rest<char>().data(), order.rest().size()}, options);
+                });
+                return true;
+            case Command::close:
+                answer([&](Message& /*reply*/) { device_.reset(); });
+                return true;
+            case Command::load_matrix_in_place:
+                answer([&](Message& /*reply*/) {
+                    const auto matrix = order.take<Matrix>();
+                    const auto stored = order.take<PlainSpan<const std::byte>>();
+                    device_->load_matrix(matrix, {stored.data, stored.size});
+                });
+                return true;
         }
-        const auto place = order.take<Address>();
-        if (command == Command::write) return device_->write(place, order.rest());
-        const auto bytes = order.take<uint64_t>();
-        if (command == Command::read) return device_->read(place, reads_.emplace_back(bytes));
-        device_->copy(place, order.take<Address>(), bytes);
+        fail("a device got the unknown command {}", static_cast<int>(command));
+    }
+
+    void call(Message& order, Message& reply) {
+        static constexpr auto servers = servers_of(DeviceCalls{});
+        const auto index = order.take<uint32_t>();
+        if (index >= servers.size()) fail("a device got the unknown call {}", index);
+        servers[index](*device_, {order, reads_}, reply);
+    }
+
+    /// Replies with what `action` appends, or with its failure.
+    template <class Action>
+    void answer(Action action) {
+        Message reply = Message::of(true);
+        try {
+            action(reply);
+        } catch (const std::exception& error) {
+            reply = Message::of(false, std::span<const char>(std::string_view(error.what())));
+        }
+        mailbox_.send(index_, leader, std::move(reply));
     }
 
     void report_reads() {
@@ -58,73 +132,24 @@ private:
         mailbox_.send(index_, leader, std::move(reply));
     }
 
-    static SegmentSpec take_spec(Message& order) {
-        auto spec = order.take<SegmentSpec>();
-        spec.operations = order.rest<Operation>().data();
-        return spec;
-    }
-
-    Message answer(Command command, Message& order) {
-        const auto done = [](const auto&... result) { return Message::of(true, result...); };
-        switch (command) {
-            case Command::open: {
-                const auto options = order.take<DeviceOptions>();
-                device_ = open_({order.rest<char>().data(), order.rest().size()}, options);
-                return done();
-            }
-            case Command::close:
-                device_.reset();
-                return done();
-            case Command::info:
-                return done(device_->info());
-            case Command::matrix_bytes:
-                return done(device_->matrix_bytes(order.take<Matrix>()));
-            case Command::activation_bytes: {
-                const auto shape = order.take<BatchShape>();
-                const auto role = order.take<ActivationRole>();
-                return done(device_->activation_bytes(shape, role, order.take<int32_t>()));
-            }
-            case Command::workspace_bytes:
-                return done(device_->workspace_bytes(take_spec(order)));
-            case Command::allocate:
-                return done(device_->allocate(order.take<uint64_t>()));
-            case Command::allocate_shared:
-                return done(device_->allocate_shared(order.take<uint64_t>()));
-            case Command::release:
-                device_->release(order.take<Buffer>());
-                return done();
-            case Command::load_matrix: {
-                const auto matrix = order.take<Matrix>();
-                const auto lent = order.take<std::span<const std::byte>>();
-                device_->load_matrix(matrix, lent.empty() ? order.rest() : lent);
-                return done();
-            }
-            case Command::record:
-                return done(device_->record(take_spec(order)));
-            case Command::discard:
-                device_->discard(order.take<Segment>());
-                return done();
-            case Command::finish_trace: {
-                const std::vector<KernelTrace> kernels = device_->finish_trace();
-                return done(std::span(kernels));
-            }
-            case Command::export_buffer:
-                return done(device_->export_buffer(order.take<Buffer>()));
-            case Command::import_buffer:
-                return done(device_->import_buffer(order.take<ExportedBuffer>()));
-            case Command::make_nccl_id:
-                return done(device_->make_nccl_id());
-            case Command::join: {
-                const auto id = order.take<NcclId>();
-                device_->join(id, index_, order.take<int32_t>());
-                return done();
-            }
-            default:
-                fail("a device got the unknown command {}", static_cast<int>(command));
+    void exchange(Message& order) {
+        const auto transport = order.take<Transport>();
+        const std::span parts = order.rest<WorkerTransfer>();
+        switch (transport) {
+            case Transport::relayed:
+                return relay(parts);
+            case Transport::nccl:
+                return send_with_nccl(parts);
+            case Transport::peer:
+            case Transport::staged:
+                return pull(parts);
+            case Transport::automatic:
+                break;
         }
+        fail("no transport has been chosen");
     }
 
-    // Each sends all that it has before it waits for anything, so no two wait for each other.
+    // In each transport a worker sends everything before it waits for anything, so workers cannot deadlock.
 
     void relay(std::span<const WorkerTransfer> parts) {
         std::vector<std::byte> bytes;
@@ -143,7 +168,7 @@ private:
         }
     }
 
-    void hand_over(std::span<const WorkerTransfer> parts) {
+    void send_with_nccl(std::span<const WorkerTransfer> parts) {
         std::vector<PeerMessage> messages;
         for (const WorkerTransfer& transfer : parts) {
             if (transfer.from == index_) messages.push_back({transfer.to, true, transfer.source, transfer.bytes});
@@ -178,7 +203,7 @@ private:
     Mailbox& mailbox_;
     int32_t index_;
     const Opener& open_;
-    std::list<std::vector<std::byte>> reads_;
+    Reads reads_;
     std::unique_ptr<Device> device_;
 };
 

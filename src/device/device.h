@@ -179,7 +179,8 @@ public:
     virtual void release(Buffer buffer) = 0;
 
     /// Fills `matrix.data` from rows of blocks as GGUF stores them, at any alignment. Repacking loses nothing.
-    /// Any multiple of 32 rows is a matrix in its own right, followed by the rest. `stored` may be freed on return.
+    /// Any multiple of 32 rows can be used as a matrix, and the remaining rows follow it. `stored` may be freed on
+    /// return.
     virtual void load_matrix(const Matrix& matrix, std::span<const std::byte> stored) = 0;
 
     // Transfers need no alignment.

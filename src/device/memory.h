@@ -21,8 +21,8 @@ struct Address {
     constexpr Address operator+(uint64_t bytes) const { return {buffer, offset + bytes}; }
 };
 
-/// Weights that map `columns` inputs to `rows` outputs, in the back end's own layout (see Device::load_matrix).
-/// `columns` is a multiple of 32 and of the type's block; `rows` is any positive number.
+/// Weights that map `columns` inputs to `rows` outputs, in a layout that the back end chooses (see
+/// Device::load_matrix). `columns` is a multiple of 32 and of the type's block; `rows` is any positive number.
 struct Matrix {
     Address data;
     TensorType type = TensorType::f32;
@@ -37,7 +37,7 @@ struct Matrix {
 /// Which side of a matrix product activations stand on. A back end picks a format for each.
 enum class ActivationRole : uint32_t { input, output };
 
-/// `width` values for each row of the batch, in a format that is the back end's own and may depend on the batch's
+/// `width` values for each row of the batch, in a format that the back end chooses and that may depend on the batch's
 /// shape: producers write what the consumer reads fastest. Only operations of one segment can interpret them, except
 /// that the output role has one format in all batches of generated rows.
 /// Either role carries the whole range of f32.

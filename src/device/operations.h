@@ -83,7 +83,7 @@ struct Embed {
     Address drafts;    ///< optional, int32_t[]: see BatchRow::token
 };
 
-/// A Residual on its own, for y = addend, or zero if that is absent. The width is `residual.normed.width`.
+/// A Residual alone, for y = addend, or zero if that is absent. The width is `residual.normed.width`.
 struct Norm {
     Residual residual;
     Address addend;
@@ -361,7 +361,7 @@ public:
         new (bytes_) Kind(value);
     }
 
-    /// Calls `visitor` with the value as its own type.
+    /// Calls `visitor` with the value, as the type that it was made from.
     template <class Visitor>
     void visit(Visitor&& visitor) const {
         uint32_t index = 0;

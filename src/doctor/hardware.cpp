@@ -40,8 +40,8 @@ std::vector<UnusedGpu> unused_gpus(const DeviceList& list, const std::string& pc
     for (const auto& entry : std::filesystem::directory_iterator(pci_folder, absent)) {
         const std::string address = entry.path().filename().string();
         // A GPU that does not tell its address may be any of them.
-        const auto may_be_it = [&](const DeviceInfo& own) {
-            return own.kind == DeviceKind::gpu && (own.bus_address[0] == 0 || own.bus_address == address);
+        const auto may_be_it = [&](const DeviceInfo& listed) {
+            return listed.kind == DeviceKind::gpu && (listed.bus_address[0] == 0 || listed.bus_address == address);
         };
         const bool is_display = first_word(entry.path() / "class").starts_with("0x03");
         if (!is_display || std::any_of(list.devices.begin(), list.devices.end(), may_be_it)) continue;
@@ -68,8 +68,8 @@ const MissingBackend* failed_backend_for(const DeviceInfo& card, const DeviceLis
 }
 
 std::string_view fix_for(const MissingBackend& backend) {
-    const auto found =
-        std::find_if(all_needs.begin(), all_needs.end(), [&](const Needs& own) { return own.backend == backend.name; });
+    const auto found = std::find_if(all_needs.begin(), all_needs.end(),
+                                    [&](const Needs& candidate) { return candidate.backend == backend.name; });
     return found != all_needs.end() ? found->fix : "use another device";
 }
 

@@ -56,7 +56,7 @@ op::Linear linear_of(Rig& rig, const Json& probe, TensorType type, int32_t rows,
     return linear;
 }
 
-/// One row is cheap enough for the matrix's own depth, by which a back end may divide its work.
+/// One row is cheap enough to take the matrix's real depth, by which a back end may divide its work.
 int32_t depth_for(const Json& probe, const RowCase& batch) {
     return batch.rows == 1 ? probe.at("columns").get<int32_t>() : shrunk(probe.at("columns"));
 }
@@ -213,14 +213,14 @@ void try_experts(Rig& rig, const Json& probe, const RowCase& batch) {
     size_t next_type = 0;
     const auto network_of = [&](const char* key, int32_t copies) {
         if (!probe.contains(key)) return op::FeedForward{};
-        Json own = probe.at(key);
-        if (batch.rows <= max_generated_rows) own.erase("on_host");
-        const int32_t inner = own.at("inner");
-        op::FeedForward network{.activation = own.at("activation")};
-        network.up = linear_of(rig, own, weight_type(probe, next_type++), copies * inner, width);
+        Json description = probe.at(key);
+        if (batch.rows <= max_generated_rows) description.erase("on_host");
+        const int32_t inner = description.at("inner");
+        op::FeedForward network{.activation = description.at("activation")};
+        network.up = linear_of(rig, description, weight_type(probe, next_type++), copies * inner, width);
         if (is_gated(network.activation))
-            network.gate = linear_of(rig, own, weight_type(probe, next_type++), copies * inner, width);
-        network.down = linear_of(rig, own, weight_type(probe, next_type++), copies * width, inner);
+            network.gate = linear_of(rig, description, weight_type(probe, next_type++), copies * inner, width);
+        network.down = linear_of(rig, description, weight_type(probe, next_type++), copies * width, inner);
         return network;
     };
     // Expert 0 gets every row, and the others share them.

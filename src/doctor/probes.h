@@ -8,7 +8,7 @@
 
 /// A probe stands for operations of a model that run the same kernels. It is a JSON object with all that chooses among
 /// kernels and no address, such as {"operation": "Head", "types": ["q6_K"], "columns": 5120, "rows": 256}. So it can go
-/// to the process that tries it, and name its own verdict.
+/// to the process that tries it, and be the key of its verdict.
 namespace quern::doctor {
 
 /// No back end changes kernels above this many rows.

@@ -67,11 +67,11 @@ Workload attention_load(int32_t rows, int32_t past, int32_t kv_heads) {
             2.0 * past * kv_heads * static_cast<double>(stored_bytes(q8_0, 256)),
             4.0 * rows * (past + rows / 2.0) * test.heads * 256, [=](Rig& rig) {
                 rig.set_batch(kind_of(rows), {{rows, past}});
-                op::Attention own = describe(rig, test, false);
-                own.cache.pages = rig.filler(own.cache.page_bytes() * rig.pages());
-                own.input = filler_rows(rig, output, test.width());
-                own.output = filler_rows(rig, input, test.heads * 256);
-                rig.add(own);
+                op::Attention operation = describe(rig, test, false);
+                operation.cache.pages = rig.filler(operation.cache.page_bytes() * rig.pages());
+                operation.input = filler_rows(rig, output, test.width());
+                operation.output = filler_rows(rig, input, test.heads * 256);
+                rig.add(operation);
             }};
 }
 

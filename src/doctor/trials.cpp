@@ -94,8 +94,8 @@ Outcome await_outcome(ChildProcess& child, std::chrono::seconds patience) {
         if (!message.is_object()) continue;
         step = message.value("step", step);
         outcome.checks += message.contains("passed") ? 1 : 0;
-        if (const auto own = message.find("measured"); own != message.end()) {
-            outcome.measurements.push_back({own->at(0), own->at(1), own->at(2), own->at(3)});
+        if (const auto measured = message.find("measured"); measured != message.end()) {
+            outcome.measurements.push_back({measured->at(0), measured->at(1), measured->at(2), measured->at(3)});
         }
         outcome.may_pass_later = message.contains("error");
         if (!outcome.may_pass_later && !message.contains("failure")) continue;

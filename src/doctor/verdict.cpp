@@ -15,12 +15,12 @@ std::optional<Verdict> recall(const DeviceInfo& device) {
         const VerdictFile file(device);
         Verdict verdict;
         for (size_t i = 0; i < kernel_families; ++i) {
-            const Json& own = file.contents.at(name_of(static_cast<KernelFamily>(i)));
-            const KernelChoice choice{own.at("level"), own.at("tile_shape")};
+            const Json& stored = file.contents.at(name_of(static_cast<KernelFamily>(i)));
+            const KernelChoice choice{stored.at("level"), stored.at("tile_shape")};
             if (choice.level > KernelLevel::plain || choice.tile_shape < 0 ||
                 choice.tile_shape >= device.tile_shapes[i])
                 return std::nullopt;
-            verdict.families[i] = {choice, own.at("fault"), own.value("unusable", false)};
+            verdict.families[i] = {choice, stored.at("fault"), stored.value("unusable", false)};
         }
         return verdict;
     } catch (const std::exception&) {
@@ -30,11 +30,11 @@ std::optional<Verdict> recall(const DeviceInfo& device) {
 
 void keep(VerdictFile& file, const Verdict& verdict) {
     for (size_t i = 0; i < kernel_families; ++i) {
-        const FamilyVerdict& own = verdict.families[i];
-        file.contents[name_of(static_cast<KernelFamily>(i))] = {{"level", own.choice.level},
-                                                                {"tile_shape", own.choice.tile_shape},
-                                                                {"fault", own.fault},
-                                                                {"unusable", own.unusable}};
+        const FamilyVerdict& family_verdict = verdict.families[i];
+        file.contents[name_of(static_cast<KernelFamily>(i))] = {{"level", family_verdict.choice.level},
+                                                                {"tile_shape", family_verdict.choice.tile_shape},
+                                                                {"fault", family_verdict.fault},
+                                                                {"unusable", family_verdict.unusable}};
     }
 }
 
@@ -103,13 +103,14 @@ DeviceOptions checked_options(const DeviceInfo& device, const DeviceOptions& wan
         verdict = judge(device, patience);
     }
     for (size_t i = 0; i < kernel_families; ++i) {
-        const FamilyVerdict& own = verdict->families[i];
+        const FamilyVerdict& family_verdict = verdict->families[i];
         const char* family = name_of(static_cast<KernelFamily>(i));
-        if (own.unusable)
-            fail("{} cannot run the kernel for {}: {}. 'quern doctor' tries again", device.name, family, own.fault);
-        if (own.fault.empty()) continue;
+        if (family_verdict.unusable)
+            fail("{} cannot run the kernel for {}: {}. 'quern doctor' tries again", device.name, family,
+                 family_verdict.fault);
+        if (family_verdict.fault.empty()) continue;
         log::warning("{} uses the slower {} kernel for {}, since with a faster one {}. 'quern doctor' tries again",
-                     device.name, name_of(own.choice.level), family, own.fault);
+                     device.name, name_of(family_verdict.choice.level), family, family_verdict.fault);
     }
     return verdict->applied_to(wanted);
 }

@@ -39,9 +39,9 @@ struct Machine {
 thread_local Machine machine;
 
 void yield(State state) {
-    Fibre& own = machine.fibres[machine.place.thread];
-    own.state = state;
-    if (_setjmp(own.resume) == 0) _longjmp(machine.scheduler, 1);
+    Fibre& running = machine.fibres[machine.place.thread];
+    running.state = state;
+    if (_setjmp(running.resume) == 0) _longjmp(machine.scheduler, 1);
 }
 
 void serve() {
@@ -111,9 +111,9 @@ void sync_block() {
     yield(State::at_barrier);
 }
 
-const Slot* exchange_bytes(const void* own, size_t bytes) {
+const Slot* exchange_bytes(const void* given, size_t bytes) {
     Slot* slots = machine.slots[machine.fibres[machine.place.thread].exchanges++ % 2];
-    std::memcpy(slots[machine.place.thread % machine.place.lanes].data(), own, bytes);
+    std::memcpy(slots[machine.place.thread % machine.place.lanes].data(), given, bytes);
     yield(State::at_exchange);
     return slots;
 }

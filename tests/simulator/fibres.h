@@ -26,12 +26,12 @@ void sync_block();
 
 using Slot = std::array<std::byte, 64>;
 /// Returns what each lane of the warp gave.
-const Slot* exchange_bytes(const void* own, size_t bytes);
+const Slot* exchange_bytes(const void* given, size_t bytes);
 
 template <class T>
 class Exchange {
 public:
-    explicit Exchange(const T& own) : slots_(exchange_bytes(&own, sizeof own)) {
+    explicit Exchange(const T& given) : slots_(exchange_bytes(&given, sizeof given)) {
         static_assert(sizeof(T) <= sizeof(Slot));
     }
 

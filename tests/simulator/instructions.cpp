@@ -30,7 +30,7 @@ struct Operands {
     Element b[32 / sizeof(Element)];
 };
 
-int own_lane() {
+int lane_in_unit() {
     return simulator::place().thread % simulator::place().lanes;
 }
 
@@ -49,8 +49,8 @@ struct MmaLayout {
 /// Lanes 16 to 31 must repeat lanes 0 to 15, so each half of the wave reads its own copy here.
 struct Rdna3Layout {
     static constexpr int rows = 16, columns = 16;
-    static Home a(int i, int k) { return {own_lane() / 16 * 16 + i, k}; }
-    static Home b(int k, int j) { return {own_lane() / 16 * 16 + j, k}; }
+    static Home a(int i, int k) { return {lane_in_unit() / 16 * 16 + i, k}; }
+    static Home b(int k, int j) { return {lane_in_unit() / 16 * 16 + j, k}; }
     static Home d(int i, int j) { return {i % 2 * 16 + j, i / 2}; }
 };
 
@@ -75,11 +75,11 @@ template <class Layout, class Element, class Sum, class Widen>
 void multiply(const void* a, size_t a_bytes, const void* b, size_t b_bytes, Sum* sums, Widen value_of) {
     if (current_fault == Fault::crash) std::raise(SIGSEGV);
     while (current_fault == Fault::hang) std::this_thread::sleep_for(std::chrono::seconds(1));
-    Operands<Element> own{};
-    std::memcpy(own.a, a, a_bytes);
-    std::memcpy(own.b, b, b_bytes);
-    const auto* all = reinterpret_cast<const Operands<Element>*>(simulator::exchange_bytes(&own, sizeof own));
-    const int lane = own_lane();
+    Operands<Element> given{};
+    std::memcpy(given.a, a, a_bytes);
+    std::memcpy(given.b, b, b_bytes);
+    const auto* all = reinterpret_cast<const Operands<Element>*>(simulator::exchange_bytes(&given, sizeof given));
+    const int lane = lane_in_unit();
     const int disturbance = current_fault == Fault::disturbed_layout ? 1 : 0;
     for (int i = 0; i < Layout::rows; ++i) {
         for (int j = 0; j < Layout::columns; ++j) {
@@ -99,7 +99,7 @@ void multiply(const void* a, size_t a_bytes, const void* b, size_t b_bytes, Sum*
 Words<4> Nvidia::load_tiles(const uint16_t* row) {
     const Exchange rows(row);
     Words<4> tiles;
-    for (int i = 0; i < 4; ++i) std::memcpy(&tiles.at[i], rows[8 * i + own_lane() / 4] + own_lane() % 4 * 2, 4);
+    for (int i = 0; i < 4; ++i) std::memcpy(&tiles.at[i], rows[8 * i + lane_in_unit() / 4] + lane_in_unit() % 4 * 2, 4);
     return tiles;
 }
 
@@ -107,8 +107,8 @@ Words<4> Nvidia::load_tiles_transposed(const uint16_t* row) {
     const Exchange rows(row);
     Words<4> tiles;
     for (int i = 0; i < 4; ++i) {
-        const int first = 8 * i + own_lane() % 4 * 2;
-        tiles.at[i] = rows[first][own_lane() / 4] | uint32_t{rows[first + 1][own_lane() / 4]} << 16;
+        const int first = 8 * i + lane_in_unit() % 4 * 2;
+        tiles.at[i] = rows[first][lane_in_unit() / 4] | uint32_t{rows[first + 1][lane_in_unit() / 4]} << 16;
     }
     return tiles;
 }
@@ -137,7 +137,7 @@ Words<8> Rdna<words>::wmma_bytes(const Words<words / 2>& a, const Words<words / 
 }
 
 void Xe2::read_block(uint16_t* values, const uint16_t* block) {
-    for (int i = 0; i < 8; ++i) values[i] = block[16 * i + own_lane()];
+    for (int i = 0; i < 8; ++i) values[i] = block[16 * i + lane_in_unit()];
 }
 
 template <Half format>

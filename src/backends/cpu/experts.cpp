@@ -49,21 +49,21 @@ public:
         const int32_t width = op_.input.width;
         quantise(Side::outer);
         for_each_tile(Side::outer, Side::inner,
-                      [&](const op::FeedForward& own, const RowGroup& rows, int32_t tile, float* sums) {
-                          activated_tile(context_, own.activation, own.gate, own.up, tile, rows, sums);
+                      [&](const op::FeedForward& mlp, const RowGroup& rows, int32_t tile, float* sums) {
+                          activated_tile(context_, mlp.activation, mlp.gate, mlp.up, tile, rows, sums);
                       });
         quantise(Side::inner);
         for_each_tile(Side::inner, Side::outer,
-                      [&](const op::FeedForward& own, const RowGroup& rows, int32_t tile, float* sums) {
-                          linear_tile(context_, own.down, tile, rows, sums);
+                      [&](const op::FeedForward& mlp, const RowGroup& rows, int32_t tile, float* sums) {
+                          linear_tile(context_, mlp.down, tile, rows, sums);
                       });
         join_residual(context_, op_.residual, width, [&](int32_t row, float* sums) { mix(row, sums); });
 
         Work work{"experts"};
         for (const Group& group : groups_) {
-            const op::FeedForward& own = network(group);
-            const uint64_t weights = uint64_t{1} * width * own.inner();
-            for (const op::Linear* linear : {&own.gate, &own.up, &own.down}) {
+            const op::FeedForward& mlp = network(group);
+            const uint64_t weights = uint64_t{1} * width * mlp.inner();
+            for (const op::Linear* linear : {&mlp.gate, &mlp.up, &mlp.down}) {
                 if (!linear->matrix.data) continue;
                 work.bytes += static_cast<double>(stored_bytes(linear->matrix.type, weights));
                 work.flops += 2.0 * group.rows * static_cast<double>(weights);

@@ -42,7 +42,7 @@ inline constexpr int32_t largest_head = 512;
 struct AttentionTask {
     const float* queries;  ///< [count][head_size], already scaled
     int32_t count;
-    int32_t tokens[most_task_queries];  ///< each query's own place; ascending
+    int32_t tokens[most_task_queries];  ///< each query's position in its sequence; ascending
     int32_t horizon;                    ///< every query sees as far as this token, even if it lies ahead
     const std::byte* pages;             ///< at this KV head
     const int32_t* page_table;
@@ -76,7 +76,7 @@ struct DeltaTask {
     int64_t output_stride;
 };
 
-/// Each thread's own memory for the attention and DeltaNet kernels.
+/// A thread's scratch memory for the attention and DeltaNet kernels.
 inline constexpr size_t scratch_floats = 3 * largest_head * 64 + 8192;
 /// Of those, delta_recurrence takes the first few.
 inline constexpr size_t recurrence_scratch_floats = 3 * delta_head_size;

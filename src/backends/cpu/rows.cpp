@@ -1,4 +1,4 @@
-// The operations that treat each row on its own, without a matrix.
+// The operations that treat each row separately, without a matrix.
 
 #include <algorithm>
 #include <numeric>

@@ -21,8 +21,9 @@ public:
     /// Calls `task(index, thread)` for each index below `count`. Tasks must not throw.
     template <class Task>
     void run(int32_t count, const Task& task) {
-        run(count, &task,
-            [](const void* own, int32_t index, int32_t thread) { (*static_cast<const Task*>(own))(index, thread); });
+        run(count, &task, [](const void* erased, int32_t index, int32_t thread) {
+            (*static_cast<const Task*>(erased))(index, thread);
+        });
     }
 
 private:

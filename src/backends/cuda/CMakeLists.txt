@@ -1,10 +1,10 @@
 find_package(CUDAToolkit 12.0 REQUIRED)
 
 file(GLOB host_sources CONFIGURE_DEPENDS *.cpp)
-file(GLOB own_kernels CONFIGURE_DEPENDS *.cu)
+file(GLOB cuda_kernels CONFIGURE_DEPENDS *.cu)
 set_source_files_properties(${QUERN_GPU_KERNELS} ${QUERN_PANEL_KERNELS} PROPERTIES LANGUAGE CUDA)
 
-add_library(quern-cuda MODULE ${host_sources} ${own_kernels} ${QUERN_GPU_KERNELS} ${QUERN_PANEL_KERNELS})
+add_library(quern-cuda MODULE ${host_sources} ${cuda_kernels} ${QUERN_GPU_KERNELS} ${QUERN_PANEL_KERNELS})
 target_link_libraries(quern-cuda PRIVATE quern_gpu CUDA::cudart_static CUDA::cublasLt)
 target_link_options(quern-cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 target_compile_definitions(quern-cuda PRIVATE QUERN_GPU_PLATFORM="backends/cuda/platform.cuh")

@@ -87,8 +87,8 @@ struct ExpandEightBit {
         }
         QUERN_UNROLL
         for (int side = 0; side < 2; ++side) {
-            const float own = max_lanes<4>(math::fmax(low_bf16(largest[side]), high_bf16(largest[side])));
-            if (lane % 4 == 0) shared.largest[warp_index()][lane / 4 + 8 * side] = own;
+            const float row_largest = max_lanes<4>(math::fmax(low_bf16(largest[side]), high_bf16(largest[side])));
+            if (lane % 4 == 0) shared.largest[warp_index()][lane / 4 + 8 * side] = row_largest;
         }
         sync_block();
         float factors[2];

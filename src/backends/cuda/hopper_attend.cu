@@ -61,9 +61,9 @@ struct HopperAttend {
     }
 
     QUERN_DEVICE void consume(const QueryBlock& block, Shared& shared, int64_t first_query) const {
-        const int own_query = 16 * (warp_index() - 4);
-        const uint64_t queries = hopper::describe(shared.queries[own_query / 64]);
-        auto softmax = block.softmax<hopper::Unit>(attention, own_query);
+        const int warp_query = 16 * (warp_index() - 4);
+        const uint64_t queries = hopper::describe(shared.queries[warp_query / 64]);
+        auto softmax = block.softmax<hopper::Unit>(attention, warp_query);
         hopper::Sums outputs[head_size / 16] = {};
         hopper::Sums scores[4] = {};
         int turn = 0;
@@ -106,7 +106,7 @@ struct HopperAttend {
             if (lane_index() == 0) shared.drained[slot + 1].arrive();
         }
         softmax.finish();
-        softmax.store(attention, first_query + own_query, block.count - own_query, block_y(), 0, outputs);
+        softmax.store(attention, first_query + warp_query, block.count - warp_query, block_y(), 0, outputs);
     }
 
     QUERN_DEVICE void operator()([[maybe_unused]] std::byte* memory) const {

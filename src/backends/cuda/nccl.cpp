@@ -50,8 +50,9 @@ void Nccl::exchange(std::span<const PeerMessage> messages, std::span<std::byte* 
     static auto* const end = find<int()>("ncclGroupEnd");
     check(start());
     for (size_t i = 0; i < messages.size(); ++i) {
-        const PeerMessage& own = messages[i];
-        check((own.outgoing ? send : receive)(places[i], own.bytes, nccl_bytes, own.peer, communicator_.get(), stream));
+        const PeerMessage& message = messages[i];
+        check((message.outgoing ? send : receive)(places[i], message.bytes, nccl_bytes, message.peer,
+                                                  communicator_.get(), stream));
     }
     check(end());
 }

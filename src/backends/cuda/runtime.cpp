@@ -104,9 +104,10 @@ public:
         const bool eight_bit =
             dense && eight_bit_ && !product.routes && !product.matrices[0].on_host && rows >= least_eight_bit_rows;
         const bool expands = dense && rows >= (hopper_ ? least_blas_rows_on_hopper : least_blas_rows);
-        const auto packed = [&](Recording& own) { Runtime::record_product(own, product); };
-        const auto expanded = [&](Recording& own) {
-            record_expanded_product(own, product, weights(), [&](const Gemm& gemm) { return blas_->multiply(gemm); });
+        const auto packed = [&](Recording& target) { Runtime::record_product(target, product); };
+        const auto expanded = [&](Recording& target) {
+            record_expanded_product(target, product, weights(),
+                                    [&](const Gemm& gemm) { return blas_->multiply(gemm); });
         };
         // The workspace must serve the forms that smaller batches take too.
         if (eight_bit || expands) recording.measure(packed);

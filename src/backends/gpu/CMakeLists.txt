@@ -9,18 +9,18 @@ file(GLOB kernels CONFIGURE_DEPENDS kernels/panels/*.cpp)
 set(QUERN_PANEL_KERNELS ${kernels} PARENT_SCOPE)
 
 # quern_foreign_plugin(NAME COMPILER path FLAGS ... COMPILE_FLAGS ... LINK_FLAGS ...): libquern-NAME.so, from the shared
-# kernels and the current folder's runtime.cpp. CMake takes one C++ compiler for a project, so these have their own rules.
+# kernels and the current folder's runtime.cpp. CMake takes one C++ compiler for a project, so these are built by custom commands.
 function(quern_foreign_plugin name)
-    cmake_parse_arguments(PARSE_ARGV 1 own "" COMPILER "FLAGS;COMPILE_FLAGS;LINK_FLAGS")
+    cmake_parse_arguments(PARSE_ARGV 1 arg "" COMPILER "FLAGS;COMPILE_FLAGS;LINK_FLAGS")
     # Clang 18 and later mangle some of fmt's names otherwise than the GCC that built the distribution's library.
-    set(compiler ${own_COMPILER} -std=c++20 -fPIC -fvisibility=hidden -DFMT_HEADER_ONLY ${own_FLAGS})
+    set(compiler ${arg_COMPILER} -std=c++20 -fPIC -fvisibility=hidden -DFMT_HEADER_ONLY ${arg_FLAGS})
     set(objects)
     foreach(source ${CMAKE_CURRENT_SOURCE_DIR}/runtime.cpp ${QUERN_GPU_KERNELS})
         cmake_path(GET source STEM stem)
         set(object ${CMAKE_CURRENT_BINARY_DIR}/${stem}.o)
         add_custom_command(
             OUTPUT ${object}
-            COMMAND ${compiler} ${own_COMPILE_FLAGS} ${QUERN_WARNINGS} -Wno-unknown-warning-option
+            COMMAND ${compiler} ${arg_COMPILE_FLAGS} ${QUERN_WARNINGS} -Wno-unknown-warning-option
                     -Wno-missing-designated-field-initializers -I${PROJECT_SOURCE_DIR}/src
                     -idirafter $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>
                     "-DQUERN_GPU_PLATFORM=\"backends/${name}/platform.h\"" -MMD -MF ${object}.d -c ${source} -o ${object}
@@ -35,7 +35,7 @@ function(quern_foreign_plugin name)
     add_custom_command(
         OUTPUT ${plugin}
         COMMAND ${compiler} -shared ${objects} $<TARGET_FILE:quern_gpu> $<TARGET_FILE:quern_device>
-                $<TARGET_FILE:quern_tables> $<TARGET_FILE:quern_base> $<TARGET_FILE:fmt::fmt> ${own_LINK_FLAGS}
+                $<TARGET_FILE:quern_tables> $<TARGET_FILE:quern_base> $<TARGET_FILE:fmt::fmt> ${arg_LINK_FLAGS}
                 -Wl,--exclude-libs,ALL -Wl,--no-undefined -o ${plugin}
         DEPENDS ${objects} quern_gpu quern_device quern_tables quern_base
         COMMENT "Linking libquern-${name}.so"

@@ -149,9 +149,10 @@ public:
     Fence fence() override { return transfers_.fence(); }
     void wait(Fence fence) override { transfers_.wait(fence); }
     ExportedBuffer export_buffer(Buffer buffer) override {
-        const Allocation& own = buffers_.at(buffer);
+        const Allocation& allocation = buffers_.at(buffer);
         const std::optional<int32_t> index = runtime_->linkable_index();
-        return index ? ExportedBuffer{own.memory.get(), own.bytes, *index, own.pinned} : ExportedBuffer{};
+        return index ? ExportedBuffer{allocation.memory.get(), allocation.bytes, *index, allocation.pinned}
+                     : ExportedBuffer{};
     }
 
     Buffer import_buffer(const ExportedBuffer& exported) override {

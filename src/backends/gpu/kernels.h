@@ -206,7 +206,7 @@ struct Activate {
     constexpr double bytes() const { return 2.0 * batch.shape.rows * (products.width + output.width); }
 };
 
-Launch activate(const Activate& own);
+Launch activate(const Activate& args);
 Launch head_norm(const Batch& batch, const float* residual, const Norm& norm, float* hidden, const InputRows& output);
 
 struct JoinHidden {

@@ -14,10 +14,11 @@ void pack_table_panels(const Matrix& matrix, int32_t tile, std::span<const std::
     const ptrdiff_t lines = format.lines();
     for (int32_t first = 0; first < matrix.columns; first += panel_columns, panel += format.block_bytes(tile_rows)) {
         for (ptrdiff_t row = 0; row < tile_rows; ++row) {
-            const int64_t own = int64_t{tile} * tile_rows + row;
+            const int64_t matrix_row = int64_t{tile} * tile_rows + row;
             const auto block =
-                own < matrix.rows ? tables::read_row_block(matrix.type, &stored[own * row_bytes], matrix.columns, first)
-                                  : tables::RowBlock{};
+                matrix_row < matrix.rows
+                    ? tables::read_row_block(matrix.type, &stored[matrix_row * row_bytes], matrix.columns, first)
+                    : tables::RowBlock{};
             for (ptrdiff_t run = 0; run < 8; ++run) {
                 for (ptrdiff_t i = 0; i < lines; ++i)
                     std::memcpy(panel + 512 * i + 64 * (row % 8) + 8 * run + 4 * (row / 8), &block.lines[run][i], 4);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The parts of the thin layer that need no instruction of their own, for platforms that lack NVIDIA's. QUERN_DEVICE is
+// The parts of the thin layer that need no special instruction, for platforms that lack NVIDIA's. QUERN_DEVICE is
 // defined first.
 
 #include "backends/gpu/words.h"

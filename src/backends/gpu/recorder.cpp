@@ -41,9 +41,9 @@ public:
     }
 
     void add(const op::Reduce& op) {
-        Reduce own{batch_, {}, op.count, at<float>(op.spent), residual(op.residual)};
-        for (int32_t i = 0; i < op.count; ++i) own.parts[i] = at<float>(op.parts[i]);
-        recording.add(reduce(own));
+        Reduce args{batch_, {}, op.count, at<float>(op.spent), residual(op.residual)};
+        for (int32_t i = 0; i < op.count; ++i) args.parts[i] = at<float>(op.parts[i]);
+        recording.add(reduce(args));
     }
 
     void add(const op::LayerNorm& op) {
@@ -77,7 +77,7 @@ public:
 
     void add(const op::Experts& op) {
         const Network routed = op.routed.present() ? network(op.routed, op.count) : network(op.shared, 1);
-        const auto has_inner_bias = [](const op::FeedForward& own) { return own.gate.bias || own.up.bias; };
+        const auto has_inner_bias = [](const op::FeedForward& mlp) { return mlp.gate.bias || mlp.up.bias; };
         const bool has_both = op.routed.present() && op.shared.present();
         const bool alike = op.routed.inner() == op.shared.inner() && op.routed.activation == op.shared.activation &&
                            !has_inner_bias(op.routed) && !has_inner_bias(op.shared);
@@ -285,9 +285,10 @@ private:
     }
     Norm norm(const op::NormWeights& weights) const { return {at<float>(weights.weight), weights.epsilon}; }
 
-    Residual residual(const op::Residual& own) {
-        const InputRows normed = own.next_norm.weight ? produced(own.normed) : InputRows{.width = own.normed.width};
-        return {at<float>(own.stream), norm(own.next_norm), normed, norm(own.post_norm), own.scale};
+    Residual residual(const op::Residual& ending) {
+        const InputRows normed =
+            ending.next_norm.weight ? produced(ending.normed) : InputRows{.width = ending.normed.width};
+        return {at<float>(ending.stream), norm(ending.next_norm), normed, norm(ending.post_norm), ending.scale};
     }
 
     /// The first of `count` that lie one below the other.

@@ -35,8 +35,8 @@ public:
     /// The host's side of a copy is pinned.
     virtual void copy(std::byte* destination, const std::byte* source, uint64_t bytes, Direction direction) = 0;
     /// A copy to the device that follows all that is queued, but may run beside what comes next, until `await_fetch`.
-    virtual void fetch(size_t /*slot*/, const Fetch& own) {
-        copy(own.slot, own.source, own.bytes, Direction::to_device);
+    virtual void fetch(size_t /*slot*/, const Fetch& request) {
+        copy(request.slot, request.source, request.bytes, Direction::to_device);
     }
     virtual void await_fetch(size_t /*slot*/) {}
     /// Gets ready to start these, where a platform can do that sooner for many at once.

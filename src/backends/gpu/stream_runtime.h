@@ -63,10 +63,11 @@ public:
         check(QUERN_API(MemcpyAsync)(destination, source, bytes, QUERN_API(MemcpyDefault), queue_.stream), "a copy");
     }
 
-    void fetch(size_t slot, const Fetch& own) override {
+    void fetch(size_t slot, const Fetch& request) override {
         select();
         check(QUERN_API(StreamWaitEvent)(fetching_, record_event(QUERN_API(EventDisableTiming)).get(), 0), "a copy");
-        check(QUERN_API(MemcpyAsync)(own.slot, own.source, own.bytes, QUERN_API(MemcpyDefault), fetching_), "a copy");
+        check(QUERN_API(MemcpyAsync)(request.slot, request.source, request.bytes, QUERN_API(MemcpyDefault), fetching_),
+              "a copy");
         arrivals_[slot] = record_event(QUERN_API(EventDisableTiming), fetching_);
     }
 
@@ -121,10 +122,10 @@ public:
             throw;
         }
         check(QUERN_API(StreamEndCapture)(queue_.stream, &graph), "recording a graph");
-        const auto owned_graph = own(graph, QUERN_API(GraphDestroy));
+        const auto owned_graph = adopt(graph, QUERN_API(GraphDestroy));
         QUERN_API(GraphExec_t) executable = nullptr;
         check(instantiate_graph(&executable, graph), "preparing a graph");
-        return [this, owned = own(executable, QUERN_API(GraphExecDestroy))] {
+        return [this, owned = adopt(executable, QUERN_API(GraphExecDestroy))] {
             select();
             check(QUERN_API(GraphLaunch)(owned.get(), queue_.stream), "starting a graph");
         };
@@ -157,7 +158,7 @@ protected:
 
 private:
     template <class Object, class Status>
-    static std::shared_ptr<Object> own(Object* object, Status (*destroy)(Object*)) {
+    static std::shared_ptr<Object> adopt(Object* object, Status (*destroy)(Object*)) {
         return {object, [destroy](Object* owned) { static_cast<void>(destroy(owned)); }};
     }
 
@@ -168,7 +169,7 @@ private:
     static Event record_event(unsigned flags, QUERN_API(Stream_t) stream) {
         QUERN_API(Event_t) event = nullptr;
         check(QUERN_API(EventCreateWithFlags)(&event, flags), "creating an event");
-        auto owned = own(event, QUERN_API(EventDestroy));
+        auto owned = adopt(event, QUERN_API(EventDestroy));
         check(QUERN_API(EventRecord)(event, stream), "recording an event");
         return owned;
     }

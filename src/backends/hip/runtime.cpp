@@ -52,7 +52,7 @@ private:
     DeviceTraits traits_;
 };
 
-/// A Ryzen's own small GPU is often there beside the card, and is no reason to fail.
+/// A Ryzen's integrated GPU is often there beside the card, and is no reason to fail.
 std::vector<int> usable_devices() {
     int count = 0;
     if (const hipError_t status = hipGetDeviceCount(&count); status != hipSuccess) {

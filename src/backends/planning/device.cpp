@@ -47,7 +47,7 @@ public:
     void record_product(Recording& recording, const WideProduct& product) override {
         if (product.groups.experts == 0) {
             recording.measure(
-                [&](Recording& own) { record_expanded_product(own, product, weights(), nothing<const Gemm&>); });
+                [&](Recording& trial) { record_expanded_product(trial, product, weights(), nothing<const Gemm&>); });
         }
         Runtime::record_product(recording, product);
     }

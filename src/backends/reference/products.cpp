@@ -1,4 +1,4 @@
-// The operations that treat each row on its own: embedding, norms and matrix products.
+// The operations that treat each row separately: embedding, norms and matrix products.
 
 #include <algorithm>
 #include <cstring>
@@ -56,8 +56,9 @@ void dequantise_row(const Batch& batch, const Matrix& matrix, int32_t row, std::
 
 void compute(const Batch& batch, const op::Embed& embed) {
     for (size_t row = 0; row < batch.rows().size(); ++row) {
-        const BatchRow& own = batch.rows()[row];
-        const int32_t token = own.token_among(batch.elements<int32_t>(embed.drafts, 0, std::max(-own.token, 0)).data());
+        const BatchRow& batch_row = batch.rows()[row];
+        const int32_t token =
+            batch_row.token_among(batch.elements<int32_t>(embed.drafts, 0, std::max(-batch_row.token, 0)).data());
         if (token < 0 || token >= embed.table.rows) fail("token {} is outside a table of {}", token, embed.table.rows);
         dequantise_row(batch, embed.table, token, batch.row(embed.residual, row, embed.table.columns));
     }

@@ -33,7 +33,7 @@ bool has_dpas_of_16_lanes(sycl::device device) {
     using enum sycl::ext::oneapi::experimental::architecture;
     constexpr std::array known{intel_gpu_bmg_g21, intel_gpu_bmg_g31, intel_gpu_lnl_m, intel_gpu_ptl_h, intel_gpu_ptl_u};
     return device.is_gpu() &&
-           std::any_of(known.begin(), known.end(), [&](auto own) { return device.ext_oneapi_architecture_is(own); });
+           std::any_of(known.begin(), known.end(), [&](auto chip) { return device.ext_oneapi_architecture_is(chip); });
 }
 
 bool shares_host_memory(const sycl::device& device) {
@@ -102,22 +102,23 @@ public:
     void copy(std::byte* destination, const std::byte* source, uint64_t bytes, Direction /*direction*/) override {
         queue_.queue.memcpy(destination, source, bytes);
     }
-    void fetch(size_t slot, const Fetch& own) override {
-        arrivals_[slot] = fetching_.memcpy(own.slot, own.source, own.bytes, queue_.queue.ext_oneapi_submit_barrier());
+    void fetch(size_t slot, const Fetch& request) override {
+        arrivals_[slot] =
+            fetching_.memcpy(request.slot, request.source, request.bytes, queue_.queue.ext_oneapi_submit_barrier());
     }
     void await_fetch(size_t slot) override { queue_.queue.ext_oneapi_submit_barrier({arrivals_[slot]}); }
-    /// Memory and events are shared within a context, of which each driver has its own.
+    /// Memory and events are shared within a context, and each driver has a separate one.
     std::optional<int32_t> linkable_index() const override {
         const bool shared = usable_devices().front().get_platform() == queue_.queue.get_device().get_platform();
         return shared ? std::optional(index_) : std::nullopt;
     }
 
     bool reach(int32_t other) override {
-        sycl::device own = queue_.queue.get_device();
+        sycl::device self = queue_.queue.get_device();
         const sycl::device peer = usable_devices().at(other);
         if (reached_.contains(other)) return true;
-        if (!own.ext_oneapi_can_access_peer(peer)) return false;
-        own.ext_oneapi_enable_peer_access(peer);
+        if (!self.ext_oneapi_can_access_peer(peer)) return false;
+        self.ext_oneapi_enable_peer_access(peer);
         reached_.insert(other);
         return true;
     }

@@ -48,9 +48,9 @@ VkInstance instance() {
             .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pApplicationName = "quern", .apiVersion = VK_API_VERSION_1_3};
         const VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
                                         .pApplicationInfo = &application};
-        VkInstance own = VK_NULL_HANDLE;
-        check(vkCreateInstance(&info, nullptr, &own), "starting");
-        return own;
+        VkInstance made = VK_NULL_HANDLE;
+        check(vkCreateInstance(&info, nullptr, &made), "starting");
+        return made;
     }();
     return created;
 }
@@ -77,10 +77,10 @@ struct Features {
 
 template <class Properties>
 Properties properties_of(VkPhysicalDevice device, VkStructureType type) {
-    Properties own{type};
-    VkPhysicalDeviceProperties2 all{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, &own};
+    Properties queried{type};
+    VkPhysicalDeviceProperties2 all{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, &queried};
     vkGetPhysicalDeviceProperties2(device, &all);
-    return own;
+    return queried;
 }
 
 #define QUERN_PROPERTIES(Name, TYPE) \
@@ -88,7 +88,7 @@ Properties properties_of(VkPhysicalDevice device, VkStructureType type) {
 
 bool has_extension(const Adapter& adapter, std::string_view name) {
     const auto all = enumerate(VkExtensionProperties{}, vkEnumerateDeviceExtensionProperties, adapter.handle, nullptr);
-    return std::any_of(all.begin(), all.end(), [&](const auto& own) { return own.extensionName == name; });
+    return std::any_of(all.begin(), all.end(), [&](const auto& extension) { return extension.extensionName == name; });
 }
 
 void choose_lanes(Adapter& adapter, bool halves_subgroups) {
@@ -119,7 +119,7 @@ void choose_lanes(Adapter& adapter, bool halves_subgroups) {
 void choose_queues(Adapter& adapter) {
     const auto families =
         enumerate(VkQueueFamilyProperties{}, vkGetPhysicalDeviceQueueFamilyProperties, adapter.handle);
-    // A queue without graphics leaves the desktop its own.
+    // A queue without graphics leaves the graphics queue to the desktop.
     const auto rank = [](const VkQueueFamilyProperties& family) {
         return (family.queueFlags & VK_QUEUE_COMPUTE_BIT) == 0    ? 0
                : (family.queueFlags & VK_QUEUE_GRAPHICS_BIT) != 0 ? 1
@@ -156,17 +156,17 @@ std::optional<TileShape> find_tile([[maybe_unused]] const Adapter& adapter) {
     const auto list = reinterpret_cast<PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR>(
         vkGetInstanceProcAddr(instance(), "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"));
     const auto usable = [](uint32_t size) { return size == 8 || size == 16; };
-    for (const auto& own :
+    for (const auto& offered :
          enumerate(VkCooperativeMatrixPropertiesKHR{VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}, list,
                    adapter.handle)) {
-        if (own.AType != VK_COMPONENT_TYPE_FLOAT16_KHR || own.BType != own.AType ||
-            own.CType != VK_COMPONENT_TYPE_FLOAT32_KHR || own.ResultType != own.CType ||
-            own.scope != VK_SCOPE_SUBGROUP_KHR)
+        if (offered.AType != VK_COMPONENT_TYPE_FLOAT16_KHR || offered.BType != offered.AType ||
+            offered.CType != VK_COMPONENT_TYPE_FLOAT32_KHR || offered.ResultType != offered.CType ||
+            offered.scope != VK_SCOPE_SUBGROUP_KHR)
             continue;
-        if (!usable(own.MSize) || !usable(own.NSize) || !usable(own.KSize)) continue;
-        if (static_cast<int32_t>(own.MSize) > adapter.lanes) continue;
-        const TileShape tile{static_cast<int32_t>(own.MSize), static_cast<int32_t>(own.NSize),
-                             static_cast<int32_t>(own.KSize)};
+        if (!usable(offered.MSize) || !usable(offered.NSize) || !usable(offered.KSize)) continue;
+        if (static_cast<int32_t>(offered.MSize) > adapter.lanes) continue;
+        const TileShape tile{static_cast<int32_t>(offered.MSize), static_cast<int32_t>(offered.NSize),
+                             static_cast<int32_t>(offered.KSize)};
         if (!best || tile.rows * tile.columns * tile.depth > best->rows * best->columns * best->depth) best = tile;
     }
 #endif
@@ -293,8 +293,9 @@ std::vector<Adapter> find_adapters() {
         vkGetPhysicalDeviceProperties(handle, &all.emplace_back(Adapter{handle}).properties);
     }
     // Emulated devices go last, so that a card's number does not depend on whether they are installed.
-    std::stable_partition(all.begin(), all.end(),
-                          [](const Adapter& own) { return own.properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_CPU; });
+    std::stable_partition(all.begin(), all.end(), [](const Adapter& listed) {
+        return listed.properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_CPU;
+    });
     std::vector<Adapter> usable;
     std::string reasons;
     for (Adapter& adapter : all) {

@@ -8,19 +8,19 @@ namespace {
 enum class Job : int32_t { sort, spread, mix };
 
 /// The other jobs use only some of what mixing needs.
-Launch launch_job(const char* name, Job job, const MixExperts& own) {
-    const SortedPairs& pairs = own.pairs;
+Launch launch_job(const char* name, Job job, const MixExperts& args) {
+    const SortedPairs& pairs = args.pairs;
     const Choices& choices = pairs.choices;
-    const Residual& residual = own.residual;
+    const Residual& residual = args.residual;
     return launch(
         name,
         {Shader::experts, 256,
          residual_constants(residual, {static_cast<int32_t>(job), pairs.experts, choices.used, choices.first,
-                                       choices.end, own.outputs.narrow})},
-        Arguments(pairs.batch.counts, choices.table, pairs.places, pairs.pieces, pairs.counts, own.outputs.values,
-                  own.routed_bias, own.shared_bias, residual.stream, residual.post_norm.weight,
+                                       choices.end, args.outputs.narrow})},
+        Arguments(pairs.batch.counts, choices.table, pairs.places, pairs.pieces, pairs.counts, args.outputs.values,
+                  args.routed_bias, args.shared_bias, residual.stream, residual.post_norm.weight,
                   residual.next_norm.weight, residual.normed.values, residual.normed.runs, residual.scale,
-                  own.outputs.width, own.outputs.stride, pairs.most_routed(), pairs.piece_count(), pairs.piece_rows),
+                  args.outputs.width, args.outputs.stride, pairs.most_routed(), pairs.piece_count(), pairs.piece_rows),
         {job == Job::sort ? pairs.experts : pairs.batch.shape.rows});
 }
 

@@ -8,7 +8,7 @@ namespace quern::gpu {
 namespace {
 
 struct Allocation {
-    explicit Allocation(VkDevice own) : device(own) {}
+    explicit Allocation(VkDevice owner) : device(owner) {}
 
     VkDevice device;
     VkBuffer buffer = VK_NULL_HANDLE;
@@ -63,7 +63,7 @@ std::shared_ptr<std::byte> Buffers::allocate(uint64_t bytes) {
     }
     buffers_[reinterpret_cast<uintptr_t>(start)] = owned->buffer;
     return {static_cast<std::byte*>(start),
-            [this, owned](std::byte* own) { buffers_.erase(reinterpret_cast<uintptr_t>(own)); }};
+            [this, owned](std::byte* freed) { buffers_.erase(reinterpret_cast<uintptr_t>(freed)); }};
 }
 
 Buffers::Place Buffers::find(const std::byte* address) const {

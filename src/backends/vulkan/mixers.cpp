@@ -5,8 +5,8 @@
 namespace quern::gpu {
 namespace {
 
-/// Those of attention.glsl, and then the shader's own.
-std::vector<int32_t> constants_of(const Attention& attention, std::initializer_list<int32_t> own) {
+/// Those of attention.glsl, and then the shader's.
+std::vector<int32_t> constants_of(const Attention& attention, std::initializer_list<int32_t> further) {
     const KvCache& cache = attention.cache;
     std::vector<int32_t> all{cache.head_size,
                              cache.heads,
@@ -16,12 +16,13 @@ std::vector<int32_t> constants_of(const Attention& attention, std::initializer_l
                              attention.window,
                              attention.sees_whole_span,
                              attention.input.narrow};
-    all.insert(all.end(), own);
+    all.insert(all.end(), further);
     return all;
 }
 
-template <class... Own>
-Launch launch_heads(const char* name, const Attention& attention, bool finishes, int32_t heads, Own... own) {
+template <class... Addresses>
+Launch launch_heads(const char* name, const Attention& attention, bool finishes, int32_t heads,
+                    Addresses... addresses) {
     const Batch& batch = attention.batch;
     const op::Rope& rope = attention.rope;
     return launch(
@@ -31,7 +32,7 @@ Launch launch_heads(const char* name, const Attention& attention, bool finishes,
                                   attention.value_rotation, rope.channels / 2, rope.adjacent_pairs, rope.sections[0],
                                   rope.sections[1], rope.sections[2], bits_of(attention.query_norm.epsilon),
                                   bits_of(attention.key_norm.epsilon), attention.sinks != nullptr})},
-        Arguments(batch.counts, batch.spans, batch.rows, attention.input.values, attention.bias, own...,
+        Arguments(batch.counts, batch.spans, batch.rows, attention.input.values, attention.bias, addresses...,
                   batch.shape.rows, batch.pages_per_slot, attention.splits),
         {batch.shape.rows, heads});
 }
@@ -91,17 +92,17 @@ void dispatch_attend(Queue& queue, const Attention& attention, bool cooperative,
         {attention.cache.heads, attention.splits, blocks});
 }
 
-Launch launch_delta(const char* name, Shader shader, const DeltaNet& own, int32_t threads, Grid grid,
+Launch launch_delta(const char* name, Shader shader, const DeltaNet& args, int32_t threads, Grid grid,
                     bool gates = false) {
-    const Arguments arguments(own.batch.counts, own.batch.spans, own.input.values, own.output.values, own.output.runs,
-                              own.conv, own.decay_rate, own.decay_bias, own.norm.weight, own.states, own.slot_stride,
-                              own.heads, own.mixers, own.decays);
+    const Arguments arguments(args.batch.counts, args.batch.spans, args.input.values, args.output.values,
+                              args.output.runs, args.conv, args.decay_rate, args.decay_bias, args.norm.weight,
+                              args.states, args.slot_stride, args.heads, args.mixers, args.decays);
     return {name, [=](Queue& queue) {
                 const bool multiplies = shader >= Shader::gemm;
                 queue.dispatch({shader,
                                 threads,
-                                {own.key_heads, own.value_heads, own.input.stride, own.input.narrow,
-                                 bits_of(own.norm.epsilon), own.key_repeats, gates},
+                                {args.key_heads, args.value_heads, args.input.stride, args.input.narrow,
+                                 bits_of(args.norm.epsilon), args.key_repeats, gates},
                                 multiplies},
                                arguments, grid);
             }};

@@ -30,12 +30,12 @@ int32_t weight_format(TensorType type) {
     return static_cast<int32_t>(format);
 }
 
-Launch embed(const Embed& own) {
-    const PackedMatrix& table = own.table;
-    return launch(
-        "embed", {Shader::embed, 64, {weight_format(table.type), own.drafts != nullptr}},
-        Arguments(table.data, own.residual, own.batch.counts, own.batch.rows, own.drafts, table.tables, table.columns),
-        {own.batch.shape.rows, ceil_div(table.columns / 32, 64)});
+Launch embed(const Embed& args) {
+    const PackedMatrix& table = args.table;
+    return launch("embed", {Shader::embed, 64, {weight_format(table.type), args.drafts != nullptr}},
+                  Arguments(table.data, args.residual, args.batch.counts, args.batch.rows, args.drafts, table.tables,
+                            table.columns),
+                  {args.batch.shape.rows, ceil_div(table.columns / 32, 64)});
 }
 
 Launch matvec(const Matvec& product, const DeviceTraits& traits) {
@@ -67,9 +67,9 @@ Launch matvec(const Matvec& product, const DeviceTraits& traits) {
     return {product.name(),
             [=](Queue& queue) {
                 // The count is for subgroups of 32, and shared memory holds the sums of 16 subgroups.
-                Variant own = variant;
-                own.threads = variant.threads / warp_lanes * queue.adapter.lanes;
-                queue.dispatch(own, arguments, grid);
+                Variant sized = variant;
+                sized.threads = variant.threads / warp_lanes * queue.adapter.lanes;
+                queue.dispatch(sized, arguments, grid);
             },
             order.bytes};
 }

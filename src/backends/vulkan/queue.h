@@ -14,7 +14,7 @@ namespace quern::gpu {
 struct Arguments {
     template <class... Values>
     explicit Arguments(Values... values) {
-        // NOLINTBEGIN(bugprone-sizeof-expression): a pointer's own bytes are wanted
+        // NOLINTBEGIN(bugprone-sizeof-expression): the size of the pointer itself is wanted
         static_assert((sizeof values + ...) <= argument_bytes);
         size_t offset = 0;
         ((std::memcpy(&bytes[offset], &values, sizeof values), offset += sizeof values), ...);

@@ -19,16 +19,17 @@ struct RowOperands {
     int32_t width = 0;
 };
 
-Launch launch_rows(const char* name, RowJob job, const Batch& batch, const RowOperands& own, Grid grid,
+Launch launch_rows(const char* name, RowJob job, const Batch& batch, const RowOperands& operands, Grid grid,
                    double bytes_for_value = 0) {
     Launch result =
         launch(name, {Shader::rows, 256, {static_cast<int32_t>(job)}},
-               Arguments(batch.counts, batch.spans, own.table, own.plain, own.other, own.carried, own.norms[0].weight,
-                         own.norms[1].weight, own.norms[2].weight, own.input.values, own.input.runs, own.output.values,
-                         4 * own.slot_floats, own.norms[0].epsilon, own.norms[1].epsilon, own.norms[2].epsilon,
-                         own.width, own.output.stride, int32_t{own.output.narrow}),
+               Arguments(batch.counts, batch.spans, operands.table, operands.plain, operands.other, operands.carried,
+                         operands.norms[0].weight, operands.norms[1].weight, operands.norms[2].weight,
+                         operands.input.values, operands.input.runs, operands.output.values, 4 * operands.slot_floats,
+                         operands.norms[0].epsilon, operands.norms[1].epsilon, operands.norms[2].epsilon,
+                         operands.width, operands.output.stride, int32_t{operands.output.narrow}),
                folded(grid));
-    result.bytes = bytes_for_value * grid.x * own.width;
+    result.bytes = bytes_for_value * grid.x * operands.width;
     return result;
 }
 
@@ -52,14 +53,14 @@ Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* b
     return result;
 }
 
-Launch reduce(const Reduce& own) {
-    const auto& parts = own.parts;
-    const Residual& residual = own.residual;
-    return launch("reduce_add_norm", {Shader::reduce, 256, residual_constants(residual, {own.count})},
-                  Arguments(own.batch.counts, parts[0], parts[1], parts[2], parts[3], parts[4], parts[5], parts[6],
-                            parts[7], own.spent, residual.stream, residual.post_norm.weight, residual.next_norm.weight,
+Launch reduce(const Reduce& args) {
+    const auto& parts = args.parts;
+    const Residual& residual = args.residual;
+    return launch("reduce_add_norm", {Shader::reduce, 256, residual_constants(residual, {args.count})},
+                  Arguments(args.batch.counts, parts[0], parts[1], parts[2], parts[3], parts[4], parts[5], parts[6],
+                            parts[7], args.spent, residual.stream, residual.post_norm.weight, residual.next_norm.weight,
                             residual.normed.values, residual.normed.runs, residual.scale, residual.normed.width),
-                  {own.batch.shape.rows});
+                  {args.batch.shape.rows});
 }
 
 Launch layer_norm(const Batch& batch, float* residual, const float* shift, const Norm& norm, const float* bias,
@@ -70,14 +71,14 @@ Launch layer_norm(const Batch& batch, float* residual, const float* shift, const
         {batch.shape.rows});
 }
 
-Launch activate(const Activate& own) {
-    const auto& biases = own.activation.biases;
-    Launch result = launch(own.name(), {Shader::activate, 256, {activation_constant(own.activation.function)}},
-                           Arguments(own.batch.counts, own.products.values, biases[0], biases[1], own.pieces,
-                                     own.output.values, own.output.runs, own.piece_count, own.output.width,
-                                     own.products.stride, int32_t{own.products.narrow}),
-                           folded({own.batch.shape.rows}));
-    result.bytes = own.bytes();
+Launch activate(const Activate& args) {
+    const auto& biases = args.activation.biases;
+    Launch result = launch(args.name(), {Shader::activate, 256, {activation_constant(args.activation.function)}},
+                           Arguments(args.batch.counts, args.products.values, biases[0], biases[1], args.pieces,
+                                     args.output.values, args.output.runs, args.piece_count, args.output.width,
+                                     args.products.stride, int32_t{args.products.narrow}),
+                           folded({args.batch.shape.rows}));
+    result.bytes = args.bytes();
     return result;
 }
 

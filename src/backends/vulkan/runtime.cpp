@@ -40,7 +40,7 @@ public:
                   options,
                   4,
                   adapter.lanes},
-          device_(adapter.create_device(), [](VkDevice own) { vkDestroyDevice(own, nullptr); }),
+          device_(adapter.create_device(), [](VkDevice created) { vkDestroyDevice(created, nullptr); }),
           pipelines_(adapter_, device()),
           on_device_(adapter_, device(), false),
           on_host_(adapter_, device(), true),
@@ -65,10 +65,10 @@ public:
         count_command();
     }
 
-    void fetch(size_t slot, const Fetch& own) override {
+    void fetch(size_t slot, const Fetch& request) override {
         submit({});
         VkCommandBuffer commands = fetching_.begin_once();
-        record_copy(commands, own.slot, own.source, own.bytes, Direction::to_device);
+        record_copy(commands, request.slot, request.source, request.bytes, Direction::to_device);
         fetching_.follow(computing_, computing_.submissions());
         fetching_.submit(commands);
         arrivals_[slot] = fetching_.submissions();
@@ -101,10 +101,12 @@ public:
     }
 
     std::function<void()> capture(std::span<const Launch> launches) override {
-        const std::shared_ptr<std::vector<VkCommandBuffer>> parts(new std::vector<VkCommandBuffer>, [this](auto* own) {
-            for (VkCommandBuffer part : *own) computing_.free(part);
-            delete own;
-        });
+        const std::shared_ptr<std::vector<VkCommandBuffer>> parts(new std::vector<VkCommandBuffer>,
+                                                                  [this](auto* recorded) {
+                                                                      for (VkCommandBuffer part : *recorded)
+                                                                          computing_.free(part);
+                                                                      delete recorded;
+                                                                  });
         for (size_t first = 0; first < launches.size(); first += most_commands_in_submission) {
             Queue recording{adapter_, pipelines_, parts->emplace_back(computing_.begin_replayable())};
             for (size_t i = first; i < std::min(launches.size(), first + most_commands_in_submission); ++i) {

@@ -64,10 +64,10 @@ bool strikes(const nlohmann::json& fault, const Operation& operation, const Batc
 }
 
 std::unique_ptr<Device> open_card(int32_t /*index*/, const DeviceOptions& options) {
-    const nlohmann::json own = card();
-    if (own.contains("refusal")) throw Error(own["refusal"].get<std::string>());
+    const nlohmann::json settings = card();
+    if (settings.contains("refusal")) throw Error(settings["refusal"].get<std::string>());
     Meddling meddling{.describe = [info = describe_card()](DeviceInfo& described) { described = info; }};
-    const nlohmann::json fault = own.value("fault", nlohmann::json::object());
+    const nlohmann::json fault = settings.value("fault", nlohmann::json::object());
     if (!fault.contains("family") || options.kernels[fault["family"].get<size_t>()].level != KernelLevel::plain) {
         struct Loaded {
             std::set<std::string> types;

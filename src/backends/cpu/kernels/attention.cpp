@@ -93,20 +93,20 @@ void attend_few(const AttentionTask& task, float* scratch) {
         const int tokens = std::min(page_tokens, last_token + 1 - tile * page_tokens);
         widen_tile(task, tile, false, tokens, widened);
         for (int query = 0; query < task.count; ++query) {
-            float* own = weights + query * page_tokens;
+            float* scores = weights + query * page_tokens;
             for (int key = 0; key < tokens; ++key)
-                own[key] = dot(task.queries + query * size, widened + key * size, size);
+                scores[key] = dot(task.queries + query * size, widened + key * size, size);
             Floats best = all(largest[query]);
             for (int key = 0; key < page_tokens; key += lanes) {
-                store(own + key, visible_scores(task, load(own + key), Ints{} + task.tokens[query],
-                                                tile * page_tokens + key + lane_numbers()));
-                best = larger(best, load(own + key));
+                store(scores + key, visible_scores(task, load(scores + key), Ints{} + task.tokens[query],
+                                                   tile * page_tokens + key + lane_numbers()));
+                best = larger(best, load(scores + key));
             }
             const float shift = max_lanes(best);
             Floats total{};
             for (int key = 0; key < page_tokens; key += lanes) {
-                store(own + key, exp(load(own + key) - shift));
-                total += load(own + key);
+                store(scores + key, exp(load(scores + key) - shift));
+                total += load(scores + key);
             }
             const float factor = exp(all(largest[query] - shift))[0];
             if (factor != 1) scale(outputs + query * size, factor, size);
@@ -152,23 +152,23 @@ void attend_many(const AttentionTask& task, float* scratch) {
         for (int query = 0; query < width; query += lanes) {
             Floats best = load(largest + query);
             for (int key = 0; key < tokens; ++key) {
-                float* own = weights + key * width + query;
-                store(own,
-                      visible_scores(task, load(own), load<Ints>(places + query), Ints{} + (tile * page_tokens + key)));
-                best = larger(best, load(own));
+                float* key_scores = weights + key * width + query;
+                store(key_scores, visible_scores(task, load(key_scores), load<Ints>(places + query),
+                                                 Ints{} + (tile * page_tokens + key)));
+                best = larger(best, load(key_scores));
             }
             const Floats factor = exp(load(largest + query) - best);
             Floats total = load(sums + query) * factor;
             for (int key = 0; key < tokens; ++key) {
-                float* own = weights + key * width + query;
-                store(own, exp(load(own) - best));
-                total += load(own);
+                float* key_scores = weights + key * width + query;
+                store(key_scores, exp(load(key_scores) - best));
+                total += load(key_scores);
             }
             store(sums + query, total);
             store(largest + query, best);
             if (max_lanes(1 - factor) == 0) continue;
-            for (float* own = outputs + query; own < outputs + size * width; own += width)
-                store(own, load(own) * factor);
+            for (float* output_row = outputs + query; output_row < outputs + size * width; output_row += width)
+                store(output_row, load(output_row) * factor);
         }
         widen_tile(task, tile, true, tokens, widened);
         add_product(outputs, {widened, 1, size}, weights, size, tokens, width);

@@ -106,43 +106,44 @@ void delta_recurrence(const DeltaTask& task, float* scratch) {
 
 void delta_chunks(const DeltaTask& task, float* scratch) {
     Tokens tokens(task);
-    auto& own = *reinterpret_cast<ChunkScratch*>(scratch);
-    float* memory = &own.memory[0][0];
+    auto& buffers = *reinterpret_cast<ChunkScratch*>(scratch);
+    float* memory = &buffers.memory[0][0];
     transpose(&task.state->memory[0][0], size, size, memory);
     for (int first = 0; first < task.rows; first += chunk) {
         const int count = std::min(chunk, task.rows - first);
         alignas(64) float decays[chunk];  // as logarithms, since the chunk's start
-        if (count < chunk) std::memset(own.vectors, 0, sizeof own.vectors);
+        if (count < chunk) std::memset(buffers.vectors, 0, sizeof buffers.vectors);
         for (int i = 0; i < chunk; ++i) {
-            if (i < count) tokens.convolve(first + i, own.vectors[1][i], own.vectors[0][i], own.updates[i]);
+            if (i < count) tokens.convolve(first + i, buffers.vectors[1][i], buffers.vectors[0][i], buffers.updates[i]);
             decays[i] = (i > 0 ? decays[i - 1] : 0) + (i < count ? tokens.log_decay(first + i) : 0);
         }
-        const Strided vectors{&own.vectors[0][0][0], size, 1};
-        transpose(vectors.values, chunk, size, &own.keys_by_channel[0][0]);
-        std::memset(own.recalled, 0, sizeof own.recalled);
-        std::memset(own.overlaps, 0, sizeof own.overlaps);
-        add_product(&own.recalled[0][0][0], vectors, memory, 2 * chunk, size, size);
-        add_product(&own.overlaps[0][0][0], vectors, &own.keys_by_channel[0][0], 2 * chunk, size, chunk);
+        const Strided vectors{&buffers.vectors[0][0][0], size, 1};
+        transpose(vectors.values, chunk, size, &buffers.keys_by_channel[0][0]);
+        std::memset(buffers.recalled, 0, sizeof buffers.recalled);
+        std::memset(buffers.overlaps, 0, sizeof buffers.overlaps);
+        add_product(&buffers.recalled[0][0][0], vectors, memory, 2 * chunk, size, size);
+        add_product(&buffers.overlaps[0][0][0], vectors, &buffers.keys_by_channel[0][0], 2 * chunk, size, chunk);
 
         for (int i = 0; i < count; ++i) {
             for (int j = 0; j < chunk; j += lanes) {
                 const Floats between = lane_numbers() + j <= i ? exp(decays[i] - load(decays + j)) : Floats{};
-                store(own.overlaps[0][i] + j, load(own.overlaps[0][i] + j) * -between);
-                store(own.overlaps[1][i] + j, load(own.overlaps[1][i] + j) * between);
+                store(buffers.overlaps[0][i] + j, load(buffers.overlaps[0][i] + j) * -between);
+                store(buffers.overlaps[1][i] + j, load(buffers.overlaps[1][i] + j) * between);
             }
             const float decay = exp(all(decays[i]))[0];
-            add_scaled(own.updates[i], -decay, own.recalled[0][i], size);
-            add_product(own.updates[i], {own.overlaps[0][i], chunk, 1}, &own.updates[0][0], 1, i, size);
-            scale(own.updates[i], tokens.strength(first + i), size);
-            scale(own.recalled[1][i], decay, size);
+            add_scaled(buffers.updates[i], -decay, buffers.recalled[0][i], size);
+            add_product(buffers.updates[i], {buffers.overlaps[0][i], chunk, 1}, &buffers.updates[0][0], 1, i, size);
+            scale(buffers.updates[i], tokens.strength(first + i), size);
+            scale(buffers.recalled[1][i], decay, size);
         }
-        add_product(&own.recalled[1][0][0], {&own.overlaps[1][0][0], chunk, 1}, &own.updates[0][0], count, count, size);
+        add_product(&buffers.recalled[1][0][0], {&buffers.overlaps[1][0][0], chunk, 1}, &buffers.updates[0][0], count,
+                    count, size);
         for (int i = 0; i < count; ++i) {
-            tokens.finish(first + i, own.recalled[1][i]);
-            scale(own.updates[i], exp(all(decays[count - 1] - decays[i]))[0], size);
+            tokens.finish(first + i, buffers.recalled[1][i]);
+            scale(buffers.updates[i], exp(all(decays[count - 1] - decays[i]))[0], size);
         }
         scale(memory, exp(all(decays[count - 1]))[0], size * size);
-        add_product(memory, {&own.keys_by_channel[0][0], chunk, 1}, &own.updates[0][0], size, count, size);
+        add_product(memory, {&buffers.keys_by_channel[0][0], chunk, 1}, &buffers.updates[0][0], size, count, size);
     }
     transpose(memory, size, size, &task.state->memory[0][0]);
 }

@@ -71,8 +71,8 @@ struct Product {
                 for (int row = 0; row < rows; ++row) {
                     QUERN_UNROLL
                     for (int i = 0; i < abreast; ++i) {
-                        float* own = sums + row * tile_rows + first + i * lanes;
-                        store(own, weights[i].add_product(load(own), runs[row]));
+                        float* row_sums = sums + row * tile_rows + first + i * lanes;
+                        store(row_sums, weights[i].add_product(load(row_sums), runs[row]));
                     }
                 }
             }
@@ -95,11 +95,11 @@ struct Product {
                     const float* values = group.values + ptrdiff_t{row} * columns + column;
                     QUERN_UNROLL
                     for (int i = 0; i < abreast; ++i) {
-                        float* own = sums + row * tile_rows + first + i * lanes;
+                        float* row_sums = sums + row * tile_rows + first + i * lanes;
                         Floats total = weights[i][0] * values[0];
                         QUERN_UNROLL
                         for (int k = 1; k < 8; ++k) total = fma(weights[i][k], all(values[k]), total);
-                        store(own, load(own) + total);
+                        store(row_sums, load(row_sums) + total);
                     }
                 }
             }
@@ -130,11 +130,11 @@ struct Functions {
 
 template <size_t index = 0>
 Functions functions_for(TensorType type) {
-    constexpr TensorType own = tensor_types[index].type;
+    constexpr TensorType candidate = tensor_types[index].type;
     if constexpr (index + 1 < tensor_types.size()) {
-        if (type != own) return functions_for<index + 1>(type);
+        if (type != candidate) return functions_for<index + 1>(type);
     }
-    return {Product<own>::multiply, Product<own>::decode_row};
+    return {Product<candidate>::multiply, Product<candidate>::decode_row};
 }
 
 }  // namespace

@@ -52,19 +52,21 @@ void apply_sigmoid_gate(float* values, const float* gates, int32_t count) {
 template <int rows>
 QUERN_INLINE void add_product_rows(float* sums, Strided left, const float* right, int depth, int columns) {
     for (int column = 0; column < columns; column += 2 * lanes) {
-        Floats own[rows][2];
+        Floats accumulators[rows][2];
         QUERN_UNROLL
-        for (int i = 0; i < 2 * rows; ++i) own[i / 2][i % 2] = load(sums + i / 2 * columns + column + i % 2 * lanes);
+        for (int i = 0; i < 2 * rows; ++i)
+            accumulators[i / 2][i % 2] = load(sums + i / 2 * columns + column + i % 2 * lanes);
         for (int k = 0; k < depth; ++k) {
             const Floats pair[]{load(right + k * columns + column), load(right + k * columns + column + lanes)};
             QUERN_UNROLL
             for (int i = 0; i < 2 * rows; ++i) {
                 const Floats factor = all(left.values[i / 2 * left.row_stride + k * left.depth_stride]);
-                own[i / 2][i % 2] = fma(factor, pair[i % 2], own[i / 2][i % 2]);
+                accumulators[i / 2][i % 2] = fma(factor, pair[i % 2], accumulators[i / 2][i % 2]);
             }
         }
         QUERN_UNROLL
-        for (int i = 0; i < 2 * rows; ++i) store(sums + i / 2 * columns + column + i % 2 * lanes, own[i / 2][i % 2]);
+        for (int i = 0; i < 2 * rows; ++i)
+            store(sums + i / 2 * columns + column + i % 2 * lanes, accumulators[i / 2][i % 2]);
     }
 }
 

@@ -123,10 +123,10 @@ QUERN_INLINE Ints dot(Ints sums, const Bits* codes, const int8_t* activations) {
         __m256i pairs = _mm256_setzero_si256();
         QUERN_UNROLL
         for (int i = first; i < first + run; ++i) {
-            const auto own = (__m256i)codes[i];
+            const auto weight_codes = (__m256i)codes[i];
             const __m256i four = _mm256_set1_epi32(load<int32_t>(activations + 4 * i));
-            const __m256i products = code_bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(own), _mm256_sign_epi8(four, own))
-                                                    : _mm256_maddubs_epi16(own, four);
+            const __m256i products = code_bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(weight_codes), _mm256_sign_epi8(four, weight_codes))
+                                                    : _mm256_maddubs_epi16(weight_codes, four);
             pairs = _mm256_add_epi16(pairs, products);
         }
         sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));

@@ -33,7 +33,7 @@ struct Attend {
     static constexpr int most_threads = warps * Unit::lanes;
     static constexpr bool needs_many_registers = Unit::kind != MatrixUnit::none;
     static constexpr int queries = narrow ? 16 : 16 * warps;
-    static constexpr int own_keys = narrow ? page_tokens / warps : page_tokens;
+    static constexpr int warp_keys = narrow ? page_tokens / warps : page_tokens;
     /// Where a head's outputs would not fit in registers, several blocks share it.
     static constexpr int channels = head_size == 96 ? 96 : std::min(head_size, 16 * Unit::most_sums);
     /// The channels of a tile that are in shared memory at once.
@@ -92,7 +92,7 @@ struct Attend {
         }
         constexpr int quads = Unit::values / 4;
         Floats<4>* totals = &view<Floats<4>>(shared.tile) + Unit::lane();
-        const auto own = [&](int j, int i) -> float& { return outputs[j / quads].at[j % quads * 4 + i]; };
+        const auto output_at = [&](int j, int i) -> float& { return outputs[j / quads].at[j % quads * 4 + i]; };
         QUERN_ROLLED
         for (int warp = 0; warp < warps; ++warp) {
             QUERN_UNROLL
@@ -101,7 +101,7 @@ struct Attend {
                 Floats<4>& total = totals[j * Unit::lanes];
                 QUERN_UNROLL
                 for (int i = 0; i < 4; ++i)
-                    total.at[i] = math::fma(own(j, i), factors[Unit::side(i)], warp > 0 ? total.at[i] : 0);
+                    total.at[i] = math::fma(output_at(j, i), factors[Unit::side(i)], warp > 0 ? total.at[i] : 0);
                 end_scheduling_group();
             }
             sync_block();
@@ -109,7 +109,7 @@ struct Attend {
         QUERN_UNROLL
         for (int j = 0; j < channels / 16 * quads; ++j) {
             QUERN_UNROLL
-            for (int i = 0; i < 4; ++i) own(j, i) = totals[j * Unit::lanes].at[i];
+            for (int i = 0; i < 4; ++i) output_at(j, i) = totals[j * Unit::lanes].at[i];
         }
     }
 
@@ -125,9 +125,9 @@ struct Attend {
         copy_block<queries, head_size, most_threads>(
             shared.query, query_stride, attention.queries + first_query * head_size, head_size, block.count);
         commit_copies();
-        const int own_query = narrow ? 0 : 16 * Unit::warp();
-        const int own_key = narrow ? own_keys * Unit::warp() : 0;
-        Softmax softmax = block.softmax<Unit>(attention, own_query);
+        const int warp_query = narrow ? 0 : 16 * Unit::warp();
+        const int warp_key = narrow ? warp_keys * Unit::warp() : 0;
+        Softmax softmax = block.softmax<Unit>(attention, warp_query);
         Sums outputs[channels / 16] = {};
         const std::byte* next = key_tile(attention, block.span.slot, block.first_tile, kv_head);
         if (narrow) prefetch_tiles(next);
@@ -137,7 +137,7 @@ struct Attend {
             const bool more = tile + attention.splits <= block.last_tile;
             if (more) next = key_tile(attention, block.span.slot, tile + attention.splits, kv_head);
             const int tokens = block.last_token + 1 - tile * page_tokens;
-            Sums scores[own_keys / 16] = {};
+            Sums scores[warp_keys / 16] = {};
             QUERN_ROLLED
             for (int first = 0; first < head_size; first += step) {
                 fill(shared, false, keys, first, tokens);
@@ -147,33 +147,33 @@ struct Attend {
                 QUERN_UNROLL_BY(roomy ? 16 : 1)
                 for (int k = 0; k < step; k += 16) {
                     const auto left =
-                        Unit::load_left(shared.query + own_query * query_stride + first + k, query_stride);
+                        Unit::load_left(shared.query + warp_query * query_stride + first + k, query_stride);
                     QUERN_UNROLL
-                    for (int j = 0; j < own_keys; j += 16) {
+                    for (int j = 0; j < warp_keys; j += 16) {
                         Unit::template multiply<Half::f16>(
-                            scores[j / 16], left, Unit::load_right(shared.tile + (own_key + j) * stride + k, stride));
+                            scores[j / 16], left, Unit::load_right(shared.tile + (warp_key + j) * stride + k, stride));
                         end_scheduling_group();
                     }
                 }
                 sync_block();
             }
 
-            softmax.advance(attention, tile * page_tokens + own_key, block.at_edge(attention, tile), scores, outputs);
-            typename Unit::Left weights[own_keys / 16];
+            softmax.advance(attention, tile * page_tokens + warp_key, block.at_edge(attention, tile), scores, outputs);
+            typename Unit::Left weights[warp_keys / 16];
             QUERN_UNROLL
-            for (int k = 0; k < own_keys / 16; ++k) weights[k] = Unit::template as_left<Half::f16>(scores[k]);
+            for (int k = 0; k < warp_keys / 16; ++k) weights[k] = Unit::template as_left<Half::f16>(scores[k]);
 
             QUERN_UNROLL
             for (int first = 0; first < channels; first += step) {
                 fill(shared, true, keys, first_channel + first, tokens);
                 sync_block();
                 QUERN_UNROLL
-                for (int k = 0; k < own_keys; k += 16) {
+                for (int k = 0; k < warp_keys; k += 16) {
                     QUERN_UNROLL
                     for (int j = 0; j < step; j += 16) {
                         Unit::template multiply<Half::f16>(
                             outputs[(first + j) / 16], weights[k / 16],
-                            Unit::load_right_transposed(shared.tile + (own_key + k) * stride + j, stride));
+                            Unit::load_right_transposed(shared.tile + (warp_key + k) * stride + j, stride));
                         end_scheduling_group();
                     }
                 }
@@ -186,7 +186,7 @@ struct Attend {
             join_warps(shared, softmax, outputs);
             if (Unit::warp() != warps - 1) return;
         }
-        softmax.store(attention, first_query + own_query, block.count - own_query, split, first_channel, outputs);
+        softmax.store(attention, first_query + warp_query, block.count - warp_query, split, first_channel, outputs);
     }
 };
 

@@ -148,9 +148,9 @@ QUERN_DEVICE float sum_of_squares(const Floats<count>& values) {
 
 template <int count>
 QUERN_DEVICE Floats<count> plus(Floats<count> values, const float* added) {
-    const Floats<count> own = view<Floats<count>>(added);
+    const Floats<count> loaded = view<Floats<count>>(added);
     QUERN_UNROLL
-    for (int i = 0; i < count; ++i) values.at[i] += own.at[i];
+    for (int i = 0; i < count; ++i) values.at[i] += loaded.at[i];
     return values;
 }
 

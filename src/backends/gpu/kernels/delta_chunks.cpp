@@ -160,16 +160,16 @@ struct DeltaSolve {
         await_copies<0>();
         sync_block();
 
-        const int own = 16 * warp_index();
+        const int warp_row = 16 * warp_index();
         Sums overlaps[4] = {};
         Sums scores[4] = {};
         QUERN_UNROLL
         for (int k = 0; k < delta_head_size; k += 16) {
-            const auto keys = Unit::load_left(shared.keys + own * head_stride + k, head_stride);
-            const auto queries = Unit::load_left(shared.queries + own * head_stride + k, head_stride);
+            const auto keys = Unit::load_left(shared.keys + warp_row * head_stride + k, head_stride);
+            const auto queries = Unit::load_left(shared.queries + warp_row * head_stride + k, head_stride);
             QUERN_UNROLL
             for (int j = 0; j < delta_chunk; j += 16) {
-                if (j > own) continue;
+                if (j > warp_row) continue;
                 const auto right = Unit::load_right(shared.keys + j * head_stride + k, head_stride);
                 multiply<Unit>(overlaps[j / 16], keys, right);
                 multiply<Unit>(scores[j / 16], queries, right);
@@ -183,7 +183,7 @@ struct DeltaSolve {
         for (int j = 0; j < 4; ++j) {
             QUERN_UNROLL
             for (int i = 0; i < 8; ++i) {
-                const int row = own + Unit::row(i);
+                const int row = warp_row + Unit::row(i);
                 const int column = 16 * j + Unit::column(i);
                 const float decay = row >= column ? exp_fast(shared.decays[row] - shared.decays[column]) : 0;
                 shared.lower[column * lower_stride + row] = shared.strengths[row] * decay * overlaps[j].at[i];
@@ -271,9 +271,9 @@ struct DeltaScan {
                 end_scheduling_group();
             }
         }
-        uint16_t* own_values = stage.values + 16 * warp_index();
+        uint16_t* warp_values = stage.values + 16 * warp_index();
         const auto value = [&](int i) -> uint16_t& {
-            return own_values[column_of(i) * mixer_stride + Unit::row(i % 8)];
+            return warp_values[column_of(i) * mixer_stride + Unit::row(i % 8)];
         };
         QUERN_UNROLL
         for (int i = 0; i < 32; ++i) {
@@ -312,7 +312,7 @@ struct DeltaScan {
         for (int first = 0; first < delta_chunk; first += 16) {
             const int token = first + thread % warp_lanes / 2;
             view<Words<4>>(destination + token * delta_head_size) =
-                view<Words<4>>(own_values + token * mixer_stride + thread % 2 * 8);
+                view<Words<4>>(warp_values + token * mixer_stride + thread % 2 * 8);
         }
     }
 
@@ -342,13 +342,13 @@ struct DeltaScan {
         fetch(first_chunk, ring[0]);
 
         DeltaHeadState& state = state_of(delta_net, span.slot, head());
-        const auto first_own = [&] {
+        const auto first_of_lane = [&] {
             return &state.memory[first_value() + unhoisted(16 * warp_index() + Unit::row(0))]
                                 [unhoisted(Unit::column(0))];
         };
-        float* own = first_own();
+        float* lane_state = first_of_lane();
         const auto stored = [&](int i) {
-            return own + 8 * Unit::side(i) * delta_head_size + (column_of(i) - Unit::column(0));
+            return lane_state + 8 * Unit::side(i) * delta_head_size + (column_of(i) - Unit::column(0));
         };
         Sums memory[8] = {};
         if (span.past > 0) {
@@ -368,7 +368,7 @@ struct DeltaScan {
                 fetch(first_chunk + i + 1, ring[0]);
             }
         }
-        own = first_own();
+        lane_state = first_of_lane();
         QUERN_UNROLL
         for (int i = 0; i < 64; ++i) *stored(i) = memory[i / 8].at[i % 8];
     }

@@ -78,11 +78,11 @@ struct DeltaRecurrence {
 
         // No other kernel of a step touches this state, so it is read while the projection still runs.
         DeltaHeadState& state = state_of(delta_net, span.slot, head);
-        float* own_memory = &state.memory[thread_index() / 4][thread_index() % 4 * 4];
+        float* thread_memory = &state.memory[thread_index() / 4][thread_index() % 4 * 4];
         Floats<4> memory[8] = {};
         QUERN_UNROLL
         for (int j = 0; j < 8; ++j) {
-            if (span.past > 0) memory[j] = view<Floats<4>>(own_memory + 16 * j);
+            if (span.past > 0) memory[j] = view<Floats<4>>(thread_memory + 16 * j);
         }
         const int stream = thread_index() / size;
         const int channel = thread_index() % size;
@@ -113,9 +113,9 @@ struct DeltaRecurrence {
                     history[2] = now;
                 }
             } else if (channel < rows) {
-                const DeltaGates own = DeltaGates::of(delta_net, first + channel, head);
-                shared.decays[channel] = exp_fast(own.log_decay);
-                shared.strengths[channel] = own.strength;
+                const DeltaGates token_gates = DeltaGates::of(delta_net, first + channel, head);
+                shared.decays[channel] = exp_fast(token_gates.log_decay);
+                shared.strengths[channel] = token_gates.strength;
             }
             sync_block();
             for (int row = 0; row < rows; ++row) advance(shared, row, memory);
@@ -130,7 +130,7 @@ struct DeltaRecurrence {
 
         if (!keeps) return;
         QUERN_UNROLL
-        for (int j = 0; j < 8; ++j) view<Floats<4>>(own_memory + 16 * j) = memory[j];
+        for (int j = 0; j < 8; ++j) view<Floats<4>>(thread_memory + 16 * j) = memory[j];
         QUERN_UNROLL
         for (int age = 0; age < 3; ++age) {
             if (stream < 3) state.history[age][stream][channel] = history[age];

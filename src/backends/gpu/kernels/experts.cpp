@@ -13,16 +13,16 @@ struct RouteKernel {
         float scratch[warp_lanes];
     };
 
-    Route own;
+    Route args;
 
     QUERN_DEVICE float logit_of(int expert) const {
-        const float product = load_value(own.logits, block_x(), expert);
-        return own.bias != nullptr ? product + own.bias[expert] : product;
+        const float product = load_value(args.logits, block_x(), expert);
+        return args.bias != nullptr ? product + args.bias[expert] : product;
     }
 
     /// A softmax is still to be divided by its denominator.
     QUERN_DEVICE float score_of(float logit, float largest) const {
-        switch (own.scoring) {
+        switch (args.scoring) {
             case op::Scoring::sigmoid:
                 return sigmoid(logit);
             case op::Scoring::softmax:
@@ -33,13 +33,13 @@ struct RouteKernel {
 
     QUERN_DEVICE void operator()(std::byte* memory) const {
         const int row = block_x();
-        if (row >= own.batch.counts->rows) return;
+        if (row >= args.batch.counts->rows) return;
         auto& shared = view<Shared>(memory);
-        const int experts = own.experts;
-        const int used = own.used;
+        const int experts = args.experts;
+        const int used = args.used;
         float largest = -infinity;
         float inverse_denominator = 1;
-        if (own.needs_denominator()) {
+        if (args.needs_denominator()) {
             for (int i = thread_index(); i < experts; i += row_threads) largest = math::fmax(largest, logit_of(i));
             largest = max_block(largest, shared.scratch);
             float sum = 0;
@@ -48,15 +48,15 @@ struct RouteKernel {
         }
         const auto merit_of = [&](int expert) {
             const float logit = logit_of(expert);
-            if (own.selection_bias == nullptr) return logit;
-            return score_of(logit, largest) * inverse_denominator + own.selection_bias[expert];
+            if (args.selection_bias == nullptr) return logit;
+            return score_of(logit, largest) * inverse_denominator + args.selection_bias[expert];
         };
         // A NaN becomes the least of all, so that the ranks stay distinct.
         for (int i = thread_index(); i < round_up(experts, 4); i += row_threads)
             shared.merits[i / 4].at[i % 4] = i < experts ? math::fmax(merit_of(i), -infinity) : -infinity;
-        op::Choice* choices = own.choices + row * (used + 1);
+        op::Choice* choices = args.choices + row * (used + 1);
         if (thread_index() == 0)
-            choices[used] = {0, own.gates_shared() ? sigmoid(load_value(own.logits, row, experts)) : 1};
+            choices[used] = {0, args.gates_shared() ? sigmoid(load_value(args.logits, row, experts)) : 1};
         sync_block();
         for (int i = thread_index(); i < experts; i += row_threads) {
             const float merit = shared.merits[i / 4].at[i % 4];
@@ -68,16 +68,16 @@ struct RouteKernel {
                 for (int j = 0; j < 4; ++j)
                     rank += (first + j < i ? others.at[j] >= merit : others.at[j] > merit) ? 1 : 0;
             }
-            if (rank < used) shared.best[rank] = {i, own.selection_bias != nullptr ? logit_of(i) : merit};
+            if (rank < used) shared.best[rank] = {i, args.selection_bias != nullptr ? logit_of(i) : merit};
         }
         sync_block();
         if (warp_index() > 0) return;
         const op::Choice choice = shared.best[smaller(lane_index(), used - 1)];
-        if (!own.needs_denominator()) largest = shared.best[0].weight;
+        if (!args.needs_denominator()) largest = shared.best[0].weight;
         float weight = lane_index() < used ? score_of(choice.weight, largest) * inverse_denominator : 0;
-        if (own.renormalises) weight /= sum_lanes(weight) + op::least_score_sum;
-        if (own.expert_scales != nullptr) weight *= own.expert_scales[choice.expert];
-        if (lane_index() < used) choices[lane_index()] = {choice.expert, weight * own.scale};
+        if (args.renormalises) weight /= sum_lanes(weight) + op::least_score_sum;
+        if (args.expert_scales != nullptr) weight *= args.expert_scales[choice.expert];
+        if (lane_index() < used) choices[lane_index()] = {choice.expert, weight * args.scale};
     }
 };
 
@@ -97,15 +97,15 @@ struct SortPairs {
             return pair % stride == stride - 1 ? pairs.experts : pairs.choices.table[pair].expert;
         };
         int earlier = 0;
-        int own = 0;
+        int matching = 0;
         QUERN_UNROLL_BY(8)
         for (int pair = thread_index(); pair < all; pair += row_threads) {
             const int other = expert_of(pair);
             earlier += other < expert ? 1 : 0;
-            own += other == expert ? 1 : 0;
+            matching += other == expert ? 1 : 0;
         }
         counted[0][thread_index()] = earlier;
-        counted[1][thread_index()] = own;
+        counted[1][thread_index()] = matching;
         sync_block();
         int start = 0;
         int count = 0;
@@ -148,10 +148,10 @@ struct SpreadRows {
 };
 
 struct MixKernel {
-    MixExperts own;
+    MixExperts args;
 
     QUERN_DEVICE Floats<8> weighted_sum(int row, int column) const {
-        const SortedPairs& pairs = own.pairs;
+        const SortedPairs& pairs = args.pairs;
         const Choices& choices = pairs.choices;
         Floats<8> sums{};
         const auto add = [&](int pair, const Floats<8>& values) {
@@ -161,27 +161,27 @@ struct MixKernel {
         QUERN_UNROLL_BY(9)
         for (int choice = choices.first; choice < choices.end; ++choice) {
             const int pair = row * (choices.used + 1) + choice;
-            const int place = own.outputs.narrow       ? pair
+            const int place = args.outputs.narrow      ? pair
                               : choice == choices.used ? pairs.most_routed() + row
                                                        : pairs.places[pair];
-            add(pair, load_values<8>(own.outputs, place, column));
+            add(pair, load_values<8>(args.outputs, place, column));
         }
-        if (own.routed_bias == nullptr && own.shared_bias == nullptr) return sums;
-        // In a loop of their own, so that no branch keeps the loads above from overlapping.
+        if (args.routed_bias == nullptr && args.shared_bias == nullptr) return sums;
+        // In a separate loop, so that no branch keeps the loads above from overlapping.
         QUERN_ROLLED
         for (int choice = choices.first; choice < choices.end; ++choice) {
             const int pair = row * (choices.used + 1) + choice;
-            const float* bias = choice == choices.used ? own.shared_bias : own.routed_bias;
+            const float* bias = choice == choices.used ? args.shared_bias : args.routed_bias;
             if (bias != nullptr)
-                add(pair, view<Floats<8>>(bias + choices.table[pair].expert * own.outputs.width + column));
+                add(pair, view<Floats<8>>(bias + choices.table[pair].expert * args.outputs.width + column));
         }
         return sums;
     }
 
     QUERN_DEVICE void operator()(std::byte* shared) const {
         const int row = block_x();
-        if (row >= own.pairs.batch.counts->rows) return;
-        join_residual(own.residual, row, own.outputs.width, true, shared, [&](Floats<8> values, int column) {
+        if (row >= args.pairs.batch.counts->rows) return;
+        join_residual(args.residual, row, args.outputs.width, true, shared, [&](Floats<8> values, int column) {
             const Floats<8> sums = weighted_sum(row, column);
             QUERN_UNROLL
             for (int i = 0; i < 8; ++i) values.at[i] += sums.at[i];

@@ -40,21 +40,21 @@ QUERN_DEVICE GemmBlock find_gemm_block(const PackedGemm& gemm, int block_rows) {
         block.rows = smaller(gemm.counts->rows - block.first_row, block_rows);
     }
     const int index = gemm.grouped() ? block_x() : block_y();
-    GemmMatrix own = gemm.matrices[0];
+    GemmMatrix selected = gemm.matrices[0];
     // Constant indices keep the arguments out of private memory.
     QUERN_UNROLL
     for (int i = 1; i < op::max_joined_matrices; ++i) {
-        if (index >= gemm.matrices[i].first_block) own = gemm.matrices[i];
+        if (index >= gemm.matrices[i].first_block) selected = gemm.matrices[i];
     }
-    const int first_channel = (index - own.first_block) * gemm_channels;
-    block.matrix = own.weights;
-    block.tile_bytes = own.tile_bytes;
-    block.first_weight_row = expert * own.weights.rows + first_channel;
-    block.channels = smaller(own.weights.rows - first_channel, gemm_channels);
+    const int first_channel = (index - selected.first_block) * gemm_channels;
+    block.matrix = selected.weights;
+    block.tile_bytes = selected.tile_bytes;
+    block.first_weight_row = expert * selected.weights.rows + first_channel;
+    block.channels = smaller(selected.weights.rows - first_channel, gemm_channels);
     block.first_column = split * gemm.split_columns;
     block.end_column = smaller(block.first_column + gemm.split_columns, gemm.depth);
     block.output = gemm.output + int64_t{split * gemm.most_rows + block.first_row} * gemm.output_stride +
-                   own.first_channel + first_channel;
+                   selected.first_channel + first_channel;
     return block;
 }
 

@@ -114,7 +114,7 @@ private:
 
     QUERN_DEVICE float factor(int kind, int row, int group, int offset) const {
         const auto& halves = kind == 0 ? stored_.units.scales : stored_.units.extras[0];
-        const float whole = half_to_float(own_half<count>(halves, row_, row));
+        const float whole = half_to_float(half_of_row<count>(halves, row_, row));
         if constexpr (!two_levels) return whole;
         const uint64_t high = factors_straddle ? stored_.lines[factor_line(kind) + 1].at[row] : 0;
         const uint64_t string = high << 32 | stored_.lines[factor_line(kind)].at[row];

@@ -51,25 +51,25 @@ QUERN_DEVICE auto runs_of(const float* row) {
 template <class AddTo>
 QUERN_DEVICE void join_residual(const Residual& residual, int row, int width, bool adds, std::byte* shared,
                                 AddTo add_to) {
-    float* own = residual.stream + int64_t{row} * width;
+    float* stream_row = residual.stream + int64_t{row} * width;
     const bool post_norms = adds && residual.post_norm.weight != nullptr;
     const auto result_at = [&](int column) { return add_to(Floats<8>{}, column); };
     const float post_factor = post_norms ? row_factor(width, residual.post_norm, shared, result_at) : 1;
     float squares = 0;
     for (int column = 8 * thread_index(); column < width; column += row_step) {
-        Floats<8> values = post_norms ? Floats<8>{} : view<Floats<8>>(own + column);
+        Floats<8> values = post_norms ? Floats<8>{} : view<Floats<8>>(stream_row + column);
         if (adds) values = add_to(values, column);
-        if (post_norms) values = plus(weighted(values, post_factor, residual.post_norm, column), own + column);
+        if (post_norms) values = plus(weighted(values, post_factor, residual.post_norm, column), stream_row + column);
         QUERN_UNROLL
         for (int i = 0; i < 8; ++i) values.at[i] *= residual.scale;
-        if (adds || residual.scale != 1) view<Floats<8>>(own + column) = values;
+        if (adds || residual.scale != 1) view<Floats<8>>(stream_row + column) = values;
         squares += sum_of_squares(values);
     }
     const Norm& norm = residual.next_norm;
     if (norm.weight == nullptr) return;
     const float factor = block_factor(squares, width, norm, shared);
     store_row(residual.normed, row, 0, width,
-              [&](int column) { return weighted(view<Floats<8>>(own + column), factor, norm, column); });
+              [&](int column) { return weighted(view<Floats<8>>(stream_row + column), factor, norm, column); });
 }
 
 }  // namespace quern::gpu::kernels

@@ -1,4 +1,4 @@
-// Kernels that treat each row on its own.
+// Kernels that treat each row separately.
 
 #include "backends/gpu/kernels/activation.h"
 #include "backends/gpu/kernels/norms.h"
@@ -25,19 +25,19 @@ struct AddAndNorm {
 };
 
 struct ReduceKernel {
-    Reduce own;
+    Reduce args;
 
     QUERN_DEVICE void operator()(std::byte* shared) const {
         const int row = block_x();
-        if (row >= own.batch.counts->rows) return;
-        const int width = own.residual.normed.width;
-        join_residual(own.residual, row, width, true, shared, [&](Floats<8> values, int column) {
+        if (row >= args.batch.counts->rows) return;
+        const int width = args.residual.normed.width;
+        join_residual(args.residual, row, width, true, shared, [&](Floats<8> values, int column) {
             const int64_t place = int64_t{row} * width + column;
             QUERN_UNROLL
             for (int part = 0; part < op::max_parts; ++part) {
-                if (part < own.count) values = plus(values, own.parts[part] + place);
+                if (part < args.count) values = plus(values, args.parts[part] + place);
             }
-            view<Floats<8>>(own.spent + place) = {};
+            view<Floats<8>>(args.spent + place) = {};
             return values;
         });
     }
@@ -63,33 +63,33 @@ struct HeadNorm {
 };
 
 struct ActivateKernel {
-    Activate own;
+    Activate args;
 
     /// The pieces are in the order of their rows, so the last that starts at or before a row holds it.
     QUERN_DEVICE int expert_of(int row) const {
         int first = 0;
-        for (int end = own.piece_count; end - first > 1;) {
+        for (int end = args.piece_count; end - first > 1;) {
             const int middle = (first + end) / 2;
-            if (own.pieces[middle].first_row <= row) {
+            if (args.pieces[middle].first_row <= row) {
                 first = middle;
             } else {
                 end = middle;
             }
         }
-        return own.pieces[first].expert;
+        return args.pieces[first].expert;
     }
 
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
         const int row = block_x();
-        if (row >= own.batch.counts->rows) return;
-        const int width = own.output.width;
-        const bool biased = own.activation.biases[0] != nullptr || own.activation.biases[1] != nullptr;
-        const int first_bias = biased && own.piece_count > 0 ? expert_of(row) * width : 0;
+        if (row >= args.batch.counts->rows) return;
+        const int width = args.output.width;
+        const bool biased = args.activation.biases[0] != nullptr || args.activation.biases[1] != nullptr;
+        const int first_bias = biased && args.piece_count > 0 ? expert_of(row) * width : 0;
         // Without a gate both loads are the same one, which keeps a branch from between them.
-        const int first_up = own.products.width - width;
-        store_row(own.output, row, 0, width, [&](int column) {
-            return activated(own.activation, first_bias + column, load_values<8>(own.products, row, column),
-                             load_values<8>(own.products, row, first_up + column));
+        const int first_up = args.products.width - width;
+        store_row(args.output, row, 0, width, [&](int column) {
+            return activated(args.activation, first_bias + column, load_values<8>(args.products, row, column),
+                             load_values<8>(args.products, row, first_up + column));
         });
     }
 };
@@ -163,17 +163,17 @@ struct Convert {
         if (row >= batch.counts->rows) return;
         const bool is_input = input.values != nullptr;
         const int width = is_input ? input.width : output.width;
-        float* own = plain + int64_t{row} * width;
-        if (packing && is_input) return store_row(input, row, 0, width, runs_of(own));
+        float* plain_row = plain + int64_t{row} * width;
+        if (packing && is_input) return store_row(input, row, 0, width, runs_of(plain_row));
         const float factor = norm_factor(input, row);
         for (int column = thread_index(); column < width; column += row_threads) {
             const int64_t index = int64_t{row} * output.stride + column;
             if (!packing) {
-                own[column] = is_input ? factor * input_value(row, column) : load_value(output, row, column);
+                plain_row[column] = is_input ? factor * input_value(row, column) : load_value(output, row, column);
             } else if (output.narrow) {
-                view<float>(output.values + 4 * index) = own[column];
+                view<float>(output.values + 4 * index) = plain_row[column];
             } else {
-                view<uint16_t>(output.values + 2 * index) = to_bf16(own[column]);
+                view<uint16_t>(output.values + 2 * index) = to_bf16(plain_row[column]);
             }
         }
     }
@@ -198,9 +198,9 @@ Launch reduce(const Reduce& reduce) {
     return result;
 }
 
-Launch activate(const Activate& own) {
-    Launch result = launch(own.name(), kernels::ActivateKernel{own}, {own.batch.shape.rows}, row_threads);
-    result.bytes = own.bytes();
+Launch activate(const Activate& args) {
+    Launch result = launch(args.name(), kernels::ActivateKernel{args}, {args.batch.shape.rows}, row_threads);
+    result.bytes = args.bytes();
     return result;
 }
 

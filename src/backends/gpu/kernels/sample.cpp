@@ -60,22 +60,23 @@ struct DrawTokens {
             // One warp keeps the order fixed, and with it the rounding of every sum.
             int count = 0;
             for (int first = 0; warp_index() == 0 && first < runs; first += 8 * warp_lanes) {
-                const int own = first + 8 * lane_index();
+                const int lane_first = first + 8 * lane_index();
                 uint32_t reaching = 0;
-                int own_count = 0;
+                int lane_count = 0;
                 QUERN_UNROLL
                 for (int i = 0; i < 8; ++i) {
-                    const bool reaches = own + i < runs && maxima[own + i] >= floor && maxima[own + i] > -infinity;
+                    const bool reaches =
+                        lane_first + i < runs && maxima[lane_first + i] >= floor && maxima[lane_first + i] > -infinity;
                     reaching |= (reaches ? 1U : 0U) << i;
-                    own_count += reaches ? 1 : 0;
+                    lane_count += reaches ? 1 : 0;
                 }
-                int through = own_count;
+                int through = lane_count;
                 for (int distance = 1; distance < warp_lanes; distance *= 2) {
                     const int before = shuffle(through, larger(lane_index() - distance, 0));
                     if (lane_index() >= distance) through += before;
                 }
-                for (int i = 0, place = count + through - own_count; i < 8; ++i) {
-                    if ((reaching >> i & 1U) != 0) chosen[place++] = own + i;
+                for (int i = 0, place = count + through - lane_count; i < 8; ++i) {
+                    if ((reaching >> i & 1U) != 0) chosen[place++] = lane_first + i;
                 }
                 count += shuffle(through, warp_lanes - 1);
             }
@@ -106,9 +107,9 @@ struct DrawTokens {
             float largest = -infinity;
             int winner = INT32_MAX;
             for_each([&](int token, float logit) {
-                const float own = score(token, logit);
-                if (own > largest) winner = token;
-                largest = math::fmax(largest, own);
+                const float token_score = score(token, logit);
+                if (token_score > largest) winner = token;
+                largest = math::fmax(largest, token_score);
             });
             if (largest < max_block(largest, scratch)) winner = INT32_MAX;
             return reduce_block(winner, &view<int>(scratch), INT32_MAX, [](int a, int b) { return smaller(a, b); });
@@ -137,10 +138,10 @@ struct DrawTokens {
                 count += search.maxima[run] >= floor ? 1 : 0;
             return sum_block(count, search.scratch);
         }));
-        float own_least = infinity;
+        float thread_least = infinity;
         for (int i = thread_index(); i < search.chosen_count; i += most_threads)
-            own_least = math::fmin(own_least, search.maxima[search.chosen[i]]);
-        const float least = search.chosen_count >= k ? -max_block(-own_least, search.scratch) : -infinity;
+            thread_least = math::fmin(thread_least, search.maxima[search.chosen[i]]);
+        const float least = search.chosen_count >= k ? -max_block(-thread_least, search.scratch) : -infinity;
         const float floor = kth_largest(
             k, [&](float value) { return search.sum([&](float logit) { return logit >= value ? 1.0F : 0.0F; }); });
         return math::fmax(floor, least);

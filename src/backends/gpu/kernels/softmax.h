@@ -14,7 +14,7 @@ struct RunningSoftmax {
     /// Finite, so that a query that has seen no key yet gives no NaN.
     static constexpr float no_score = -1e30F;
 
-    int tokens[sides];  ///< the queries' own places in their sequence
+    int tokens[sides];  ///< the queries' positions in their sequence
     int horizon;        ///< all see as far as this token
     float largest[sides];
     float sums[sides];  ///< over this lane's columns only, until `finish`
@@ -116,12 +116,12 @@ struct QueryBlock {
     }
 
     template <class Unit>
-    QUERN_DEVICE RunningSoftmax<Unit> softmax(const Attention& attention, int first_own) const {
+    QUERN_DEVICE RunningSoftmax<Unit> softmax(const Attention& attention, int first_of_warp) const {
         RunningSoftmax<Unit> result{.horizon = attention.last_visible(span, 0)};
         QUERN_UNROLL
         for (int side = 0; side < Unit::sides; ++side) {
             result.tokens[side] =
-                span.past + (first + smaller(first_own + Unit::side_row(side), count - 1)) / attention.group;
+                span.past + (first + smaller(first_of_warp + Unit::side_row(side), count - 1)) / attention.group;
             result.largest[side] = result.no_score;
         }
         return result;

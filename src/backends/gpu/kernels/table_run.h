@@ -6,7 +6,7 @@
 namespace quern::gpu {
 
 /// The 16-bit values of `count` neighbouring rows. One row's comes in a word with its neighbour's, since widening it
-/// would wait for the load; `own_half` takes it out.
+/// would wait for the load; `half_of_row` takes it out.
 template <int count>
 QUERN_DEVICE Words<(count + 1) / 2> load_halves(const std::byte* unit, int row) {
     return view<Words<(count + 1) / 2>>(unit + 2 * (row & ~1));
@@ -14,7 +14,7 @@ QUERN_DEVICE Words<(count + 1) / 2> load_halves(const std::byte* unit, int row) 
 
 /// Row `index` of those, where `first_row` was loaded. The upper bits are garbage.
 template <int count>
-QUERN_DEVICE uint32_t own_half(const Words<(count + 1) / 2>& halves, int first_row, int index) {
+QUERN_DEVICE uint32_t half_of_row(const Words<(count + 1) / 2>& halves, int first_row, int index) {
     return halves.at[index / 2] >> ((count == 1 ? first_row & 1 : index % 2) * 16);
 }
 
@@ -54,8 +54,8 @@ public:
     QUERN_DEVICE void expand(int row, tables::Run<uint32_t> run, const tables::Tables* all, uint32_t (&words)[4],
                              float (&scales)[2]) const {
         constexpr tables::Format format = tables::format_of(type);
-        const auto own = [&](const auto& halves) { return own_half<count>(halves, row_, row) & 0xffffU; };
-        const uint32_t units[3]{own(stored_.extras[0]), own(stored_.extras[1]), own(stored_.extras[2])};
+        const auto row_bits = [&](const auto& halves) { return half_of_row<count>(halves, row_, row) & 0xffffU; };
+        const uint32_t units[3]{row_bits(stored_.extras[0]), row_bits(stored_.extras[1]), row_bits(stored_.extras[2])};
         run.set_extra(format, run_, units);
         run.complete(format);
         uint32_t entries[8] = {};
@@ -75,10 +75,10 @@ public:
             } else if constexpr (format.factor == tables::Factor::e4m3) {
                 scales[half] = 128 * stored_.tensor_scale * half_to_float(factor << 7);
             } else if constexpr (format.factor == tables::Factor::linear) {
-                scales[half] = half_to_float(own(stored_.scales)) *
+                scales[half] = half_to_float(row_bits(stored_.scales)) *
                                math::fma(as_float(factor | 0x4b000000U) - 0x1p23F, format.step, format.base);
             } else {
-                scales[half] = half_to_float(own(stored_.scales));
+                scales[half] = half_to_float(row_bits(stored_.scales));
             }
         }
     }

@@ -92,7 +92,7 @@ struct TileGemm {
     static constexpr bool needs_many_registers = Unit::kind != MatrixUnit::none;
     static constexpr int least_blocks = block_rows <= 32 ? 4 : block_rows == 64 && most_threads == 128 ? 3 : 2;
     static constexpr int step = 64;
-    static constexpr int own_runs = gemm_channels * step / 32 / most_threads;
+    static constexpr int thread_runs = gemm_channels * step / 32 / most_threads;
 
     // Each warp's sums are about square, since that takes the fewest loads.
     static constexpr int row_warps = block_rows >= 8 * Unit::lanes             ? 4
@@ -127,8 +127,8 @@ struct TileGemm {
 
     PackedGemm gemm;
 
-    QUERN_DEVICE static int own_row() { return Unit::warp() % row_warps * 16 * row_tiles; }
-    QUERN_DEVICE static int own_channel() { return Unit::warp() / row_warps * 16 * channel_tiles; }
+    QUERN_DEVICE static int warp_row() { return Unit::warp() % row_warps * 16 * row_tiles; }
+    QUERN_DEVICE static int warp_channel() { return Unit::warp() / row_warps * 16 * channel_tiles; }
 
     QUERN_DEVICE static void multiply(Sums& sums, Stage& stage) {
         QUERN_UNROLL_BY(Unit::kind == MatrixUnit::none ? 1 : 4)
@@ -136,10 +136,10 @@ struct TileGemm {
             typename Unit::Left left[row_tiles];
             QUERN_UNROLL
             for (int i = 0; i < row_tiles; ++i)
-                left[i] = Unit::load_left(stage.input.at(own_row() + 16 * i, k), stride);
+                left[i] = Unit::load_left(stage.input.at(warp_row() + 16 * i, k), stride);
             QUERN_UNROLL
             for (int j = 0; j < channel_tiles; ++j) {
-                const auto right = Unit::load_right(stage.weights.at(own_channel() + 16 * j, k), stride);
+                const auto right = Unit::load_right(stage.weights.at(warp_channel() + 16 * j, k), stride);
                 QUERN_UNROLL
                 for (int i = 0; i < row_tiles; ++i) {
                     if constexpr (Unit::kind == MatrixUnit::none) {
@@ -156,11 +156,11 @@ struct TileGemm {
     QUERN_DEVICE void accumulate(const GemmBlock& block, Sums& sums, Stage* ring) const {
         const int channel = thread_index() % gemm_channels;
         const int weight_row = block.first_weight_row + smaller(channel, block.channels - 1);
-        const int own_run = thread_index() / gemm_channels * own_runs;
+        const int thread_run = thread_index() / gemm_channels * thread_runs;
         constexpr int pass_rows = most_threads / (step / 8);
         constexpr int passes = block_rows / pass_rows;
         const int line = thread_index() / (step / 8);
-        const int own_k = thread_index() % (step / 8) * 8;
+        const int thread_depth = thread_index() % (step / 8) * 8;
         const InputCopier<pass_rows> copier(gemm, block, line);
 
         // A warp's weights are one stretch of memory, so its lanes can ask for those of a later step whatever the type.
@@ -175,9 +175,9 @@ struct TileGemm {
         for (int column = block.first_column, current = 0;; column += step, current = stages - 1 - current) {
             const bool more = column < block.end_column;
             Stage& next = ring[stages - 1 - current];
-            const int run = run_within(block.matrix, column / 32 + own_run);
-            const bool present = column + own_k < gemm.depth;
-            FetchedRun<1> fetched[own_runs];
+            const int run = run_within(block.matrix, column / 32 + thread_run);
+            const bool present = column + thread_depth < gemm.depth;
+            FetchedRun<1> fetched[thread_runs];
             Words<4> waiting[passes] = {};
             if (more) {
                 fetch_any_runs(block.matrix, weight_row, run, fetched);
@@ -185,9 +185,9 @@ struct TileGemm {
                 later += step_bytes;
                 QUERN_UNROLL
                 for (int i = 0; i < passes; ++i) {
-                    const std::byte* source = copier.source(i, present ? column + own_k : 0);
+                    const std::byte* source = copier.source(i, present ? column + thread_depth : 0);
                     if constexpr (copies_async) {
-                        copy_async(next.input.at(i * pass_rows + line, own_k), source, present);
+                        copy_async(next.input.at(i * pass_rows + line, thread_depth), source, present);
                     } else {
                         waiting[i] = load_words(source);
                     }
@@ -200,9 +200,9 @@ struct TileGemm {
                 sync_block();
                 QUERN_UNROLL
                 for (int i = 0; i < passes; ++i)
-                    store_words(next.input.at(i * pass_rows + line, own_k), waiting[i], present);
+                    store_words(next.input.at(i * pass_rows + line, thread_depth), waiting[i], present);
             }
-            decode_any_runs(block.matrix, weight_row, run, fetched, next.weights.at(channel, 32 * own_run),
+            decode_any_runs(block.matrix, weight_row, run, fetched, next.weights.at(channel, 32 * thread_run),
                             Operand<gemm_channels>::tile_apart);
             await_copies<0>();
             sync_block();
@@ -222,17 +222,17 @@ struct TileGemm {
             sync_block();
             QUERN_UNROLL
             for (int i = 0; i < row_tiles * Unit::sides; ++i) {
-                const int row = own_row() + i / Unit::sides * 16 + Unit::side_row(i % Unit::sides);
-                if (own_row() / band * band != first) continue;
+                const int row = warp_row() + i / Unit::sides * 16 + Unit::side_row(i % Unit::sides);
+                if (warp_row() / band * band != first) continue;
                 const float scale = gemm.row_scales[block.first_row + smaller(row, block.rows - 1)];
                 QUERN_UNROLL
                 for (int j = 0; j < channel_tiles * Unit::values; j += 2) {
                     const int k = j % Unit::values;
-                    const auto& own = sums[i / Unit::sides][j / Unit::values].at;
+                    const auto& tile_sums = sums[i / Unit::sides][j / Unit::values].at;
                     if (Unit::side(k) != i % Unit::sides) continue;
                     view<uint32_t>(
-                        &results.values[row - first][own_channel() + j / Unit::values * 16 + Unit::column(k)]) =
-                        pack_bf16(own[k] * scale, own[k + 1] * scale);
+                        &results.values[row - first][warp_channel() + j / Unit::values * 16 + Unit::column(k)]) =
+                        pack_bf16(tile_sums[k] * scale, tile_sums[k + 1] * scale);
                 }
             }
             results.store(block, first, gemm.output_stride);

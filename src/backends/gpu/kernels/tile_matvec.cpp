@@ -158,8 +158,8 @@ struct TileMatvec {
                 }
                 QUERN_UNROLL
                 for (int i = 0; i < 8; ++i) {
-                    const int own[]{static_cast<int>(dots[0].at[i]), static_cast<int>(dots[1].at[i])};
-                    sums[i] = add_run(sums[i], weights, 0, own,
+                    const int half_dots[]{static_cast<int>(dots[0].at[i]), static_cast<int>(dots[1].at[i])};
+                    sums[i] = add_run(sums[i], weights, 0, half_dots,
                                       view<Floats<4>>(input_run(share.row(Unit::column(i)), run).scales));
                 }
             }
@@ -180,16 +180,16 @@ struct TileMatvec {
     QUERN_DEVICE void finish(const Share& share, const Shared& shared, int first_output) const {
         // Whole warps stay in the loop, for the shuffles.
         for (int item = thread_index(); item < round_up(share.rows * tile_rows, warp_lanes); item += block_threads()) {
-            const int own_row = smaller(item / tile_rows, share.rows - 1);
-            const int row = share.first_row + share.moved + own_row;
+            const int thread_row = smaller(item / tile_rows, share.rows - 1);
+            const int row = share.first_row + share.moved + thread_row;
             const int channel = share.first_channel + item % tile_rows;
             const bool present =
                 item < share.rows * tile_rows && channel < share.matrix.rows && item % tile_rows < channels_of(share);
             const auto total = [&](int which) {
                 float sum = 0;
                 for (int warp = 0; warp < block_threads() / warp_lanes; ++warp)
-                    sum += shared.sums[warp][which][own_row][item % tile_rows];
-                return sum * shared.factors[own_row];
+                    sum += shared.sums[warp][which][thread_row][item % tile_rows];
+                return sum * shared.factors[thread_row];
             };
             float value = total(0);
             if (product.ending == Matvec::Ending::activate) {

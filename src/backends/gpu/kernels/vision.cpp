@@ -17,18 +17,18 @@ struct LayerNorm {
         const int row = block_x();
         if (row >= batch.counts->rows) return;
         const int width = output.width;
-        float* own = residual + int64_t{row} * width;
+        float* stream_row = residual + int64_t{row} * width;
         float total = 0;
         for (int column = 8 * thread_index(); column < width; column += row_step) {
-            Floats<8> values = view<Floats<8>>(own + column);
-            if (shift != nullptr) view<Floats<8>>(own + column) = values = plus(values, shift + column);
+            Floats<8> values = view<Floats<8>>(stream_row + column);
+            if (shift != nullptr) view<Floats<8>>(stream_row + column) = values = plus(values, shift + column);
             QUERN_UNROLL
             for (int i = 0; i < 8; ++i) total += values.at[i];
         }
         if (norm.weight == nullptr) return;
         const float mean = sum_block(total, &view<float>(shared)) / static_cast<float>(width);
         const auto values_at = normed(width, norm, shared, [&](int column) {
-            Floats<8> values = view<Floats<8>>(own + column);
+            Floats<8> values = view<Floats<8>>(stream_row + column);
             QUERN_UNROLL
             for (int i = 0; i < 8; ++i) values.at[i] -= mean;
             return values;

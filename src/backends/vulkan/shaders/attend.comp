@@ -61,25 +61,25 @@ const int WEIGHTS_AT = FACTORS_AT - QUERIES * WEIGHT_STRIDE;
 /// generated row has 8 whatever the block's size, and the block takes its queries in several rounds if it must.
 const int QUERY_LANES = NARROW ? 8 : THREADS / QUERIES;
 const int ROUNDS = QUERIES * QUERY_LANES / THREADS;
-const int OWN_RUNS = PAGE / 8 / QUERY_LANES;
+const int THREAD_RUNS = PAGE / 8 / QUERY_LANES;
 /// Finite, so that a query that has seen no key yet gives no NaN.
 const float NO_SCORE = -1e30;
 
 float largest[ROUNDS];
 float weight_sums[ROUNDS];  ///< of this thread's keys
 
-int own_query(int round) { return (thread() >> log2_of(QUERY_LANES)) + round * (QUERIES / ROUNDS); }
+int thread_query(int round) { return (thread() >> log2_of(QUERY_LANES)) + round * (QUERIES / ROUNDS); }
 
 /// Turns the scores into weights, and leaves what the outputs so far must be multiplied by. The query sees the tile's
 /// keys from `visible.x` to `visible.y`. `precise` keeps the rounding the same for every size of block.
 void advance_softmax(int round, ivec2 visible) {
-    const int query = own_query(round);
-    const int own = thread() & (QUERY_LANES - 1);
+    const int query = thread_query(round);
+    const int query_lane = thread() & (QUERY_LANES - 1);
     const float unit = (SOFT_CAP > 0 ? SOFT_CAP : SCALE) * LOG2_E;
-    vec4 scores[2 * OWN_RUNS];
+    vec4 scores[2 * THREAD_RUNS];
     float best = largest[round];
-    UNROLL for (int i = 0; i < 2 * OWN_RUNS; ++i) {
-        const int quad = 2 * (i / 2 * QUERY_LANES + own) + i % 2;
+    UNROLL for (int i = 0; i < 2 * THREAD_RUNS; ++i) {
+        const int quad = 2 * (i / 2 * QUERY_LANES + query_lane) + i % 2;
         precise vec4 score = uintBitsToFloat(pool[query * SCORE_STRIDE + quad]);
         if (SOFT_CAP > 0) score = 2 * sigmoid(score * (2 * SCALE / SOFT_CAP)) - 1;
         score *= unit;
@@ -91,14 +91,14 @@ void advance_softmax(int round, ivec2 visible) {
     const float factor = best > largest[round] ? exp2(largest[round] - best) : 1;
     largest[round] = best;
     precise float sum = weight_sums[round] * factor;
-    UNROLL for (int i = 0; i < OWN_RUNS; ++i) {
+    UNROLL for (int i = 0; i < THREAD_RUNS; ++i) {
         const Run powers = Run(exp2(scores[2 * i] - best), exp2(scores[2 * i + 1] - best));
         precise const vec4 pairs = powers[0] + powers[1];
         sum += (pairs.x + pairs.y) + (pairs.z + pairs.w);
-        pool[WEIGHTS_AT + query * WEIGHT_STRIDE + i * QUERY_LANES + own] = narrow_f16(powers);
+        pool[WEIGHTS_AT + query * WEIGHT_STRIDE + i * QUERY_LANES + query_lane] = narrow_f16(powers);
     }
     weight_sums[round] = sum;
-    if (own < 4) pool[FACTORS_AT + 4 * query + own] = floatBitsToUint(vec4(factor));
+    if (query_lane < 4) pool[FACTORS_AT + 4 * query + query_lane] = floatBitsToUint(vec4(factor));
 }
 
 void add_values(int step, Address values, int tokens) {
@@ -131,9 +131,9 @@ void store_outputs(int first_query, int count, int split) {
         const int first_row = i % (outputs_BANDS * PARTS) * PART_ROWS;
         barrier();
         // Sums stay in registers only if their index is a constant.
-        UNROLL for (int own = 0; own < STEPS * outputs_BANDS; ++own) {
-            if (own != i / PARTS || outputs_row(0) / PART_ROWS != i % PARTS) continue;
-            outputs_store_band(own / outputs_BANDS, own % outputs_BANDS, -(i % PARTS) * PART_ROWS * OUTPUT_STRIDE, OUTPUT_STRIDE);
+        UNROLL for (int band_index = 0; band_index < STEPS * outputs_BANDS; ++band_index) {
+            if (band_index != i / PARTS || outputs_row(0) / PART_ROWS != i % PARTS) continue;
+            outputs_store_band(band_index / outputs_BANDS, band_index % outputs_BANDS, -(i % PARTS) * PART_ROWS * OUTPUT_STRIDE, OUTPUT_STRIDE);
         }
         barrier();
         ROLLED for (int j = thread(); j < min(PART_ROWS, count - first_row) * OUTPUT_QUADS; j += THREADS) {
@@ -159,9 +159,9 @@ void main() {
     if (first_tile * PAGE > last_token) return;
 
     const int first_query = query_index(shape_rows, kv_head, span.first_row) + first;
-    int own_tokens[ROUNDS];
+    int query_tokens[ROUNDS];
     UNROLL for (int round = 0; round < ROUNDS; ++round) {
-        own_tokens[round] = span.past + (first + min(own_query(round), count - 1)) / GROUP;
+        query_tokens[round] = span.past + (first + min(thread_query(round), count - 1)) / GROUP;
         largest[round] = NO_SCORE;
         weight_sums[round] = 0;
     }
@@ -174,22 +174,22 @@ void main() {
         scores_clear(0);
         ROLLED for (int step = 0; step < STEPS; ++step) {
             fill_by_token(Source(KEY_TYPE, keys, step * STEP, tokens));
-            const Address own_queries = advanced(queries, first_query, 2 * HEAD_SIZE) + 2 * STEP * step;
-            scores_add(0, in_memory(own_queries, HEAD_SIZE / 8, false), in_pool(0, TOKEN_STRIDE, false), min(STEP, HEAD_SIZE));
+            const Address step_queries = advanced(queries, first_query, 2 * HEAD_SIZE) + 2 * STEP * step;
+            scores_add(0, in_memory(step_queries, HEAD_SIZE / 8, false), in_pool(0, TOKEN_STRIDE, false), min(STEP, HEAD_SIZE));
         }
         barrier();
         scores_store(0, 0, SCORE_STRIDE);
         barrier();
         UNROLL for (int round = 0; round < ROUNDS; ++round) {
-            advance_softmax(round, ivec2(first_visible(own_tokens[round]), last_visible(span, own_tokens[round])) - tile * PAGE);
+            advance_softmax(round, ivec2(first_visible(query_tokens[round]), last_visible(span, query_tokens[round])) - tile * PAGE);
         }
         UNROLL for (int step = 0; step < STEPS; ++step) add_values(step, keys + tile_bytes(KEY_TYPE), tokens);
     }
 
     UNROLL for (int round = 0; round < ROUNDS; ++round) {
         const float sum = sum_threads(weight_sums[round], QUERY_LANES);
-        if (own_query(round) >= count || (thread() & (QUERY_LANES - 1)) != 0) continue;
-        weights.at[(first_query + own_query(round)) * splits + split] = vec2(largest[round], sum);
+        if (thread_query(round) >= count || (thread() & (QUERY_LANES - 1)) != 0) continue;
+        weights.at[(first_query + thread_query(round)) * splits + split] = vec2(largest[round], sum);
     }
     store_outputs(first_query, count, split);
 }

@@ -27,7 +27,7 @@ layout(push_constant) uniform Arguments {
     Address bias;
     /// To prepare: the page tables, the pages, the queries, the frequencies, and the two norms' weights.
     /// To finish: the partial results, their weights, the sinks, and the output's values and runs.
-    Address own[6];
+    Address job_addresses[6];
     int shape_rows;
     int pages_per_slot;
     int splits;
@@ -121,22 +121,22 @@ void prepare(int row, int index, Span span, int token) {
     const bool is_query = index < HEADS;
     const bool is_value = index >= HEADS + KV_HEADS;
     const int kv_head = is_query ? index / max(GROUP, 1) : (index - HEADS) % KV_HEADS;
-    const Address keys = key_tile(own[1], ConstInts(own[0]).at[span.slot * pages_per_slot + token / PAGE], kv_head);
+    const Address keys = key_tile(job_addresses[1], ConstInts(job_addresses[0]).at[span.slot * pages_per_slot + token / PAGE], kv_head);
     Run values = load_head(row, !GATED ? index : is_query ? 2 * index : index + HEADS);
     if (!is_value) {
-        const Address weights = is_query ? own[4] : own[5];
+        const Address weights = is_query ? job_addresses[4] : job_addresses[5];
         if (weights != 0) {
             values *= inversesqrt(sum_block(sum_of_squares(values)) / HEAD_SIZE + (is_query ? QUERY_EPSILON : KEY_EPSILON));
             if (present()) values = matrixCompMult(values, load_run(weights, 8 * thread()));
         }
-        values = apply_rope(values, row, ConstFloats(own[3]));
+        values = apply_rope(values, row, ConstFloats(job_addresses[3]));
     }
     values = rotate(values, is_value ? VALUE_ROTATION : KEY_ROTATION);
     if (!present()) return;
     const int run = token % PAGE * (HEAD_SIZE / 8) + thread();
     if (is_query) {
         const int query = query_index(shape_rows, kv_head, row) + index - kv_head * GROUP;
-        WordQuads(advanced(own[2], query, 2 * HEAD_SIZE)).at[thread()] = narrow_f16(values);
+        WordQuads(advanced(job_addresses[2], query, 2 * HEAD_SIZE)).at[thread()] = narrow_f16(values);
     } else if (is_value) {
         store_kv_run(VALUE_TYPE, keys + tile_bytes(KEY_TYPE), run, values);
     } else {
@@ -149,10 +149,10 @@ void finish(int row, int index, Span span, int token) {
     const int used = min(splits, last_visible(span, token) / PAGE - first_tile + 1);
     const int first_split = first_tile % splits;
     const int query = query_index(shape_rows, index / max(GROUP, 1), row) + index % max(GROUP, 1);
-    ConstFloatPairs weights = ConstFloatPairs(advanced(own[1], query, 8 * splits));
-    ConstFloatQuads partials = ConstFloatQuads(advanced(own[0], query, 4 * HEAD_SIZE * splits));
+    ConstFloatPairs weights = ConstFloatPairs(advanced(job_addresses[1], query, 8 * splits));
+    ConstFloatQuads partials = ConstFloatQuads(advanced(job_addresses[0], query, 4 * HEAD_SIZE * splits));
     const Run gate = GATED ? sigmoid(load_head(row, 2 * index + 1)) : Run(0) + 1;
-    const float sink = HAS_SINKS ? ConstFloats(own[2]).at[index] * LOG2_E : -1e30;
+    const float sink = HAS_SINKS ? ConstFloats(job_addresses[2]).at[index] * LOG2_E : -1e30;
 
     float largest = sink;
     for (int i = thread(); i < used; i += THREADS) largest = max(largest, weights.at[(first_split + i) % splits].x);
@@ -171,7 +171,7 @@ void finish(int row, int index, Span span, int token) {
         }
     }
     values = matrixCompMult(rotate(values / total, VALUE_ROTATION), gate);
-    if (present()) store_values(InputRows(own[3], own[4], HEADS * HEAD_SIZE), row, index * HEAD_SIZE + 8 * thread(), values);
+    if (present()) store_values(InputRows(job_addresses[3], job_addresses[4], HEADS * HEAD_SIZE), row, index * HEAD_SIZE + 8 * thread(), values);
 }
 
 void main() {

@@ -13,7 +13,7 @@ const int BLOCK(TILES) = BLOCK_COLUMNS / BLOCK(COLUMN_TEAMS) / TILE_COLUMNS;
 
 Sums BLOCK(sums)[BLOCK_COUNT * BLOCK(BANDS) * BLOCK(TILES)];
 
-#define OWN_SUMS(band, tile) BLOCK(sums)[(which * BLOCK(BANDS) + (band)) * BLOCK(TILES) + (tile)]
+#define TILE_SUMS(band, tile) BLOCK(sums)[(which * BLOCK(BANDS) + (band)) * BLOCK(TILES) + (tile)]
 #define EACH_BAND UNROLL for (int band = 0; band < BLOCK(BANDS); ++band)
 #define EACH_TILE UNROLL for (int tile = 0; tile < BLOCK(TILES); ++tile)
 
@@ -22,15 +22,15 @@ int BLOCK(row)(int band) { return band * BLOCK(BAND) + (team() >> log2_of(BLOCK(
 int BLOCK(column)(int tile) { return ((team() & (BLOCK(COLUMN_TEAMS) - 1)) * BLOCK(TILES) + tile) * TILE_COLUMNS; }
 
 void BLOCK(clear)(int which) {
-    EACH_BAND EACH_TILE OWN_SUMS(band, tile) = Sums(0.0);
+    EACH_BAND EACH_TILE TILE_SUMS(band, tile) = Sums(0.0);
 }
 
 void BLOCK(add_tiles)(int which, Operand left, Operand right, int depth) {
     Left lefts[BLOCK(BANDS)];
     EACH_BAND lefts[band] = load_left(left, BLOCK(row)(band), depth);
     EACH_TILE {
-        const Right own = load_right(right, BLOCK(column)(tile), depth);
-        EACH_BAND OWN_SUMS(band, tile) = multiply_add(lefts[band], own, OWN_SUMS(band, tile));
+        const Right right_tile = load_right(right, BLOCK(column)(tile), depth);
+        EACH_BAND TILE_SUMS(band, tile) = multiply_add(lefts[band], right_tile, TILE_SUMS(band, tile));
     }
 }
 
@@ -45,31 +45,31 @@ void BLOCK(add)(int which, Operand left, Operand right, int depth) {
 }
 
 void BLOCK(scale)(int which, float factor) {
-    EACH_BAND EACH_TILE OWN_SUMS(band, tile) = OWN_SUMS(band, tile) * factor;
+    EACH_BAND EACH_TILE TILE_SUMS(band, tile) = TILE_SUMS(band, tile) * factor;
 }
 
 /// The pool holds each row's factor 16 times, since a cooperative matrix does not say where a sum lies.
 void BLOCK(scale_rows)(int which, int factors) {
     EACH_BAND {
-        const Sums own = load_sums(factors, 4, BLOCK(row)(band), 0);
-        EACH_TILE OWN_SUMS(band, tile) = OWN_SUMS(band, tile) * own;
+        const Sums row_factors = load_sums(factors, 4, BLOCK(row)(band), 0);
+        EACH_TILE TILE_SUMS(band, tile) = TILE_SUMS(band, tile) * row_factors;
     }
 }
 
 void BLOCK(load)(int which, int first, int stride) {
-    EACH_BAND EACH_TILE OWN_SUMS(band, tile) = load_sums(first, stride, BLOCK(row)(band), BLOCK(column)(tile));
+    EACH_BAND EACH_TILE TILE_SUMS(band, tile) = load_sums(first, stride, BLOCK(row)(band), BLOCK(column)(tile));
 }
 
 /// As f32 into the pool, with the band's first row at `first`.
 void BLOCK(store_band)(int which, int band, int first, int stride) {
-    EACH_TILE store_sums(OWN_SUMS(band, tile), first, stride, BLOCK(row)(0), BLOCK(column)(tile));
+    EACH_TILE store_sums(TILE_SUMS(band, tile), first, stride, BLOCK(row)(0), BLOCK(column)(tile));
 }
 
 void BLOCK(store)(int which, int first, int stride) {
     EACH_BAND BLOCK(store_band)(which, band, first + band * BLOCK(BAND) * stride, stride);
 }
 
-#undef OWN_SUMS
+#undef TILE_SUMS
 #undef EACH_BAND
 #undef EACH_TILE
 #undef BLOCK

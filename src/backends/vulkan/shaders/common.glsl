@@ -14,7 +14,7 @@
 #extension GL_KHR_memory_scope_semantics : require
 #endif
 
-// The host gives these to every pipeline. A shader's own constants start at 8.
+// The host gives these to every pipeline. A shader's further constants start at 8.
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const int THREADS = 32;
 layout(constant_id = 2) const int LANES = 32;

@@ -17,31 +17,31 @@ vec4 memory[8];
 float total(vec4 sums) { return sum_threads((sums.x + sums.y) + (sums.z + sums.w), 4); }
 
 void advance(int row) {
-    const int own = thread() & 3;
+    const int quad_lane = thread() & 3;
     vec4 recalled = vec4(0);
     vec4 squares = vec4(0);
     vec4 keys[8];
     UNROLL for (int j = 0; j < 8; ++j) {
-        keys[j] = streams[row][1][own + 4 * j];
+        keys[j] = streams[row][1][quad_lane + 4 * j];
         recalled = fma(memory[j], keys[j], recalled);
         squares = fma(keys[j], keys[j], squares);
     }
     const float key_factor = inversesqrt(total(squares) + 1e-6);
     const float decay = gates[row].x;
     // One lane reads the value that it will replace.
-    const float value = sum_threads(own == 0 ? streams[row][2][thread() >> 4][thread() >> 2 & 3] : 0, 4);
+    const float value = sum_threads(quad_lane == 0 ? streams[row][2][thread() >> 4][thread() >> 2 & 3] : 0, 4);
     const float update = gates[row].y * key_factor * (value - decay * key_factor * total(recalled));
     // This makes the compiler load the keys again.
     if (!ROOMY) subgroupMemoryBarrierShared();
     vec4 result = squares = vec4(0);
     UNROLL for (int j = 0; j < 8; ++j) {
-        const vec4 query = streams[row][0][own + 4 * j];
-        memory[j] = fma(vec4(update), ROOMY ? keys[j] : streams[row][1][own + 4 * j], decay * memory[j]);
+        const vec4 query = streams[row][0][quad_lane + 4 * j];
+        memory[j] = fma(vec4(update), ROOMY ? keys[j] : streams[row][1][quad_lane + 4 * j], decay * memory[j]);
         result = fma(memory[j], query, result);
         squares = fma(query, query, squares);
     }
     const float scaled = total(result) * inversesqrt(total(squares) + 1e-6) * QUERY_LENGTH;
-    if (own == 0) streams[row][2][thread() >> 4][thread() >> 2 & 3] = scaled;
+    if (quad_lane == 0) streams[row][2][thread() >> 4][thread() >> 2 & 3] = scaled;
 }
 
 void main() {
@@ -53,8 +53,8 @@ void main() {
     if (end == span.first_row) return;
 
     const Address state = state_of(span.slot, head);
-    const int own_memory = (thread() >> 2) * (SIZE / 4) + (thread() & 3);
-    UNROLL for (int j = 0; j < 8; ++j) memory[j] = span.past > 0 ? FloatQuads(state).at[own_memory + 4 * j] : vec4(0);
+    const int thread_memory = (thread() >> 2) * (SIZE / 4) + (thread() & 3);
+    UNROLL for (int j = 0; j < 8; ++j) memory[j] = span.past > 0 ? FloatQuads(state).at[thread_memory + 4 * j] : vec4(0);
     const int stream = thread() >> 7;
     const int channel = thread() & (SIZE - 1);
     const int column = conv_head(head, min(stream, 2)) * SIZE + channel;
@@ -66,10 +66,10 @@ void main() {
 
     ROLLED for (int first = span.first_row; first < end; first += PASS_ROWS) {
         const int rows = min(PASS_ROWS, end - first);
-        const int own_row = min(thread() >> 4, rows - 1);
-        const int own_run = thread() & 15;
+        const int thread_row = min(thread() >> 4, rows - 1);
+        const int thread_run = thread() & 15;
         Run gate;
-        if (ROOMY) gate = output_gate(first + own_row, head, 8 * own_run);
+        if (ROOMY) gate = output_gate(first + thread_row, head, 8 * thread_run);
         if (stream < 3) {
             // Four loads are on their way at once.
             ROLLED for (int row = 0; row < rows; row += 4) {
@@ -82,20 +82,20 @@ void main() {
                 }
             }
         } else if (channel < rows) {
-            const vec2 own = gates_of(first + channel, head);
-            gates[channel] = vec2(exp(own.x), own.y);
+            const vec2 token_gates = gates_of(first + channel, head);
+            gates[channel] = vec2(exp(token_gates.x), token_gates.y);
         }
         barrier();
         ROLLED for (int row = 0; row < rows; ++row) advance(row);
         barrier();
-        if (!ROOMY) gate = output_gate(first + own_row, head, 8 * own_run);
-        const Run values = normed(Run(streams[own_row][2][2 * own_run], streams[own_row][2][2 * own_run + 1]));
-        if (!replays && thread() >> 4 < rows) store_values(output_rows(), first + own_row, head * SIZE + 8 * own_run, matrixCompMult(values, gate));
+        if (!ROOMY) gate = output_gate(first + thread_row, head, 8 * thread_run);
+        const Run values = normed(Run(streams[thread_row][2][2 * thread_run], streams[thread_row][2][2 * thread_run + 1]));
+        if (!replays && thread() >> 4 < rows) store_values(output_rows(), first + thread_row, head * SIZE + 8 * thread_run, matrixCompMult(values, gate));
         if (first + PASS_ROWS < end) barrier();
     }
 
     if (span.held_back == span.rows) return;
-    UNROLL for (int j = 0; j < 8; ++j) FloatQuads(state).at[own_memory + 4 * j] = memory[j];
+    UNROLL for (int j = 0; j < 8; ++j) FloatQuads(state).at[thread_memory + 4 * j] = memory[j];
     UNROLL for (int age = 0; age < 3; ++age) {
         if (stream < 3) Floats(state).at[history_index(age, stream, channel)] = window[age + 1];
     }

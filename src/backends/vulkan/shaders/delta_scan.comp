@@ -36,7 +36,7 @@ int first_value() { return (block_x() & 3) * SLAB; }
 int channel() { return thread() & (SLAB - 1); }
 int run() { return thread() >> 5; }
 Run powers(Run exponents) { return Run(exp(exponents[0]), exp(exponents[1])); }
-Run own_sums(int first) { return pool_run(first + channel() * SUM_STRIDE + 2 * run()); }
+Run thread_sums(int first) { return pool_run(first + channel() * SUM_STRIDE + 2 * run()); }
 void set_operand(int first, Run values) { pool[first + channel() * OPERAND_STRIDE + run()] = narrow_f16(values); }
 
 /// The A770's compiler keeps every address of one access for a later one to the same place, and runs out of registers.
@@ -46,9 +46,9 @@ int hidden_zero(int count) { return LANES == 8 ? count >> 31 : 0; }
 /// A line of `quads` for each token, copied to `first` in the pool. Drivers load tiles from memory badly: Intel's word by
 /// word, and NVIDIA's one after the other.
 Operand token_lines(Address lines, int quads, int first) {
-    ConstWordQuads own = ConstWordQuads(advanced(lines, thread(), 16));
+    ConstWordQuads source_quads = ConstWordQuads(advanced(lines, thread(), 16));
     const int place = first + thread() + (thread() >> log2_of(quads));
-    UNROLL for (int i = 0; i < CHUNK * quads / THREADS; ++i) pool[place + i * (THREADS + THREADS / quads)] = own.at[i * THREADS];
+    UNROLL for (int i = 0; i < CHUNK * quads / THREADS; ++i) pool[place + i * (THREADS + THREADS / quads)] = source_quads.at[i * THREADS];
     barrier();
     return in_pool(first, quads + 1, false);
 }
@@ -65,9 +65,9 @@ void mix_tokens(int chunk, int which) {
 void transpose_keys(Address keys) {
     const int pair = thread() & 31;
     UNROLL for (int i = 0; i < 2; ++i) {
-        const int own_run = run() + 8 * i;
-        ConstWordQuads own = ConstWordQuads(advanced(keys, 2 * pair * (SIZE / 8) + own_run, 16));
-        store_by_channel(8 * own_run * OPERAND_STRIDE, OPERAND_STRIDE, pair, own.at[0], own.at[SIZE / 8]);
+        const int thread_run = run() + 8 * i;
+        ConstWordQuads source_quads = ConstWordQuads(advanced(keys, 2 * pair * (SIZE / 8) + thread_run, 16));
+        store_by_channel(8 * thread_run * OPERAND_STRIDE, OPERAND_STRIDE, pair, source_quads.at[0], source_quads.at[SIZE / 8]);
     }
 }
 
@@ -88,22 +88,22 @@ void advance(int chunk) {
     tokens_store(0, SECOND_SUMS_AT, SUM_STRIDE + hidden_zero(chunk));
     tokens_store(1, 0, SUM_STRIDE + hidden_zero(chunk));
     const Run decayed = load_run(decays_of(chunk, head()), 8 * run());
-    Run own;
-    UNROLL for (int j = 0; j < 8; ++j) own[j / 4][j % 4] = float(values.at[j * SIZE]);
+    Run token_values;
+    UNROLL for (int j = 0; j < 8; ++j) token_values[j / 4][j % 4] = float(values.at[j * SIZE]);
     barrier();
-    set_operand(OPERAND_AT, own - matrixCompMult(powers(decayed), own_sums(0)));
-    own = matrixCompMult(powers(decayed), own_sums(SECOND_SUMS_AT));
+    set_operand(OPERAND_AT, token_values - matrixCompMult(powers(decayed), thread_sums(0)));
+    token_values = matrixCompMult(powers(decayed), thread_sums(SECOND_SUMS_AT));
     barrier();
     mix_tokens(chunk, 0);
     barrier();
-    set_operand(OPERAND_AT, own_sums(0));
-    set_operand(SECOND_OPERAND_AT, matrixCompMult(own_sums(0), powers(last - decayed)));
+    set_operand(OPERAND_AT, thread_sums(0));
+    set_operand(SECOND_OPERAND_AT, matrixCompMult(thread_sums(0), powers(last - decayed)));
     barrier();
     mix_tokens(chunk, 1);
     memory_scale(0, exp(last));
     barrier();
-    own += own_sums(0);
-    UNROLL for (int j = 0; j < 8; ++j) Halves(Address(values) + uint(hidden_zero(chunk))).at[j * SIZE] = float16_t(own[j / 4][j % 4]);
+    token_values += thread_sums(0);
+    UNROLL for (int j = 0; j < 8; ++j) Halves(Address(values) + uint(hidden_zero(chunk))).at[j * SIZE] = float16_t(token_values[j / 4][j % 4]);
     barrier();
     transpose_keys(keys);
     barrier();

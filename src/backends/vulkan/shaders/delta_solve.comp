@@ -40,22 +40,22 @@ Run decayed_run(int row, int run, int end) {
 /// Forward substitution. Four lanes share a column, and take turns at its quads of rows.
 void substitute(Halves solver) {
     const int column = thread() >> 2;
-    const int own = thread() & 3;
+    const int quad_lane = thread() & 3;
     const float strength = gates[column].y;
     vec4 solved[CHUNK / 16];
     UNROLL for (int i = 0; i < solved.length(); ++i) {
         solved[i] = vec4(0);
-        const ivec4 own_rows = 16 * i + 4 * own + ivec4(0, 1, 2, 3);
+        const ivec4 thread_rows = 16 * i + 4 * quad_lane + ivec4(0, 1, 2, 3);
         ROLLED for (int row = 16 * i; row < 16 * i + 16; ++row) {
             vec4 sums = vec4(0);
             UNROLL for (int j = 0; j < solved.length(); ++j) {
-                if (j <= i) sums = fma(uintBitsToFloat(pool[row * STRIDE + 4 * j + own]), solved[j], sums);
+                if (j <= i) sums = fma(uintBitsToFloat(pool[row * STRIDE + 4 * j + quad_lane]), solved[j], sums);
             }
             const float value = (row == column ? strength : 0) - sum_threads(dot(sums, vec4(1)), 4);
             // An index that is not constant would move the array out of registers.
-            solved[i] = mix(solved[i], vec4(value), equal(own_rows, ivec4(row)));
+            solved[i] = mix(solved[i], vec4(value), equal(thread_rows, ivec4(row)));
         }
-        UNROLL for (int j = 0; j < 4; ++j) solver.at[own_rows[j] * CHUNK + column] = float16_t(solved[i][j]);
+        UNROLL for (int j = 0; j < 4; ++j) solver.at[thread_rows[j] * CHUNK + column] = float16_t(solved[i][j]);
     }
 }
 

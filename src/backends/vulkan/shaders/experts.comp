@@ -42,9 +42,9 @@ int expert_of(int pair) { return pair % (USED + 1) == USED ? EXPERTS : choices.a
 
 void sort(int expert) {
     const int pairs = counts.rows * (USED + 1);
-    ivec2 own = ivec2(0);
-    for (int pair = thread(); pair < pairs; pair += THREADS) own += ivec2(expert_of(pair) < expert, expert_of(pair) == expert);
-    counted[thread()] = own;
+    ivec2 thread_counts = ivec2(0);
+    for (int pair = thread(); pair < pairs; pair += THREADS) thread_counts += ivec2(expert_of(pair) < expert, expert_of(pair) == expert);
+    counted[thread()] = thread_counts;
     barrier();
     int start = 0;
     int count = 0;
@@ -82,11 +82,11 @@ Run add_result(Run values, int row, int column) {
         values += choices.at[pair].weight * load_values(OutputRows(output_values, output_stride, NARROW), place, column);
     }
     if (routed_bias == 0 && shared_bias == 0) return values;
-    // In a loop of their own, so that no branch keeps the loads above from overlapping.
+    // In a separate loop, so that no branch keeps the loads above from overlapping.
     ROLLED for (int choice = FIRST_CHOICE; choice < END_CHOICE; ++choice) {
-        const Choice own = choices.at[row * (USED + 1) + choice];
+        const Choice chosen_expert = choices.at[row * (USED + 1) + choice];
         const Address bias = choice == USED ? shared_bias : routed_bias;
-        if (bias != 0) values += own.weight * load_run(bias, own.expert * width + column);
+        if (bias != 0) values += chosen_expert.weight * load_run(bias, chosen_expert.expert * width + column);
     }
     return values;
 }

@@ -54,7 +54,7 @@ const int STAGE_QUADS = (ROWS + CHANNELS) * STRIDE;
 const int PASS_ROWS = THREADS / STEP_QUADS;
 const int PASSES = (ROWS + PASS_ROWS - 1) / PASS_ROWS;
 /// Each thread decodes this many runs of one channel in a step, or else only the first threads decode one.
-const int OWN_RUNS = (CHANNELS * STEP_RUNS + THREADS - 1) / THREADS;
+const int THREAD_RUNS = (CHANNELS * STEP_RUNS + THREADS - 1) / THREADS;
 const int RUNS = DEPTH / 32;
 /// Whether loads have registers to wait in. Intel's narrow subgroups have none to spare, but many of them to run meanwhile.
 const bool HAS_ROOM = LANES == 32;
@@ -102,34 +102,34 @@ uvec4 load_halves(int format, int row, int column) {
 
 // In each step a thread brings some runs of one channel, and one quad of every PASS_ROWS-th row of the input. Past the
 // depth's end, the last weights meet zeros.
-FetchedRun fetched[OWN_RUNS];
+FetchedRun fetched[THREAD_RUNS];
 uvec4 waiting[PASSES];
 
-int own_channel() { return thread() & (CHANNELS - 1); }
-int own_weight_row() { return job.first_weight_row + min(own_channel(), job.channels - 1); }
-int own_run(int i) { return thread() / CHANNELS * OWN_RUNS + i; }
+int thread_channel() { return thread() & (CHANNELS - 1); }
+int thread_weight_row() { return job.first_weight_row + min(thread_channel(), job.channels - 1); }
+int thread_run(int i) { return thread() / CHANNELS * THREAD_RUNS + i; }
 int run_within(int run) { return DEPTH % STEP == 0 ? run : min(run, RUNS - 1); }
-int own_line(int pass) { return pass * PASS_ROWS + (thread() >> log2_of(STEP_QUADS)); }
-int own_quad() { return thread() & (STEP_QUADS - 1); }
+int thread_line(int pass) { return pass * PASS_ROWS + (thread() >> log2_of(STEP_QUADS)); }
+int thread_quad() { return thread() & (STEP_QUADS - 1); }
 
 void fetch_weights(int format, int first_run) {
-    UNROLL for (int i = 0; i < OWN_RUNS; ++i) {
-        const int run = run_within(first_run + min(own_run(i), STEP_RUNS - 1));
-        if (float_kind(format) == 0) fetched[i] = fetch_run(job.matrix, format, DEPTH, own_weight_row(), run);
+    UNROLL for (int i = 0; i < THREAD_RUNS; ++i) {
+        const int run = run_within(first_run + min(thread_run(i), STEP_RUNS - 1));
+        if (float_kind(format) == 0) fetched[i] = fetch_run(job.matrix, format, DEPTH, thread_weight_row(), run);
     }
 }
 
 void store_weights(int format, int first_run, int stage) {
-    UNROLL for (int i = 0; i < OWN_RUNS; ++i) {
-        const int run = run_within(first_run + own_run(i));
-        const int place = stage + WEIGHTS_AT + own_channel() * STRIDE + 4 * own_run(i);
+    UNROLL for (int i = 0; i < THREAD_RUNS; ++i) {
+        const int run = run_within(first_run + thread_run(i));
+        const int place = stage + WEIGHTS_AT + thread_channel() * STRIDE + 4 * thread_run(i);
         if (float_kind(format) == 0) {
             const WeightRun weights = decode_run(fetched[i], tables, format, run);
             UNROLL for (int j = 0; j < 4; ++j) pool[place + j] = to_halves(fetched[i], weights, format, j);
         } else if (HAS_ROOM) {
-            UNROLL for (int j = 0; j < 4; ++j) pool[place + j] = load_halves(format, own_weight_row(), 32 * run + 8 * j);
+            UNROLL for (int j = 0; j < 4; ++j) pool[place + j] = load_halves(format, thread_weight_row(), 32 * run + 8 * j);
         } else {
-            ROLLED for (int j = 0; j < 4; ++j) pool[place + j] = load_halves(format, own_weight_row(), 32 * run + 8 * j);
+            ROLLED for (int j = 0; j < 4; ++j) pool[place + j] = load_halves(format, thread_weight_row(), 32 * run + 8 * j);
         }
     }
 }
@@ -148,16 +148,16 @@ void fetch_step(int known_format, int first_run) {
     if (known_format != ANY_FORMAT) fetch_weights(known_format, first_run);
     else WITH_FORMAT(fetch_weights(format, first_run))
     ConstWordQuads rows = ConstWordQuads(advanced(inputs, job.first_row, 2 * DEPTH));
-    const int quad = 4 * run_within(first_run + (own_quad() >> 2)) + (own_quad() & 3);
-    UNROLL for (int i = 0; i < PASSES; ++i) waiting[i] = rows.at[min(own_line(i), job.rows - 1) * 4 * RUNS + quad];
+    const int quad = 4 * run_within(first_run + (thread_quad() >> 2)) + (thread_quad() & 3);
+    UNROLL for (int i = 0; i < PASSES; ++i) waiting[i] = rows.at[min(thread_line(i), job.rows - 1) * 4 * RUNS + quad];
 }
 
 void store_step(int known_format, int first_run, int stage) {
-    const bool present = DEPTH % STEP == 0 || first_run + (own_quad() >> 2) < RUNS;
+    const bool present = DEPTH % STEP == 0 || first_run + (thread_quad() >> 2) < RUNS;
     UNROLL for (int i = 0; i < PASSES; ++i) {
-        if (PASS_ROWS <= ROWS || own_line(i) < ROWS) pool[stage + own_line(i) * STRIDE + own_quad()] = present ? waiting[i] : uvec4(0);
+        if (PASS_ROWS <= ROWS || thread_line(i) < ROWS) pool[stage + thread_line(i) * STRIDE + thread_quad()] = present ? waiting[i] : uvec4(0);
     }
-    if (THREADS > CHANNELS * STEP_RUNS && own_run(0) >= STEP_RUNS) return;
+    if (THREADS > CHANNELS * STEP_RUNS && thread_run(0) >= STEP_RUNS) return;
     if (known_format != ANY_FORMAT) store_weights(known_format, first_run, stage);
     else WITH_FORMAT(store_weights(format, first_run, stage))
 }
@@ -182,8 +182,8 @@ void store_results() {
     ROLLED for (int band = 0; band < product_BANDS && band * product_BAND < job.rows; ++band) {
         barrier();
         // Mesa would not unroll the outer loop, and sums that are indexed at run time leave the registers.
-        UNROLL for (int own = 0; own < product_BANDS; ++own) {
-            if (own == band) product_store_band(0, own, 0, stride);
+        UNROLL for (int band_index = 0; band_index < product_BANDS; ++band_index) {
+            if (band_index == band) product_store_band(0, band_index, 0, stride);
         }
         barrier();
         ROLLED for (int i = thread(); i < product_BAND * CHANNELS / 8; i += THREADS) {

@@ -16,18 +16,18 @@ layout(push_constant) uniform Arguments {
 };
 
 const int RUNS = WIDTH / 8;
-const int OWN_RUNS = (RUNS + THREADS - 1) / THREADS;
+const int THREAD_RUNS = (RUNS + THREADS - 1) / THREADS;
 
 uvec4 load_quad(int row, int run) { return ConstWordQuads(advanced(source, row, 2 * WIDTH)).at[run]; }
 void store_quad(int row, int run, uvec4 quad) { WordQuads(advanced(destination, row, 2 * WIDTH)).at[run] = quad; }
 
 void scale(int row) {
-    uvec4 held[OWN_RUNS];
-    UNROLL for (int i = 0; i < OWN_RUNS; ++i) held[i] = load_quad(row, min(i * THREADS + thread(), RUNS - 1));
+    uvec4 held[THREAD_RUNS];
+    UNROLL for (int i = 0; i < THREAD_RUNS; ++i) held[i] = load_quad(row, min(i * THREADS + thread(), RUNS - 1));
     float largest = 0;
-    UNROLL for (int i = 0; i < OWN_RUNS; ++i) largest = max(largest, largest_magnitude(widen_bf16(held[i])));
+    UNROLL for (int i = 0; i < THREAD_RUNS; ++i) largest = max(largest, largest_magnitude(widen_bf16(held[i])));
     const int exponent = clamp(int(floatBitsToUint(max_block(largest)) >> 23) - 127 - 14, -100, 113);
-    UNROLL for (int i = 0; i < OWN_RUNS; ++i) {
+    UNROLL for (int i = 0; i < THREAD_RUNS; ++i) {
         const Run values = widen_bf16(held[i]) * ldexp(1.0, -exponent);
         if (i * THREADS + thread() < RUNS) store_quad(row, i * THREADS + thread(), narrow_f16(Run(values[0].xzyw, values[1].xzyw)));
     }

@@ -234,9 +234,9 @@ void main() {
     precise Run values = total(0, thread() >> 1, (thread() & 1) * 2);
     const InputRows next = InputRows(next_values, next_runs, CHANNELS_0);
     if (ENDING == STORE) {
-        Floats own_results = Floats(advanced(results, row, 4 * OUTPUT_STRIDE));
+        Floats row_results = Floats(advanced(results, row, 4 * OUTPUT_STRIDE));
         UNROLL for (int i = 0; i < 8; ++i) {
-            if (channel + i < stored.end_channel) own_results.at[stored.first_result + channel + i] = values[i / 4][i % 4];
+            if (channel + i < stored.end_channel) row_results.at[stored.first_result + channel + i] = values[i / 4][i % 4];
         }
     } else if (ENDING == ACTIVATE) {
         const Run up = is_gated(ACTIVATION) ? total(1, thread() >> 1, (thread() & 1) * 2) : Run(0);

@@ -1,5 +1,5 @@
 // op::Residual, with a block for each row. The shader that includes this has the push constants `stream`, `post_norm`,
-// `next_norm`, `normed_values`, `normed_runs`, `scale` and `width`, numbers its own constants from 12, and defines
+// `next_norm`, `normed_values`, `normed_runs`, `scale` and `width`, numbers its further constants from 12, and defines
 //
 //   Run add_result(Run values, int row, int column)      those values plus a run of y
 
@@ -14,7 +14,7 @@ Run add_result(Run values, int row, int column);
 
 /// Unless it `adds`, y is zero.
 void join_residual(int row, bool adds) {
-    const Address own = advanced(stream, row, 4 * width);
+    const Address stream_row = advanced(stream, row, 4 * width);
     float post_factor = 1;
     if (adds && POST_NORMS) {
         float squares = 0;
@@ -23,17 +23,17 @@ void join_residual(int row, bool adds) {
     }
     float squares = 0;
     EACH_RUN {
-        Run values = load_run(own, column);
+        Run values = load_run(stream_row, column);
         if (adds && POST_NORMS) {
             values += matrixCompMult(add_result(Run(0), row, column) * post_factor, load_run(post_norm, column));
         } else if (adds) {
             values = add_result(values, row, column);
         }
         if (SCALES) values *= scale;
-        if (adds || SCALES) store_run(own, column, values);
+        if (adds || SCALES) store_run(stream_row, column, values);
         squares += sum_of_squares(values);
     }
     if (next_norm == 0) return;
     const float factor = inversesqrt(sum_block(squares) / width + NEXT_EPSILON);
-    EACH_RUN store_values(InputRows(normed_values, normed_runs, width), row, column, matrixCompMult(load_run(own, column) * factor, load_run(next_norm, column)));
+    EACH_RUN store_values(InputRows(normed_values, normed_runs, width), row, column, matrixCompMult(load_run(stream_row, column) * factor, load_run(next_norm, column)));
 }

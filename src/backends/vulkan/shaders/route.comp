@@ -63,9 +63,9 @@ void main() {
     if (thread() == 0) choices.at[first + USED] = Choice(0, GATES_SHARED ? sigmoid(product_of(EXPERTS)) : 1);
     barrier();
     for (int i = thread(); i < EXPERTS; i += THREADS) {
-        const int own = ranked[i];
+        const int candidate_merit = ranked[i];
         int rank = 0;
-        for (int other = 0; other < EXPERTS; ++other) rank += int(other < i ? ranked[other] >= own : ranked[other] > own);
+        for (int other = 0; other < EXPERTS; ++other) rank += int(other < i ? ranked[other] >= candidate_merit : ranked[other] > candidate_merit);
         if (rank < USED) best[rank] = Choice(i, logit_of(i));
     }
     barrier();

@@ -56,43 +56,43 @@ void join_hidden(int row) {
 }
 
 void convert(int row, InputRows inputs, OutputRows outputs) {
-    Floats own = Floats(plain_row(plain, row));
+    Floats row_values = Floats(plain_row(plain, row));
     if (JOB == PACK && input_values != 0) {
-        EACH_RUN store_values(inputs, row, column, load_run(Address(own), column));
+        EACH_RUN store_values(inputs, row, column, load_run(Address(row_values), column));
         return;
     }
     const float factor = other == 0 ? 1 : norm_factor(other, row, width, epsilons[0]);
     for (int column = thread(); column < width; column += THREADS) {
         if (JOB == PACK && narrow) {
-            Floats(row_of(outputs, row)).at[column] = own.at[column];
+            Floats(row_of(outputs, row)).at[column] = row_values.at[column];
         } else if (JOB == PACK) {
-            const vec4 pair = vec4(own.at[column], own.at[min(column + 1, width - 1)], 0, 0);
+            const vec4 pair = vec4(row_values.at[column], row_values.at[min(column + 1, width - 1)], 0, 0);
             if ((column & 1) == 0) Words(row_of(outputs, row)).at[column >> 1] = narrow_bf16(pair).x;
         } else if (input_runs != 0) {
             const Address run = advanced(input_runs, (row * width + column) >> 5, 48);
             const int code = bitfieldExtract(Ints(run).at[column >> 2 & 7], (column & 3) * 8, 8);
-            own.at[column] = factor * Floats(run).at[8 + (column >> 4 & 1)] * code;
+            row_values.at[column] = factor * Floats(run).at[8 + (column >> 4 & 1)] * code;
         } else {
-            own.at[column] = input_values != 0 ? load_value(OutputRows(input_values, width, false), row, column)
+            row_values.at[column] = input_values != 0 ? load_value(OutputRows(input_values, width, false), row, column)
                                                : load_value(outputs, row, column);
         }
     }
 }
 
 void layer_norm(int row, InputRows inputs) {
-    const Address own = plain_row(plain, row);
+    const Address row_values = plain_row(plain, row);
     float total = 0;
     EACH_RUN {
-        Run values = load_run(own, column);
-        if (other != 0) store_run(own, column, values += load_run(other, column));
+        Run values = load_run(row_values, column);
+        if (other != 0) store_run(row_values, column, values += load_run(other, column));
         total += dot(values[0] + values[1], vec4(1));
     }
     if (norms[0] == 0) return;
     const float mean = sum_block(total) / width;
     float squares = 0;
-    EACH_RUN squares += sum_of_squares(load_run(own, column) - mean);
+    EACH_RUN squares += sum_of_squares(load_run(row_values, column) - mean);
     const float factor = block_factor(squares, 0);
-    EACH_RUN store_values(inputs, row, column, weighted((load_run(own, column) - mean) * factor, 0, column) + load_run(norms[1], column));
+    EACH_RUN store_values(inputs, row, column, weighted((load_run(row_values, column) - mean) * factor, 0, column) + load_run(norms[1], column));
 }
 
 void main() {
@@ -101,10 +101,10 @@ void main() {
     const InputRows inputs = InputRows(input_values, input_runs, width);
     const OutputRows outputs = OutputRows(output_values, output_stride, narrow);
     if (JOB == HEAD_NORM) {
-        const Address own = plain_row(plain, ConstInts(table).at[row]);
-        const float factor = row_factor(own, 0);
+        const Address row_values = plain_row(plain, ConstInts(table).at[row]);
+        const float factor = row_factor(row_values, 0);
         EACH_RUN {
-            const Run values = weighted(load_run(own, column) * factor, 0, column);
+            const Run values = weighted(load_run(row_values, column) * factor, 0, column);
             store_run(plain_row(other, row), column, values);
             store_values(inputs, row, column, values);
         }

@@ -87,11 +87,11 @@ int chosen_count;
 void choose_runs(float floor) {
     const int share = (RUNS + THREADS - 1) / THREADS;
     const int end = min(share * thread() + share, RUNS);
-    int own = 0;
-    for (int run = share * thread(); run < end; ++run) own += maxima.at[run] >= floor && maxima.at[run] > REMOVED ? 1 : 0;
-    chosen_count = int(sum_block(own));
+    int thread_count = 0;
+    for (int run = share * thread(); run < end; ++run) thread_count += maxima.at[run] >= floor && maxima.at[run] > REMOVED ? 1 : 0;
+    chosen_count = int(sum_block(thread_count));
     // That sum left each team's count in the scratch.
-    int place = sum_earlier_lanes(own);
+    int place = sum_earlier_lanes(thread_count);
     for (int i = 0; i < team(); ++i) place += int(lane_scratch[i]);
     for (int run = share * thread(); run < end; ++run) {
         if (maxima.at[run] >= floor && maxima.at[run] > REMOVED) chosen[place++] = run;
@@ -134,8 +134,8 @@ float kth_largest(int k, bool of_runs) {
 float mass(float floor, float dropped, float largest) {
     float sum = 0;
     EACH_QUAD {
-        const vec4 own = logits_of(i);
-        sum += dot(exp(max(own - largest, -100)), step(floor, own) * vec4(greaterThan(own, vec4(dropped))));
+        const vec4 logit_quad = logits_of(i);
+        sum += dot(exp(max(logit_quad - largest, -100)), step(floor, logit_quad) * vec4(greaterThan(logit_quad, vec4(dropped))));
     }
     return sum_block(sum);
 }
@@ -159,11 +159,11 @@ int best_token(float floor, float dropped, float largest) {
     float best = REMOVED;
     int winner = VOCABULARY;
     EACH_QUAD {
-        const vec4 own = logits_of(i);
+        const vec4 logit_quad = logits_of(i);
         UNROLL for (int j = 0; j < 4; ++j) {
-            if (own[j] < floor || own[j] <= dropped) continue;
+            if (logit_quad[j] < floor || logit_quad[j] <= dropped) continue;
             const int token = 4 * quad_of(i) + j;
-            const float score = request.temperature == 0 ? own[j] : (own[j] - largest) / request.temperature + noise_of(token);
+            const float score = request.temperature == 0 ? logit_quad[j] : (logit_quad[j] - largest) / request.temperature + noise_of(token);
             if (score > best) winner = token;
             best = max(best, score);
         }

@@ -54,8 +54,8 @@ struct Expand {
 
 namespace {
 
-Launch embed(const Embed& own) {
-    return launch("embed", kernels::PanelEmbed{own}, {own.batch.shape.rows, own.table.panels()}, warp_lanes);
+Launch embed(const Embed& args) {
+    return launch("embed", kernels::PanelEmbed{args}, {args.batch.shape.rows, args.table.panels()}, warp_lanes);
 }
 
 Launch expand(const PackedMatrix& matrix, uint16_t* expanded) {

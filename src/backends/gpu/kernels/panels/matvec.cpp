@@ -165,20 +165,20 @@ struct MatvecKernel {
     QUERN_DEVICE void finish(const Share& share, const Shared& shared) const {
         // Whole warps stay in the loop, for the shuffles.
         for (int item = thread_index(); item < round_up(share.rows * tile_rows, warp_lanes); item += block_threads()) {
-            const int own_row = smaller(item / tile_rows, share.rows - 1);
-            const int row = share.first_row + share.moved + own_row;
+            const int thread_row = smaller(item / tile_rows, share.rows - 1);
+            const int row = share.first_row + share.moved + thread_row;
             const int channel = share.tile * tile_rows + item % tile_rows;
             const bool present = item < share.rows * tile_rows && channel < product.matrices[share.matrix].rows;
-            float value = total(shared, 0, own_row, item % tile_rows);
+            float value = total(shared, 0, thread_row, item % tile_rows);
             float* output = product.output + int64_t{row} * product.output_stride + channel;
             if (product.ending == Matvec::Ending::store) {
                 if (present) output[first_channels[share.matrix]] = value;
             } else if (product.ending == Matvec::Ending::activate) {
-                const float up = product.count == 2 ? total(shared, splits, own_row, item % tile_rows) : 0;
+                const float up = product.count == 2 ? total(shared, splits, thread_row, item % tile_rows) : 0;
                 value = activated<1>(product.activation, share.stacked * tile_rows + channel, {{value}}, {{up}}).at[0];
                 if (present) product.next.values[product.next.offset(row, channel)] = to_bf16(value);
             } else {
-                value += shared.addends[own_row][item % tile_rows];
+                value += shared.addends[thread_row][item % tile_rows];
                 if (present) *output = value;
                 if (product.next_weight == nullptr) continue;
                 const float squares = sum_lanes<tile_rows>(value * value);

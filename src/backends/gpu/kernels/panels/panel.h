@@ -166,11 +166,11 @@ public:
     static constexpr float unit = 1;
 
     QUERN_DEVICE FloatPanel(const PackedMatrix& /*matrix*/, const std::byte* panel)
-        : own_(&view<Words<4>>(panel) + lane_index()) {}
+        : lane_words_(&view<Words<4>>(panel) + lane_index()) {}
 
     QUERN_DEVICE Words<4> run(int side, int index) const {
         constexpr int loads = type == TensorType::f32 ? 2 : 1;
-        const Words<4>* stored = own_ + (index * 2 + side) * loads * warp_lanes;
+        const Words<4>* stored = lane_words_ + (index * 2 + side) * loads * warp_lanes;
         Words<4> weights = load_once(stored);
         if constexpr (type == TensorType::f32) {
             const Words<4> rest = load_once(stored + warp_lanes);
@@ -186,7 +186,7 @@ public:
     }
 
 private:
-    const Words<4>* own_;
+    const Words<4>* lane_words_;
 };
 
 /// 16 values as sign * (base + steps[code]) for the codes below 8, and sign * (base - steps[code]) for the rest. A step
@@ -203,8 +203,8 @@ struct ValueSteps {
                : set == tables::Values::binary ? -1
                                                : 0) {
         for (int code = 0; code < (base == 0 ? 16 : 8); ++code) {
-            const int own = set == tables::Values::iq1 && code >= 4 ? code + 4 : code;
-            const int step = sign * tables::value_table[static_cast<int>(set)][own] - base;
+            const int entry_index = set == tables::Values::iq1 && code >= 4 ? code + 4 : code;
+            const int step = sign * tables::value_table[static_cast<int>(set)][entry_index] - base;
             steps[code / 4] |= static_cast<uint32_t>(code < 8 ? step : -step) << code % 4 * 8;
         }
     }
@@ -239,11 +239,11 @@ public:
     QUERN_DEVICE Words<4> run(int side, int index) const {
         constexpr tables::Format format = tables::format_of(type);
         constexpr ValueSteps values(format.values);
-        const int own = index / 4 * 2 + side;
-        const uint32_t scales = scales_[own][format.factors == 2 ? index % 4 / 2 : 0];
+        const int word_row = index / 4 * 2 + side;
+        const uint32_t scales = scales_[word_row][format.factors == 2 ? index % 4 / 2 : 0];
         const uint32_t offsets = mul_bf16x2(scales, 0x8080U * both);
         Words<4> weights;
-        uint32_t word = words_[own][index % 4];
+        uint32_t word = words_[word_row][index % 4];
         if constexpr (format.values == tables::Values::iq1) word = and_or(word >> 1, 0x44444444U, word & 0x33333333U);
         QUERN_UNROLL
         for (int i = 0; i < 2; ++i) {

@@ -111,12 +111,13 @@ struct Repack {
                 const int pair = Format::pair_index(side, (first + i) / 8, i % 8 / 2);
                 put_code<Format>(codes, pair, i % 2, field(offsetof(blocks::Fields, codes), start + i));
             }
-            const int own = start / Format::group_values;
+            const int group_index = start / Format::group_values;
             put_factor<Format>(factors, group,
-                               Format::two_levels ? field(offsetof(blocks::Fields, group_scales), own) : scale);
+                               Format::two_levels ? field(offsetof(blocks::Fields, group_scales), group_index) : scale);
             if (Format::has_minimum) {
-                put_factor<Format>(factors, Format::groups + group,
-                                   Format::two_levels ? field(offsetof(blocks::Fields, group_minimums), own) : minimum);
+                put_factor<Format>(
+                    factors, Format::groups + group,
+                    Format::two_levels ? field(offsetof(blocks::Fields, group_minimums), group_index) : minimum);
             }
             row_scales[0] |= scale << (16 * side);
             row_scales[1] |= minimum << (16 * side);

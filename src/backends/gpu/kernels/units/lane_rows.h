@@ -34,16 +34,16 @@ struct LaneRows {
 
     template <Half format>
     QUERN_DEVICE static Left as_left(const Sums& sums) {
-        const Words<values / 2> own = narrow<format>(sums);
+        const Words<values / 2> lane_pairs = narrow<format>(sums);
         if constexpr (lanes == 16) {
-            return own;
+            return lane_pairs;
         } else {
             Left whole;
             QUERN_UNROLL
             for (int i = 0; i < 4; ++i) {
-                const uint32_t other = shuffle_xor(own.at[i], 16);
-                whole.at[i] = lane() < 16 ? own.at[i] : other;
-                whole.at[i + 4] = lane() < 16 ? other : own.at[i];
+                const uint32_t other = shuffle_xor(lane_pairs.at[i], 16);
+                whole.at[i] = lane() < 16 ? lane_pairs.at[i] : other;
+                whole.at[i + 4] = lane() < 16 ? other : lane_pairs.at[i];
             }
             return whole;
         }

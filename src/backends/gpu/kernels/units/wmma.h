@@ -70,11 +70,11 @@ struct WmmaRdna4 : LaneRows<32> {
     }
 
     QUERN_DEVICE static Words<8> multiply_bytes(const Words<4>& left, const Words<4>& right) {
-        const auto own = [](const Words<4>& all) {
+        const auto lane_part = [](const Words<4>& all) {
             const uint32_t low = lane() < 16 ? ~0U : 0;
             return Words<2>{{(all.at[0] & low) | (all.at[2] & ~low), (all.at[1] & low) | (all.at[3] & ~low)}};
         };
-        return Instructions::wmma_bytes(own(right), own(left));
+        return Instructions::wmma_bytes(lane_part(right), lane_part(left));
     }
 };
 

@@ -57,7 +57,7 @@ struct BatchRow {
     /// RoPE position as (time, row, column). For text, all three equal the token's index in its sequence.
     int32_t position[3] = {};
 
-    /// A draft that could not be drawn counts as token 0.
+    /// A draft that could not be sampled counts as token 0.
     constexpr int32_t token_among(const int32_t* drafts) const {
         const int32_t found = token >= 0 ? token : drafts[-1 - token];
         return found > 0 ? found : 0;

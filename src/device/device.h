@@ -20,7 +20,7 @@ enum class DeviceKind : uint32_t {
 };
 
 /// The kernels of which a back end may have several versions.
-enum class KernelFamily : uint32_t { narrow_products, wide_products, attention, delta_net };
+enum class KernelFamily : uint32_t { gemv, gemm, attention, delta_net };
 inline constexpr size_t kernel_families = 4;
 
 enum class KernelLevel : uint32_t {
@@ -31,6 +31,7 @@ enum class KernelLevel : uint32_t {
     plain,
 };
 
+/// These spellings are stored in verdict files and shown in the doctor's JSON.
 constexpr const char* name_of(KernelFamily family) {
     constexpr const char* names[]{"narrow_products", "wide_products", "attention", "delta_net"};
     return names[static_cast<size_t>(family)];
@@ -59,7 +60,7 @@ struct DeviceInfo {
     bool integrated = false;
     /// Whether it is only planned for, and the machine does not have it.
     bool hypothetical = false;
-    /// Whether its best kernels differ from the portable ones.
+    /// Whether it has vendor-specific kernels, so that its best level differs from the portable one.
     bool has_own_kernels = false;
     uint64_t total_bytes = 0;
     uint64_t free_bytes = 0;

@@ -293,7 +293,7 @@ struct Head {
     Address logits;  ///< optional, [outputs][matrix.rows]
 };
 
-/// tokens[i] = a draw from logits[i] as requests[i] says (see SampleRequest). The logits stay as they are.
+/// tokens[i] = a token sampled from logits[i] as requests[i] says (see SampleRequest). The logits stay as they are.
 struct Sample {
     Address logits;  ///< [outputs][vocabulary]
     int32_t vocabulary = 0;

@@ -12,12 +12,12 @@ struct LogitAdjustment {
     float bias = 0;
 };
 
-/// How to draw the token of one output row. In order:
+/// How to sample the token of one output row. In order:
 ///  1. tokens outside the mask are removed, and the adjustments applied;
 ///  2. top-k keeps tokens whose logit is at least the k-th largest;
 ///  3. top-p keeps a token while those with a larger logit hold less than `top_p` of the probability left by step 2;
 ///  4. min-p keeps tokens whose logit is at least the largest plus log(min_p);
-///  5. the winner has the largest logit / temperature - log(-log(draw_uniform(seed, position, token))).
+///  5. the winner has the largest logit / temperature - log(-log(uniform_noise(seed, position, token))).
 /// The best token always stays. At temperature 0 it wins, and the lowest id wins a tie.
 struct SampleRequest {
     uint64_t seed = 0;
@@ -39,8 +39,9 @@ struct SampleRequest {
 /// The result when a logit is NaN or plus infinity, or when no token is left.
 inline constexpr int32_t no_token = -1;
 
-/// A number strictly between 0 and 1 that depends on its arguments alone, so that a draw can be repeated anywhere.
-constexpr float draw_uniform(uint64_t seed, int32_t position, int32_t token) {
+/// A number strictly between 0 and 1 that depends on its arguments alone, so that every back end samples the same
+/// token.
+constexpr float uniform_noise(uint64_t seed, int32_t position, int32_t token) {
     const auto mix = [](uint64_t bits) {
         bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ULL;
         bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebULL;

@@ -20,7 +20,7 @@ struct Failure {
 
 using Failures = std::array<Failure, kernel_families>;
 
-/// One family's kernels can depend on another's, as wide products do on the narrow ones' layout of weights. So a
+/// One family's kernels can depend on another's, as the GEMM does on the GEMV's layout of weights. So a
 /// verdict holds only for the whole choice.
 std::string choice_name(const DeviceOptions& options) {
     std::string name;

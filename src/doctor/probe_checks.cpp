@@ -27,10 +27,10 @@ std::vector<RowCase> batches_for(ProbeScenario::Work work) {
 KernelFamily family_of(ProbeScenario::Work work, const RowCase& batch) {
     if (work == ProbeScenario::Work::attention) return KernelFamily::attention;
     if (work == ProbeScenario::Work::delta_net) return KernelFamily::delta_net;
-    // The narrow products' level also chooses the layout of weights and activations, which the other operations share.
-    // Back ends differ in how short a prompt they give to the GEMM, and generated rows reach every narrow product.
-    const bool wide = work == ProbeScenario::Work::product && batch.kind == RowKind::prompt;
-    return wide ? KernelFamily::wide_products : KernelFamily::narrow_products;
+    // The GEMV's level also chooses the layout of weights and activations, which the other operations share.
+    // Back ends differ in how short a prompt they give to the GEMM, and generated rows reach every GEMV.
+    const bool takes_gemm = work == ProbeScenario::Work::product && batch.kind == RowKind::prompt;
+    return takes_gemm ? KernelFamily::gemm : KernelFamily::gemv;
 }
 
 std::string title_of(const Json& probe) {

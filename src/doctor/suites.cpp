@@ -46,8 +46,7 @@ RowKind kind_of(int32_t rows) {
 Workload feed_forward_load(int32_t rows, TensorType type, int32_t divisor) {
     const int32_t width = round_up(5120 / divisor, 256);
     const int32_t inner = round_up(17408 / divisor, 256);
-    return {fmt::format("feed-forward, {} x {}", rows, type_info(type).name),
-            kind_of(rows) == generated ? narrow_products : wide_products,
+    return {fmt::format("feed-forward, {} x {}", rows, type_info(type).name), kind_of(rows) == generated ? gemv : gemm,
             3.0 * inner * static_cast<double>(stored_bytes(type, width)), 6.0 * rows * width * inner, [=](Rig& rig) {
                 rig.set_batch(kind_of(rows), {{rows}});
                 const Activations hidden = filler_rows(rig, input, inner);
@@ -96,11 +95,11 @@ int32_t divisor_for(const DeviceInfo& device) {
 
 std::vector<Check> short_checks(KernelFamily family) {
     std::vector<Check> checks;
-    if (family == narrow_products) {
+    if (family == gemv) {
         for (int32_t rows = 1; rows <= 16; ++rows)
             checks.push_back(feed_forward_check(generated_rows(rows), 256, 256, {q4_0, q3_k, q6_k}));
         checks.push_back(experts_check({.rows = generated_rows(3), .types = {iq3_s, pq2_0, mxfp4}}));
-    } else if (family == wide_products) {
+    } else if (family == gemm) {
         checks.push_back(feed_forward_check({prompt, 67, 5}, 256, 256, {q4_k, q5_k, q8_0}));
         checks.push_back(experts_check({{prompt, 67, 5}, 128, 64, 3, 1, {nvfp4, q2_0, q4_0}}));
     } else if (family == attention) {
@@ -115,11 +114,11 @@ std::vector<Check> short_checks(KernelFamily family) {
 
 std::vector<Check> long_checks(KernelFamily family) {
     std::vector<Check> checks;
-    if (family == narrow_products) {
+    if (family == gemv) {
         checks.push_back(feed_forward_check(generated_rows(2), 5120, 17408, {q4_0, q3_k, q6_k}));
         for (const TensorTypeInfo& info : tensor_types)
             checks.push_back(feed_forward_check(generated_rows(7), 768, 512, std::vector(3, info.type)));
-    } else if (family == wide_products) {
+    } else if (family == gemm) {
         checks.push_back(feed_forward_check({prompt, 65, 63}, 5120, 1024, {q4_0, q3_k, q6_k}));
         for (const TensorTypeInfo& info : tensor_types)
             checks.push_back(feed_forward_check({prompt, 300, 20}, 256, 512, std::vector(3, info.type)));
@@ -153,10 +152,10 @@ std::vector<Workload> workloads(const DeviceInfo& device) {
     const int32_t kv_heads = std::max(1, 4 / divisor);
     const int32_t key_heads = std::max(1, 16 / divisor);
     // Smaller weights would stay in a processor's cache.
-    const int32_t narrow = divisor <= 4 && device.kind != DeviceKind::emulated ? 1 : divisor;
-    return {feed_forward_load(1, q4_0, narrow),
-            feed_forward_load(1, q3_k, narrow),
-            feed_forward_load(8, q4_0, narrow),
+    const int32_t gemv_divisor = divisor <= 4 && device.kind != DeviceKind::emulated ? 1 : divisor;
+    return {feed_forward_load(1, q4_0, gemv_divisor),
+            feed_forward_load(1, q3_k, gemv_divisor),
+            feed_forward_load(8, q4_0, gemv_divisor),
             feed_forward_load(rows, q4_0, divisor),
             attention_load(rows, 8192 / divisor, kv_heads),
             attention_load(1, 65536 / divisor, kv_heads),

@@ -48,7 +48,7 @@ TEST(Experts, ManyRowsAndRaggedWidths) {
     expect_conforms(experts_check({{prompt, 67, 5}, 96, 160, 7, 3, {iq4_nl, q5_0, f16}}));
 }
 
-TEST(Experts, AnExpertWithSeveralPiecesOfRows) {
+TEST(Experts, AnExpertWithSeveralBlocksOfRows) {
     expect_conforms(experts_check({{prompt, 330, 54}, 96, 32, 3, 1, {q4_0, q8_0, q4_0}}));
 }
 

@@ -18,7 +18,7 @@ foreach(model mma rdna3 rdna4 dpas)
     set(device ARGUMENTS --plugin $<TARGET_FILE:quern-simulator> --device HIP-${model})
     if(model STREQUAL rdna4)
         # Sampling is the same on every model. Its searches wait at many barriers, which are slow here.
-        quern_device_run(backends backends_${model} -${never}:Sample.Every*:Sample.TheWhole*:Sample.Draws* ${device})
+        quern_device_run(backends backends_${model} -${never}:Sample.Every*:Sample.TheWhole*:Sample.TokensFollow* ${device})
     else()
         quern_device_run(backends backends_${model} ${QUERN_SAMPLED_TESTS}-Sample.* ${device})
         quern_device_run(backends backends_${model}_rest -${never}:${QUERN_SAMPLED_TESTS} RELEASE ${device})

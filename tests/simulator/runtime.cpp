@@ -59,8 +59,8 @@ public:
     }
     DeviceTraits traits() const override { return traits_; }
     WeightKernels weights() const override {
-        const bool best = traits_.options[KernelFamily::narrow_products].level == KernelLevel::best;
-        return traits_.unit_for(KernelFamily::wide_products) == mma && best ? panel_kernels() : host_tile_kernels();
+        const bool best = traits_.options[KernelFamily::gemv].level == KernelLevel::best;
+        return traits_.unit_for(KernelFamily::gemm) == mma && best ? panel_kernels() : host_tile_kernels();
     }
 
     std::shared_ptr<std::byte> allocate(uint64_t bytes, Memory memory) override {

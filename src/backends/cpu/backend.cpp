@@ -21,9 +21,9 @@ const Kernels& choose_kernels([[maybe_unused]] bool portable) {
     return neon::kernels;
 #else
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) fail("this processor lacks AVX2 and FMA");
-    const bool wide = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    return wide && !portable ? avx512::kernels : avx2::kernels;
+    const bool has_avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+                            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return has_avx512 && !portable ? avx512::kernels : avx2::kernels;
 #endif
 }
 

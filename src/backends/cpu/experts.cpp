@@ -40,8 +40,8 @@ public:
         rows_.resize(next.back());
         for_each_pair(
             [&](int32_t pair, int32_t expert) { rows_[places_[pair] = next[expert]++] = pair / (op.used + 1); });
-        wide_ = reinterpret_cast<float*>(context.workspace);
-        hidden_ = wide_ + rows_.size() * op.input.width;
+        outer_ = reinterpret_cast<float*>(context.workspace);
+        hidden_ = outer_ + rows_.size() * op.input.width;
         runs_ = reinterpret_cast<QuantisedRun*>(hidden_ + rows_.size() * widest_inner(op));
     }
 
@@ -91,7 +91,7 @@ private:
     /// Each pair has room for the widest row, and a group's rows lie together at the start of their room.
     int32_t room(Side side) const { return side == Side::outer ? op_.input.width : widest_inner(op_); }
     float* values_of(const Group& group, Side side) const {
-        return (side == Side::outer ? wide_ : hidden_) + int64_t{group.first} * room(side);
+        return (side == Side::outer ? outer_ : hidden_) + int64_t{group.first} * room(side);
     }
     QuantisedRun* runs_of(const Group& group, Side side) const {
         return runs_ + int64_t{group.first} * (room(side) / 32);
@@ -135,7 +135,7 @@ private:
         const int32_t width = op_.input.width;
         for (int32_t choice = op_.first_choice(); choice < op_.end_choice(); ++choice) {
             const int32_t pair = row * (op_.used + 1) + choice;
-            context_.kernels.add_scaled(sums, choices_[pair].weight, wide_ + int64_t{places_[pair]} * width, width);
+            context_.kernels.add_scaled(sums, choices_[pair].weight, outer_ + int64_t{places_[pair]} * width, width);
         }
     }
 
@@ -145,7 +145,7 @@ private:
     std::vector<int32_t> places_;  ///< of each pair
     std::vector<int32_t> rows_;    ///< at each place
     std::vector<Group> groups_;
-    float* wide_;  ///< the inputs, and then the outputs
+    float* outer_;  ///< the inputs, and then the outputs
     float* hidden_;
     QuantisedRun* runs_;
 };

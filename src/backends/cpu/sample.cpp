@@ -10,7 +10,7 @@ namespace quern::cpu {
 namespace {
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
-/// The noise of a draw spans less than this, so a token that lies further behind cannot win.
+/// The sampling noise spans less than this, so a token that lies further behind cannot win.
 constexpr float noise_span = 20;
 
 /// Returns false if a logit is not usable.
@@ -52,7 +52,7 @@ float top_p_floor(std::span<const float> logits, float floor, float largest, flo
     return kept.front();
 }
 
-int32_t draw(const SampleRequest& request, std::span<const float> logits) {
+int32_t sample_token(const SampleRequest& request, std::span<const float> logits) {
     int32_t winner = static_cast<int32_t>(std::max_element(logits.begin(), logits.end()) - logits.begin());
     const float largest = logits[winner];
     if (largest == -infinity) return no_token;
@@ -65,7 +65,7 @@ int32_t draw(const SampleRequest& request, std::span<const float> logits) {
     float best = -infinity;
     for (int32_t token = 0; token < std::ssize(logits); ++token) {
         if (logits[token] < floor) continue;
-        const float noise = -std::log(-std::log(draw_uniform(request.seed, request.position, token)));
+        const float noise = -std::log(-std::log(uniform_noise(request.seed, request.position, token)));
         const float score = (logits[token] - largest) / request.temperature + noise;
         if (score > best) winner = token;
         best = std::max(best, score);
@@ -82,7 +82,7 @@ Work compute(const Context& context, const op::Sample& sample) {
                                sample.vocabulary);
         std::copy_n(context.row({sample.logits, sample.vocabulary}, output), logits.size(), logits.begin());
         context.device.at<int32_t>(sample.tokens)[output] =
-            adjust(context, sample, request, logits) ? draw(request, logits) : no_token;
+            adjust(context, sample, request, logits) ? sample_token(request, logits) : no_token;
     });
     return {"sample"};
 }

@@ -10,7 +10,7 @@
 
 namespace quern::gpu {
 
-/// Wide products through cuBLASLt.
+/// GEMMs through cuBLASLt.
 class Blas {
 public:
     static constexpr uint64_t workspace_bytes = uint64_t{32} << 20;

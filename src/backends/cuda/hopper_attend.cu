@@ -1,5 +1,5 @@
-// Wide attention on Hopper. One warp group converts key and value tiles to f16, and two others, with 64 queries each,
-// multiply. While one of those works on its softmax, the other keeps the matrix units busy.
+// Prefill attention on Hopper. One warp group converts key and value tiles to f16, and two others, with 64 queries
+// each, multiply. While one of those works on its softmax, the other keeps the matrix units busy.
 
 #include "backends/cuda/hopper.cuh"
 #include "backends/cuda/special_kernels.h"
@@ -24,7 +24,7 @@ struct HopperAttend {
         hopper::Barrier drained[ring_size];
     };
 
-    Attention attention;
+    AttentionArgs attention;
     int blocks;
 
     QUERN_DEVICE static unsigned place(unsigned row, unsigned run) {
@@ -143,7 +143,7 @@ struct HopperAttend {
 
 }  // namespace kernels
 
-Launch hopper_attend(const Attention& attention) {
+Launch hopper_attend(const AttentionArgs& attention) {
     const int blocks = attention.most_query_blocks(hopper_attention_queries);
     const auto launch_as = [&]<class Kernel>(const Kernel& kernel) {
         return launch("hopper_attend", kernel, {attention.cache.heads, attention.splits, blocks}, Kernel::most_threads,

@@ -74,7 +74,7 @@ public:
         if (eight_bit_ && !(hopper_ && all_best)) fail("8-bit products need a Hopper GPU and --kernels best");
         // Code for an earlier architecture does not wait for the kernel before it, whichever card it runs on.
         queue_.overlaps = compiled_capability(device) >= 90 && all_best;
-        if (is_best(KernelFamily::wide_products)) blas_.emplace(allocate(Blas::workspace_bytes, Memory::device));
+        if (is_best(KernelFamily::gemm)) blas_.emplace(allocate(Blas::workspace_bytes, Memory::device));
     }
 
     DeviceInfo info() const override { return describe(device_); }
@@ -94,33 +94,32 @@ public:
 
     /// Every product of panels needs the matrix unit.
     WeightKernels weights() const override {
-        const bool has_unit = traits_.unit_for(KernelFamily::wide_products) != MatrixUnit::none;
-        return is_best(KernelFamily::narrow_products) && has_unit ? panel_kernels() : host_tile_kernels();
+        const bool has_unit = traits_.unit_for(KernelFamily::gemm) != MatrixUnit::none;
+        return is_best(KernelFamily::gemv) && has_unit ? panel_kernels() : host_tile_kernels();
     }
 
-    void record_product(Recording& recording, const WideProduct& product) override {
+    void record_gemm(Recording& recording, const GemmProduct& product) override {
         const int32_t rows = product.batch.shape.rows;
         const bool dense = blas_ && product.groups.experts == 0;
         const bool eight_bit =
             dense && eight_bit_ && !product.routes && !product.matrices[0].on_host && rows >= least_eight_bit_rows;
         const bool expands = dense && rows >= (hopper_ ? least_blas_rows_on_hopper : least_blas_rows);
-        const auto packed = [&](Recording& target) { Runtime::record_product(target, product); };
+        const auto packed = [&](Recording& target) { Runtime::record_gemm(target, product); };
         const auto expanded = [&](Recording& target) {
-            record_expanded_product(target, product, weights(),
-                                    [&](const Gemm& gemm) { return blas_->multiply(gemm); });
+            record_expanded_gemm(target, product, weights(), [&](const Gemm& gemm) { return blas_->multiply(gemm); });
         };
         // The workspace must serve the forms that smaller batches take too.
         if (eight_bit || expands) recording.measure(packed);
         if (eight_bit && expands) recording.measure(expanded);
-        if (eight_bit) return record_eight_bit_product(recording, product);
+        if (eight_bit) return record_eight_bit_gemm(recording, product);
         expands ? expanded(recording) : packed(recording);
     }
 
-    int32_t wide_queries(const KvCache& cache) const override {
-        return uses_hopper(cache) ? hopper_attention_queries : wide_attention_queries;
+    int32_t prefill_queries(const KvCache& cache) const override {
+        return uses_hopper(cache) ? hopper_attention_queries : prefill_attention_queries;
     }
 
-    void record_attend_wide(Recording& recording, const Attention& attention) override {
+    void record_prefill_attention(Recording& recording, const AttentionArgs& attention) override {
         recording.add(uses_hopper(attention.cache) ? hopper_attend(attention) : attend(attention, traits_));
     }
 
@@ -130,7 +129,7 @@ private:
         return hopper_ && is_best(KernelFamily::attention) && hopper_attends(cache);
     }
 
-    void record_eight_bit_product(Recording& recording, const WideProduct& product) {
+    void record_eight_bit_gemm(Recording& recording, const GemmProduct& product) {
         const uint64_t rows = product.batch.shape.rows;
         const uint64_t depth = product.input.width;
         const int32_t channels = round_up(product.channels(), tile_rows);

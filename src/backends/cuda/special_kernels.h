@@ -14,6 +14,6 @@ inline constexpr int32_t hopper_attention_queries = 128;
 constexpr bool hopper_attends(const KvCache& cache) {
     return cache.head_size == 128 || cache.head_size == 256;
 }
-Launch hopper_attend(const Attention& attention);
+Launch hopper_attend(const AttentionArgs& attention);
 
 }  // namespace quern::gpu

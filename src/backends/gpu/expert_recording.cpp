@@ -6,13 +6,13 @@ namespace quern::gpu {
 namespace {
 
 /// One launch takes the gate and up of every pair among `choices`, and one its down.
-void record_pairs(Runtime& runtime, Recording& recording, const Experts& op, const Choices& choices,
+void record_pairs(Runtime& runtime, Recording& recording, const ExpertsArgs& op, const ChoiceRange& choices,
                   const Network& routed, const Network& shared, float* outputs) {
     const int32_t pairs = op.batch.shape.rows * (choices.used + 1);
     const int32_t inner = routed.down.columns;
     const WeightKernels weights = runtime.weights();
     const InputRows hidden =
-        narrow_rows(recording.take<std::byte>(InputRows::squares_at(pairs, inner)), pairs, inner, weights);
+        small_batch_rows(recording.take<std::byte>(InputRows::squares_at(pairs, inner)), pairs, inner, weights);
     const auto* rows = reinterpret_cast<const int32_t*>(op.batch.counts);
     Matvec first{.ending = Matvec::Ending::activate,
                  .row_count = rows,
@@ -36,7 +36,7 @@ void record_pairs(Runtime& runtime, Recording& recording, const Experts& op, con
     for (const Matvec& product : {first, second}) recording.add(weights.matvec(product, runtime.traits()));
 }
 
-OutputRows record_narrow(Runtime& runtime, Recording& recording, const Experts& op) {
+OutputRows record_small_batch(Runtime& runtime, Recording& recording, const ExpertsArgs& op) {
     const auto [table, used, first, end] = op.choices;
     const int32_t width = op.input.width;
     auto* outputs = recording.take<float>(uint64_t{1} * op.batch.shape.rows * (used + 1) * width);
@@ -55,29 +55,30 @@ void record_network(Runtime& runtime, Recording& recording, const Batch& batch, 
     recording.borrowing([&] {
         const InputRows hidden{recording.take<uint16_t>(uint64_t{1} * batch.shape.rows * inner), inner};
         recording.borrowing([&] {
-            runtime.record_product(recording,
-                                   {batch, input, network.gate_up, {}, hidden, groups, false, network.activation});
+            runtime.record_gemm(recording,
+                                {batch, input, network.gate_up, {}, hidden, groups, false, network.activation});
         });
-        runtime.record_product(recording, {batch, hidden, {network.down}, output, {}, groups});
+        runtime.record_gemm(recording, {batch, hidden, {network.down}, output, {}, groups});
     });
 }
 
 /// The pairs are sorted by expert, for grouped products. Their outputs take the place of their inputs.
-OutputRows record_wide(Runtime& runtime, Recording& recording, const Experts& op, SortedPairs& pairs) {
+OutputRows record_grouped(Runtime& runtime, Recording& recording, const ExpertsArgs& op, SortedPairs& pairs) {
     const int32_t width = op.input.width;
     const int32_t stride = OutputRows::stride_of(width);
     const uint64_t rows = op.batch.shape.rows;
     const OutputRows outputs{recording.take<std::byte>(2 * (rows + pairs.most_routed()) * stride), width, stride};
     if (op.choices.first == 0) {
-        pairs.piece_rows = expert_piece_rows(runtime, pairs.most_routed(), op.count);
+        pairs.expert_block_rows = rows_in_expert_block(runtime, pairs.most_routed(), op.count);
         pairs.places = recording.take<int32_t>(rows * (op.choices.used + 1));
-        pairs.pieces = recording.take<RowPiece>(pairs.most_routed() / least_gemm_rows + op.count);
+        pairs.expert_blocks = recording.take<ExpertBlock>(pairs.most_routed() / least_gemm_rows + op.count);
         pairs.counts = recording.take<BatchCounts>(1);
         const InputRows spread{reinterpret_cast<uint16_t*>(outputs.values), width};
         recording.add(sort_pairs(pairs));
         recording.add(spread_rows(pairs, op.input, spread.values));
         record_network(runtime, recording, {.counts = pairs.counts, .shape = {RowKind::prompt, pairs.most_routed()}},
-                       spread, op.routed, outputs, {pairs.pieces, pairs.piece_count(), pairs.piece_rows, 0, op.count});
+                       spread, op.routed, outputs,
+                       {pairs.expert_blocks, pairs.expert_block_count(), pairs.expert_block_rows, 0, op.count});
     }
     if (op.choices.end > op.choices.used) {
         OutputRows last = outputs;
@@ -89,7 +90,7 @@ OutputRows record_wide(Runtime& runtime, Recording& recording, const Experts& op
 
 }  // namespace
 
-InputRows narrow_rows(std::byte* place, int32_t rows, int32_t width, const WeightKernels& weights) {
+InputRows small_batch_rows(std::byte* place, int32_t rows, int32_t width, const WeightKernels& weights) {
     InputRows result{reinterpret_cast<uint16_t*>(place), width, weights.uses_panels()};
     if (place != nullptr && !weights.uses_panels()) {
         result.runs = reinterpret_cast<QuantisedRun*>(place + InputRows::runs_at(rows, width));
@@ -97,10 +98,11 @@ InputRows narrow_rows(std::byte* place, int32_t rows, int32_t width, const Weigh
     return result;
 }
 
-void record_experts(Runtime& runtime, Recording& recording, const Experts& experts) {
+void record_experts(Runtime& runtime, Recording& recording, const ExpertsArgs& experts) {
     SortedPairs pairs{experts.batch, experts.choices, experts.count};
-    const OutputRows outputs = runtime.is_narrow(experts.batch.shape) ? record_narrow(runtime, recording, experts)
-                                                                      : record_wide(runtime, recording, experts, pairs);
+    const OutputRows outputs = runtime.is_small_batch(experts.batch.shape)
+                                   ? record_small_batch(runtime, recording, experts)
+                                   : record_grouped(runtime, recording, experts, pairs);
     recording.add(mix_experts({pairs, outputs, experts.routed.down_bias, experts.shared.down_bias, experts.residual}));
 }
 

@@ -7,28 +7,28 @@ namespace quern::gpu {
 /// op::FeedForward, as kernels take it. The matrices of a stack are its first expert's.
 struct Network {
     std::vector<PackedMatrix> gate_up;  ///< or up alone
-    Activation activation;
+    ActivationArgs activation;
     PackedMatrix down;
     const float* down_bias = nullptr;
 };
 
 /// op::Experts, as kernels take it.
-struct Experts {
+struct ExpertsArgs {
     Batch batch;
     InputRows input;
-    Choices choices;
+    ChoiceRange choices;
     int32_t count = 0;
-    // One that is absent repeats the other.
+    // If one of these is absent, it is a copy of the other.
     Network routed;
     Network shared;
     /// Whether the two differ only in their weights and their down biases, so that one launch can take both.
     bool alike = true;
-    Residual residual;
+    ResidualArgs residual;
 };
 
-void record_experts(Runtime& runtime, Recording& recording, const Experts& experts);
+void record_experts(Runtime& runtime, Recording& recording, const ExpertsArgs& experts);
 
-/// The format of a narrow batch's input role.
-InputRows narrow_rows(std::byte* place, int32_t rows, int32_t width, const WeightKernels& weights);
+/// The format of a small batch's input role.
+InputRows small_batch_rows(std::byte* place, int32_t rows, int32_t width, const WeightKernels& weights);
 
 }  // namespace quern::gpu

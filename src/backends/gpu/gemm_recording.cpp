@@ -16,9 +16,9 @@ constexpr int32_t adding_cost = 1024;
 /// The taller a block, the more rows share the decoding of a weight, until its sums no longer fit the registers.
 int32_t gemm_block_rows(const Runtime& runtime, int32_t rows) {
     const DeviceTraits traits = runtime.traits();
-    const MatrixUnit unit = traits.unit_for(KernelFamily::wide_products);
+    const MatrixUnit unit = traits.unit_for(KernelFamily::gemm);
     int32_t most = 128;
-    if (traits.options[KernelFamily::wide_products].tile_shape == tall_gemm_shape && rows >= 512 &&
+    if (traits.options[KernelFamily::gemm].tile_shape == tall_gemm_shape && rows >= 512 &&
         traits.shared_bytes >= 48 * 1024)
         most = 256;
     if (traits.lanes < 32) most = std::min(most, 8 * traits.lanes);
@@ -61,7 +61,7 @@ void add_matrix(PackedGemm& gemm, int32_t index, const PackedMatrix& weights, in
 /// The launch, with what a trace says of it. `share` is the part of the batch's rows that it multiplies, on average.
 Launch traced(const WeightKernels& kernels, const PackedGemm& gemm, const DeviceTraits& traits, double share = 1) {
     Launch launch = kernels.gemm(gemm, traits);
-    if (traits.unit_for(KernelFamily::wide_products) == MatrixUnit::none) launch.name = "gemm_plain";
+    if (traits.unit_for(KernelFamily::gemm) == MatrixUnit::none) launch.name = "gemm_plain";
     for (const GemmMatrix& matrix : gemm.matrices) {
         launch.flops += 2.0 * share * gemm.most_rows * matrix.weights.rows * gemm.depth;
         launch.bytes +=
@@ -93,12 +93,12 @@ void record_fetched(Recording& recording, const PackedGemm& whole, const PackedM
 
 }  // namespace
 
-int32_t expert_piece_rows(const Runtime& runtime, int32_t pairs, int32_t experts) {
+int32_t rows_in_expert_block(const Runtime& runtime, int32_t pairs, int32_t experts) {
     // Half again the average, so that most experts need one block and decode their weights once.
     return gemm_block_rows(runtime, std::min(ceil_div(3 * pairs, 2 * experts), 128));
 }
 
-void record_packed_product(const Runtime& runtime, Recording& recording, const WideProduct& product) {
+void record_packed_gemm(const Runtime& runtime, Recording& recording, const GemmProduct& product) {
     const DeviceTraits traits = runtime.traits();
     const int32_t rows = product.batch.shape.rows;
     const int32_t depth = product.input.width;
@@ -111,7 +111,7 @@ void record_packed_product(const Runtime& runtime, Recording& recording, const W
                         .output = reinterpret_cast<uint16_t*>(sums.values),
                         .output_stride = sums.stride,
                         .groups = product.groups};
-    unscaled.block_rows = unscaled.grouped() ? product.groups.piece_rows : gemm_block_rows(runtime, rows);
+    unscaled.block_rows = unscaled.grouped() ? product.groups.expert_block_rows : gemm_block_rows(runtime, rows);
 
     PackedGemm scaled = unscaled;
     const bool fetches = std::ranges::any_of(product.matrices, &PackedMatrix::on_host);

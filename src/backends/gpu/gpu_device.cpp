@@ -37,18 +37,18 @@ public:
     }
 
     uint64_t activation_bytes(const BatchShape& shape, ActivationRole role, int32_t width) const override {
-        return std::max(gpu::activation_bytes(shape.rows, runtime_->is_narrow(shape), role, width),
+        return std::max(gpu::activation_bytes(shape.rows, runtime_->is_small_batch(shape), role, width),
                         gpu::activation_bytes(std::min(shape.rows, max_generated_rows), true, role, width));
     }
 
     uint64_t workspace_bytes(const SegmentSpec& spec) const override {
         const Resolver nowhere = [](Address) { return nullptr; };
-        SegmentSpec narrow = spec;
-        narrow.shape.kind = RowKind::generated;
-        narrow.shape.rows = std::min(spec.shape.rows, max_generated_rows);
-        narrow.shape.spans = std::min(spec.shape.spans, narrow.shape.rows);
+        SegmentSpec small_batch = spec;
+        small_batch.shape.kind = RowKind::generated;
+        small_batch.shape.rows = std::min(spec.shape.rows, max_generated_rows);
+        small_batch.shape.spans = std::min(spec.shape.spans, small_batch.shape.rows);
         return std::max(record_segment(*runtime_, spec, nowhere, nullptr).most_used,
-                        record_segment(*runtime_, narrow, nowhere, nullptr).most_used);
+                        record_segment(*runtime_, small_batch, nowhere, nullptr).most_used);
     }
 
     Buffer allocate(uint64_t bytes) override {
@@ -117,7 +117,7 @@ public:
         if (recording.most_used > 0) place(spec.workspace, recording.most_used);
         Recorded recorded{std::move(recording.launches), std::move(recording.fetches)};
         runtime_->prepare(recorded.launches);
-        // With more rows, kernels run for longer than it takes to start the next.
+        // Larger batches need no graph: each kernel runs for longer than it takes to start the next.
         if (spec.shape.rows <= max_generated_rows) recorded.replay = runtime_->capture(recorded.launches);
         const auto segment = static_cast<Segment>(++last_handle_);
         segments_[segment] = std::move(recorded);

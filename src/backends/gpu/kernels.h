@@ -10,9 +10,9 @@
 /// again for Vulkan's shaders.
 namespace quern::gpu {
 
-/// Of each row's choices of experts, those from `first` to `end`. A row and one of its choices are a pair, whose number
-/// is its place in the table.
-struct Choices {
+/// Choices `first` to `end` of each row, where choice `used` is the shared expert. A row together with one of its
+/// choices is called a pair, and is numbered by its index in `table`.
+struct ChoiceRange {
     const op::Choice* table = nullptr;
     int32_t used = 0;
     int32_t first = 0;
@@ -22,22 +22,22 @@ struct Choices {
 };
 
 /// op::Activation, after the biases of the products that it takes.
-struct Activation {
+struct ActivationArgs {
     op::Activation function = op::Activation::swiglu;
     /// Optional. Of the gate and then the up matrix, or of the up matrix alone. Experts' lie one after the other.
     const float* biases[2] = {};
 };
 
 /// op::Residual.
-struct Residual {
+struct ResidualArgs {
     float* stream = nullptr;
-    Norm next_norm;
+    RmsNorm next_norm;
     InputRows normed;
-    Norm post_norm;
+    RmsNorm post_norm;
     float scale = 1;
 };
 
-// Narrow products.
+// GEMV: the products of a small batch, which are bound by reading the weights.
 
 struct Matvec {
     enum class Ending : int32_t {
@@ -59,8 +59,8 @@ struct Matvec {
     /// If some are used, the product is routed: each pair is a job of one row, and its output row has its number.
     /// An activation reads the batch's rows, and a store the pairs'. The matrices are those of the first expert, with
     /// the others below them, and from index 2 those of the shared one.
-    Choices choices;
-    Activation activation;
+    ChoiceRange choices;
+    ActivationArgs activation;
 
     constexpr bool routed() const { return choices.used > 0; }
     constexpr int32_t jobs() const { return routed() ? most_rows * choices.taken() : 1; }
@@ -108,7 +108,7 @@ struct MatvecOrder {
 
 // Weights.
 
-struct Embed {
+struct EmbedArgs {
     Batch batch;
     PackedMatrix table;
     float* residual = nullptr;
@@ -121,7 +121,7 @@ struct PackedGemm;
 struct WeightKernels {
     /// Into panels, from `destination.rows` rows of GGUF blocks. The host packs host tiles and table types.
     Launch (*repack)(const std::byte* stored, const PackedMatrix& destination);
-    Launch (*embed)(const Embed& embed);
+    Launch (*embed)(const EmbedArgs& embed);
     /// Into row-major bf16, for a vendor's library. Vulkan has none.
     Launch (*expand)(const PackedMatrix& matrix, uint16_t* expanded);
     Launch (*matvec)(const Matvec& product, const DeviceTraits& traits);
@@ -137,25 +137,26 @@ WeightKernels panel_kernels();
 /// The threads among which a product of host tiles shares out each tile's columns. They depend on the matrices alone,
 /// so a row's sum is the same in any batch. Where tiles are few, more threads keep enough loads in flight.
 inline int32_t matvec_threads(int32_t tiles, int32_t columns, const DeviceTraits& traits) {
-    const bool roomy = traits.options[KernelFamily::narrow_products].tile_shape == 1;
+    const bool roomy = traits.options[KernelFamily::gemv].tile_shape == 1;
     const int32_t least = columns <= 512 ? 64 : roomy ? 256 : 128;
     return tiles < 4 * traits.multiprocessors && columns > 2048 ? 2 * least : least;
 }
 
-// Wide products.
+// GEMM.
 
-/// Consecutive rows that all meet one expert.
-struct RowPiece {
+/// Consecutive rows, after sorting, that are all multiplied by one expert.
+struct ExpertBlock {
     int32_t expert = 0;
     int32_t first_row = 0;
     int32_t rows = 0;
 };
 
-/// Makes a product grouped. Its weights are then those of several experts in turn, and other experts' rows are skipped.
+/// Describes a grouped GEMM, whose weights are those of `experts` experts from `first_expert`. It skips the rows of
+/// other experts.
 struct Groups {
-    const RowPiece* pieces = nullptr;
-    int32_t piece_count = 0;
-    int32_t piece_rows = 0;  ///< the most that one has
+    const ExpertBlock* expert_blocks = nullptr;
+    int32_t expert_block_count = 0;
+    int32_t expert_block_rows = 0;  ///< the most rows in one
     int32_t first_expert = 0;
     int32_t experts = 0;
 };
@@ -176,29 +177,29 @@ struct Gemm {
 // Rows.
 
 /// op::Residual for y = addend + bias. The bias is optional. Without values, the addend gives only the width.
-Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const Residual& residual);
+Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const ResidualArgs& residual);
 
-struct Reduce {
+struct ReduceArgs {
     Batch batch;
     const float* parts[op::max_parts] = {};
     int32_t count = 0;
     float* spent = nullptr;
-    Residual residual;
+    ResidualArgs residual;
 };
 
-Launch reduce(const Reduce& reduce);
-Launch layer_norm(const Batch& batch, float* residual, const float* shift, const Norm& norm, const float* bias,
+Launch reduce(const ReduceArgs& reduce);
+Launch layer_norm(const Batch& batch, float* residual, const float* shift, const RmsNorm& norm, const float* bias,
                   const InputRows& output);
 
 /// A row of `products` is the gate's and then the up matrix's, or the up matrix's alone.
-struct Activate {
+struct ActivateArgs {
     Batch batch;
     OutputRows products;
-    Activation activation;
+    ActivationArgs activation;
     InputRows output;
     /// If the rows are sorted by expert, these tell whose biases a row takes.
-    const RowPiece* pieces = nullptr;
-    int32_t piece_count = 0;
+    const ExpertBlock* expert_blocks = nullptr;
+    int32_t expert_block_count = 0;
 
     constexpr const char* name() const {
         return activation.function == op::Activation::swiglu ? "swiglu" : "activation";
@@ -206,22 +207,23 @@ struct Activate {
     constexpr double bytes() const { return 2.0 * batch.shape.rows * (products.width + output.width); }
 };
 
-Launch activate(const Activate& args);
-Launch head_norm(const Batch& batch, const float* residual, const Norm& norm, float* hidden, const InputRows& output);
+Launch activate(const ActivateArgs& args);
+Launch head_norm(const Batch& batch, const float* residual, const RmsNorm& norm, float* hidden,
+                 const InputRows& output);
 
-struct JoinHidden {
+struct JoinHiddenArgs {
     Batch batch;
     const float* embedded = nullptr;
     const float* residual = nullptr;
     const float* carried = nullptr;
     int64_t slot_floats = 0;
-    Norm embedded_norm;
-    Norm final_norm;
-    Norm hidden_norm;
+    RmsNorm embedded_norm;
+    RmsNorm final_norm;
+    RmsNorm hidden_norm;
     InputRows output;
 };
 
-Launch join_hidden(const JoinHidden& join);
+Launch join_hidden(const JoinHiddenArgs& join);
 Launch carry(const Batch& batch, const float* residual, int32_t width, float* carried, int64_t slot_floats);
 Launch clear(const Batch& batch, float* plain, int32_t width);
 /// Copies in either direction between plain rows and whichever of the two operands is present.
@@ -230,7 +232,7 @@ Launch convert(const Batch& batch, float* plain, const InputRows& input, const O
 // Experts.
 
 /// op::Router, after its products.
-struct Route {
+struct RouteArgs {
     Batch batch;
     OutputRows logits;  ///< a row is the experts', and then the shared expert's gate if there is one
     int32_t experts = 0;
@@ -250,20 +252,21 @@ struct Route {
     }
 };
 
-Launch route(const Route& route);
+Launch route(const RouteArgs& route);
 
-/// A wide batch's pairs in the order of their experts. The shared expert's rows follow the most that those can be.
+/// For the grouped GEMM: the pairs in the order of their experts. The shared expert's rows follow the most that those
+/// can be.
 struct SortedPairs {
     Batch batch;
-    Choices choices;
+    ChoiceRange choices;
     int32_t experts = 0;
     int32_t* places = nullptr;  ///< of each routed pair
-    RowPiece* pieces = nullptr;
+    ExpertBlock* expert_blocks = nullptr;
     BatchCounts* counts = nullptr;  ///< gets their number as its rows
-    int32_t piece_rows = 1;         ///< the most that a piece has
+    int32_t expert_block_rows = 1;  ///< the most rows in an expert block
 
     constexpr int32_t most_routed() const { return batch.shape.rows * choices.used; }
-    constexpr int32_t piece_count() const { return most_routed() / piece_rows + experts; }
+    constexpr int32_t expert_block_count() const { return most_routed() / expert_block_rows + experts; }
 };
 
 Launch sort_pairs(const SortedPairs& pairs);
@@ -273,26 +276,26 @@ Launch spread_rows(const SortedPairs& pairs, const InputRows& input, uint16_t* s
 /// op::Residual for y = the weighted sum of each row's pairs.
 struct MixExperts {
     SortedPairs pairs;
-    OutputRows outputs;  ///< narrow ones lie at their pairs' numbers
+    OutputRows outputs;  ///< in a small batch, row i is that of pair i
     // Optional, added to the outputs.
     const float* routed_bias = nullptr;  ///< [experts][width]
     const float* shared_bias = nullptr;
-    Residual residual;
+    ResidualArgs residual;
 };
 
 Launch mix_experts(const MixExperts& mix);
 
 // Attention.
 
-struct Attention {
+struct AttentionArgs {
     Batch batch;
     OutputRows input;
     InputRows output;
     const float* bias = nullptr;
     const float* sinks = nullptr;
     const float* frequencies = nullptr;
-    Norm query_norm;
-    Norm key_norm;
+    RmsNorm query_norm;
+    RmsNorm key_norm;
     op::Rope rope;
     std::byte* pages = nullptr;
     KvCache cache;
@@ -333,17 +336,17 @@ struct Attention {
 };
 
 /// Norms, RoPE and rotation; stores keys and values in the cache, and queries in the workspace.
-Launch prepare_attention(const Attention& attention);
-inline constexpr int32_t wide_attention_queries = 64;
-Launch attend(const Attention& attention, const DeviceTraits& traits);
+Launch prepare_attention(const AttentionArgs& attention);
+inline constexpr int32_t prefill_attention_queries = 64;
+Launch attend(const AttentionArgs& attention, const DeviceTraits& traits);
 /// Joins the splits and applies sinks, the inverse rotation and the gate.
-Launch finish_attention(const Attention& attention);
+Launch finish_attention(const AttentionArgs& attention);
 
 // DeltaNet.
 
 inline constexpr int32_t delta_chunk = 64;
 
-struct DeltaNet {
+struct DeltaNetArgs {
     Batch batch;
     OutputRows input;
     InputRows output;
@@ -353,7 +356,7 @@ struct DeltaNet {
     const float* conv = nullptr;
     const float* decay_rate = nullptr;
     const float* decay_bias = nullptr;
-    Norm norm;
+    RmsNorm norm;
     std::byte* states = nullptr;
     uint64_t slot_stride = 0;
     bool replays = false;
@@ -368,23 +371,23 @@ struct DeltaNet {
     constexpr int32_t most_chunks() const { return (batch.shape.rows - 1) / delta_chunk + batch.shape.spans; }
 };
 
-/// Token by token: for narrow batches, and for wide ones where the chunked form has no matrix unit to run on.
-Launch delta_recurrence(const DeltaNet& delta_net);
+/// Token by token: for small batches, and for prefill where the chunked form has no matrix unit to run on.
+Launch delta_recurrence(const DeltaNetArgs& delta_net);
 /// DPAS has only 16 lanes, whose registers cannot hold a chunk's sums.
 constexpr bool runs_delta_chunks(MatrixUnit unit) {
     return unit != MatrixUnit::none && unit != MatrixUnit::dpas;
 }
 // The chunked form, in order.
-Launch delta_convolve(const DeltaNet& delta_net);
-Launch delta_solve(const DeltaNet& delta_net, const DeviceTraits& traits);
-Launch delta_scan(const DeltaNet& delta_net, const DeviceTraits& traits);
-Launch delta_gate(const DeltaNet& delta_net);
+Launch delta_convolve(const DeltaNetArgs& delta_net);
+Launch delta_solve(const DeltaNetArgs& delta_net, const DeviceTraits& traits);
+Launch delta_scan(const DeltaNetArgs& delta_net, const DeviceTraits& traits);
+Launch delta_gate(const DeltaNetArgs& delta_net);
 
 // Sampling.
 
 inline constexpr int32_t logit_run = 256;
 
-struct Sample {
+struct SampleArgs {
     Batch batch;
     const float* logits = nullptr;
     int32_t vocabulary = 0;
@@ -398,7 +401,7 @@ struct Sample {
     constexpr int32_t runs() const { return ceil_div(vocabulary, logit_run); }
 };
 
-Launch adjust_logits(const Sample& sample);
-Launch draw_tokens(const Sample& sample);
+Launch adjust_logits(const SampleArgs& sample);
+Launch sample_tokens(const SampleArgs& sample);
 
 }  // namespace quern::gpu

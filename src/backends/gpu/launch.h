@@ -42,7 +42,7 @@ struct DeviceTraits {
     int32_t shared_bytes = 0;  ///< the most that one block can have
     MatrixUnit unit = MatrixUnit::none;
     DeviceOptions options;
-    /// For each multiprocessor, the blocks among which narrow attention splits the context.
+    /// For each multiprocessor, the blocks among which a small batch's attention splits the context.
     int32_t attention_blocks = 2;
     /// Of a subgroup, where the driver chooses.
     int32_t lanes = 32;

@@ -13,7 +13,7 @@ namespace quern::gpu {
 inline constexpr int32_t warp_lanes = 32;
 
 /// Weights are stored either as on the host (device/host_tiles.h), or in panels of 16 rows by 256 columns
-/// (kernels/panels/panel.h). Either way a narrow product gives each block a tile of 16 rows.
+/// (kernels/panels/panel.h). Either way a GEMV gives each block a tile of 16 rows.
 inline constexpr int32_t tile_rows = 16;
 inline constexpr int32_t panel_columns = 256;
 
@@ -29,7 +29,7 @@ struct PackedMatrix {
     int32_t columns = 0;
 
     const tables::Tables* tables = nullptr;  ///< the device's copy
-    /// In pinned memory, as host tiles. Only a wide product takes such a matrix.
+    /// In pinned memory, as host tiles. Only a GEMM takes such a matrix.
     bool on_host = false;
 
     constexpr int32_t tiles() const { return ceil_div(rows, tile_rows); }
@@ -55,11 +55,12 @@ struct alignas(16) QuantisedRun {
     float totals[2];  ///< each half's sum, as its codes give it
 };
 
-/// The input of a matrix product, in bf16 and row-major. Narrow ones differ by the weights that they meet. For panels,
-/// each group of 8 rows is in the order in which lanes read it. For host tiles, they are there in integers too.
+/// The input of a matrix product, in bf16 and row-major. A small batch's format depends on the weights' layout:
+/// for panels, each group of 8 rows is in the order in which lanes read it; for host tiles, there is an 8-bit copy.
 ///
-/// A narrow norm is left half done, so that the product before it needs no second pass: the values are only weighted,
-/// and the product after it divides by the root mean square, which it gets from one sum for every 16 columns.
+/// In a small batch, RMS norm is split between two GEMVs, which saves a launch. The first multiplies by the norm's
+/// weights and stores a sum of squares for every 16 columns. The second divides by the root mean square. Between the
+/// two, the norm is called half done.
 struct InputRows {
     uint16_t* values = nullptr;
     int32_t width = 0;
@@ -76,7 +77,7 @@ struct InputRows {
                column % 8;
     }
 
-    // Narrow rows are their values, then their runs, and then their squares.
+    // A small batch's buffer holds the values, then the runs, and then the squares.
     static constexpr uint64_t runs_at(int32_t rows, int32_t width) {
         return uint64_t{2} * round_up(rows, 8) * round_up(width, panel_columns);
     }
@@ -85,17 +86,17 @@ struct InputRows {
     }
 };
 
-/// The output of a matrix product: f32 if narrow, bf16 if wide.
+/// The output of a matrix product: f32 in a small batch, and otherwise bf16.
 struct OutputRows {
     std::byte* values = nullptr;
     int32_t width = 0;
     int32_t stride = 0;
-    bool narrow = false;
+    bool small_batch = false;
 
     static constexpr int32_t stride_of(int32_t width) { return round_up(width, 64); }
 };
 
-struct Norm {
+struct RmsNorm {
     const float* weight = nullptr;
     float epsilon = 0;
 };

@@ -12,7 +12,7 @@ inline constexpr int32_t least_gemm_rows = 16;
 inline constexpr int32_t gemm_split_columns = 256;
 /// Blocks that run together cover this many blocks of rows, so that both operands stay in the last cache.
 inline constexpr int32_t gemm_band = 8;
-/// The tile shape of wide products whose blocks take 256 rows of a long prompt, where the others take 128.
+/// The GEMM's tile shape whose blocks take 256 rows of a long prompt, where the others take 128.
 inline constexpr int32_t tall_gemm_shape = 1;
 
 /// One of a product's matrices. In a grouped product it has the rows of one expert, and the others lie below it.
@@ -48,7 +48,7 @@ struct PackedGemm {
 
     /// For a kernel with `rows` in a block: x is the block within a band, y the channels, and z the band and split.
     constexpr Grid grid(int32_t rows) const {
-        if (grouped()) return {channel_blocks, groups.piece_count};
+        if (grouped()) return {channel_blocks, groups.expert_block_count};
         const int32_t row_blocks = ceil_div(most_rows, rows);
         return {std::min(row_blocks, gemm_band), channel_blocks, ceil_div(row_blocks, gemm_band) * splits()};
     }

@@ -8,8 +8,8 @@
 namespace quern::gpu {
 namespace {
 
-/// Splitting a wide batch's context costs a pass over the partial results, so only few blocks are worth it.
-constexpr int32_t most_wide_splits = 16;
+/// Splitting the context in prefill costs a pass over the partial results, so the splits are limited.
+constexpr int32_t most_prefill_splits = 16;
 
 class Recorder {
 public:
@@ -28,7 +28,7 @@ public:
                  at<int32_t>(spec.tables.page_tables),
                  spec.tables.pages_per_slot,
                  spec.shape},
-          narrow_(runtime.is_narrow(spec.shape)),
+          small_batch_(runtime.is_small_batch(spec.shape)),
           rows_(spec.shape.rows) {}
 
     void add(const op::Embed& op) {
@@ -41,7 +41,7 @@ public:
     }
 
     void add(const op::Reduce& op) {
-        Reduce args{batch_, {}, op.count, at<float>(op.spent), residual(op.residual)};
+        ReduceArgs args{batch_, {}, op.count, at<float>(op.spent), residual(op.residual)};
         for (int32_t i = 0; i < op.count; ++i) args.parts[i] = at<float>(op.parts[i]);
         recording.add(reduce(args));
     }
@@ -94,12 +94,12 @@ public:
 
     void add(const op::GateUp& op) {
         const Network half = network({op.gate, op.up, {}, op.activation}, 1);
-        if (!narrow_) {
-            return runtime_.record_product(
+        if (!small_batch_) {
+            return runtime_.record_gemm(
                 recording,
                 {batch_, consumed(op.input), half.gate_up, {}, produced(op.output), {}, false, half.activation});
         }
-        Matvec product = narrow_product(Matvec::Ending::activate, consumed(op.input), half.gate_up);
+        Matvec product = gemv_of(Matvec::Ending::activate, consumed(op.input), half.gate_up);
         product.next = produced(op.output);
         product.activation = half.activation;
         recording.add(weights_.matvec(product, traits_));
@@ -108,13 +108,13 @@ public:
     void add(const op::ProjectAdd& op) {
         const PackedMatrix matrix = packed(op.linear.matrix);
         const op::NormWeights& next_norm = op.residual.next_norm;
-        // A narrow product's own ending adds, and starts the next norm. All else takes a launch over whole rows.
-        if (!narrow_ || !op.residual.only_adds() || op.linear.bias) {
+        // A GEMV can add to the residual and start the next norm itself. Anything more needs a second launch.
+        if (!small_batch_ || !op.residual.only_adds() || op.linear.bias) {
             const OutputRows sums = take_sums(matrix.rows);
             project(op.input, {matrix}, sums);
             return recording.add(add_and_norm(batch_, sums, at<float>(op.linear.bias), residual(op.residual)));
         }
-        Matvec product = narrow_product(Matvec::Ending::add, consumed(op.input), {matrix});
+        Matvec product = gemv_of(Matvec::Ending::add, consumed(op.input), {matrix});
         product.output = at<float>(op.residual.stream);
         product.output_stride = matrix.rows;
         if (next_norm.weight) {
@@ -128,72 +128,72 @@ public:
     void add(const op::Attention& op) {
         const KvCache& cache = op.cache;
         require_kv_types(cache);
-        Attention attention{.batch = batch_,
-                            .input = output_rows(op.input),
-                            .output = produced(op.output),
-                            .bias = at<float>(op.bias),
-                            .sinks = at<float>(op.sinks),
-                            .frequencies = at<float>(op.rope.frequencies),
-                            .query_norm = norm(op.query_norm),
-                            .key_norm = norm(op.key_norm),
-                            .rope = op.rope,
-                            .pages = at<std::byte>(cache.pages),
-                            .cache = cache,
-                            .key_layout = kv_tile_layout(cache.key_type, cache.head_size),
-                            .value_layout = kv_tile_layout(cache.value_type, cache.head_size),
-                            .key_rotation = cache.key_rotation(),
-                            .value_rotation = cache.value_rotation(),
-                            .heads = op.heads,
-                            .group = op.heads / cache.heads,
-                            .gated = op.gated,
-                            .scale = op.scale,
-                            .soft_cap = op.soft_cap,
-                            .window = op.window,
-                            .sees_whole_span = op.sees_whole_span};
+        AttentionArgs attention{.batch = batch_,
+                                .input = output_rows(op.input),
+                                .output = produced(op.output),
+                                .bias = at<float>(op.bias),
+                                .sinks = at<float>(op.sinks),
+                                .frequencies = at<float>(op.rope.frequencies),
+                                .query_norm = norm(op.query_norm),
+                                .key_norm = norm(op.key_norm),
+                                .rope = op.rope,
+                                .pages = at<std::byte>(cache.pages),
+                                .cache = cache,
+                                .key_layout = kv_tile_layout(cache.key_type, cache.head_size),
+                                .value_layout = kv_tile_layout(cache.value_type, cache.head_size),
+                                .key_rotation = cache.key_rotation(),
+                                .value_rotation = cache.value_rotation(),
+                                .heads = op.heads,
+                                .group = op.heads / cache.heads,
+                                .gated = op.gated,
+                                .scale = op.scale,
+                                .soft_cap = op.soft_cap,
+                                .window = op.window,
+                                .sees_whole_span = op.sees_whole_span};
         if (cache.page_tables) attention.batch.page_tables = at<int32_t>(cache.page_tables);
         if (op.heads == 0) return recording.add(prepare_attention(attention));
         const uint64_t queries = uint64_t{1} * rows_ * op.heads;
         uint64_t partials = 0;
-        if (narrow_) {
+        if (small_batch_) {
             attention.splits = std::max(1, traits_.attention_blocks * traits_.multiprocessors / cache.heads);
             partials = queries * attention.splits;
         } else {
-            // This bound grows with the rows, though the number of splits shrinks.
-            const uint64_t filling = uint64_t{4} * traits_.multiprocessors * runtime_.wide_queries(cache);
-            attention.splits = static_cast<int32_t>(std::clamp<uint64_t>(filling / queries, 1, most_wide_splits));
-            partials = std::max(queries, std::min(filling, queries * most_wide_splits));
+            // The workspace must not shrink as the rows grow, though the number of splits does, so it takes this bound.
+            const uint64_t filling = uint64_t{4} * traits_.multiprocessors * runtime_.prefill_queries(cache);
+            attention.splits = static_cast<int32_t>(std::clamp<uint64_t>(filling / queries, 1, most_prefill_splits));
+            partials = std::max(queries, std::min(filling, queries * most_prefill_splits));
         }
         // A kernel may read the whole of the last block, which on Vulkan has up to 96 queries.
-        attention.queries = recording.take<uint16_t>((queries + 2 * wide_attention_queries) * cache.head_size);
+        attention.queries = recording.take<uint16_t>((queries + 2 * prefill_attention_queries) * cache.head_size);
         attention.partials = recording.take<float>(partials * cache.head_size);
         attention.weights = recording.take<float>(partials * 2);
         recording.add(prepare_attention(attention));
-        if (narrow_) {
+        if (small_batch_) {
             recording.add(attend(attention, traits_));
         } else {
-            runtime_.record_attend_wide(recording, attention);
+            runtime_.record_prefill_attention(recording, attention);
         }
         recording.add(finish_attention(attention));
     }
 
     void add(const op::DeltaNet& op) {
-        DeltaNet delta_net{.batch = batch_,
-                           .input = output_rows(op.input),
-                           .output = produced(op.output),
-                           .key_heads = op.key_heads,
-                           .value_heads = op.value_heads,
-                           .key_repeats = op.key_repeats,
-                           .conv = at<float>(op.conv),
-                           .decay_rate = at<float>(op.decay_rate),
-                           .decay_bias = at<float>(op.decay_bias),
-                           .norm = norm(op.norm),
-                           .states = at<std::byte>(op.states),
-                           .slot_stride = op.slot_stride,
-                           .replays = !op.output.data};
-        // Replays follow each other only as those of different layers.
+        DeltaNetArgs delta_net{.batch = batch_,
+                               .input = output_rows(op.input),
+                               .output = produced(op.output),
+                               .key_heads = op.key_heads,
+                               .value_heads = op.value_heads,
+                               .key_repeats = op.key_repeats,
+                               .conv = at<float>(op.conv),
+                               .decay_rate = at<float>(op.decay_rate),
+                               .decay_bias = at<float>(op.decay_bias),
+                               .norm = norm(op.norm),
+                               .states = at<std::byte>(op.states),
+                               .slot_stride = op.slot_stride,
+                               .replays = !op.output.data};
+        // Consecutive replays belong to different layers, so they need not wait for each other.
         delta_net.independent = delta_net.replays && last_replay_ == recording.launches.size();
         if (delta_net.replays) last_replay_ = recording.launches.size() + 1;
-        if (narrow_ || !runs_delta_chunks(traits_.unit_for(KernelFamily::delta_net))) {
+        if (small_batch_ || !runs_delta_chunks(traits_.unit_for(KernelFamily::delta_net))) {
             return recording.add(delta_recurrence(delta_net));
         }
         const uint64_t tokens = uint64_t{delta_chunk} * delta_net.most_chunks();
@@ -209,11 +209,11 @@ public:
     void add(const op::Head& op) {
         const int32_t outputs = batch_.shape.outputs;
         const int32_t width = op.matrix.columns;
-        const InputRows hidden =
-            narrow_rows(recording.take<std::byte>(InputRows::squares_at(outputs, width)), outputs, width, weights_);
+        const InputRows hidden = small_batch_rows(recording.take<std::byte>(InputRows::squares_at(outputs, width)),
+                                                  outputs, width, weights_);
         recording.add(head_norm(batch_, at<float>(op.residual), norm(op.norm), at<float>(op.hidden), hidden));
         if (!op.logits) return;
-        Matvec product = narrow_product(Matvec::Ending::store, hidden, {packed(op.matrix)});
+        Matvec product = gemv_of(Matvec::Ending::store, hidden, {packed(op.matrix)});
         product.row_count = count_at(offsetof(BatchCounts, outputs));
         product.most_rows = outputs;
         product.output = at<float>(op.logits);
@@ -224,18 +224,18 @@ public:
     }
 
     void add(const op::Sample& op) {
-        Sample sample{batch_,
-                      at<float>(op.logits),
-                      op.vocabulary,
-                      at<SampleRequest>(op.requests),
-                      at<LogitAdjustment>(op.adjustments),
-                      at<uint32_t>(op.masks),
-                      at<int32_t>(op.tokens)};
+        SampleArgs sample{batch_,
+                          at<float>(op.logits),
+                          op.vocabulary,
+                          at<SampleRequest>(op.requests),
+                          at<LogitAdjustment>(op.adjustments),
+                          at<uint32_t>(op.masks),
+                          at<int32_t>(op.tokens)};
         const uint64_t runs = uint64_t{1} * batch_.shape.outputs * sample.runs();
         sample.adjusted = recording.take<float>(runs * logit_run);
         sample.maxima = recording.take<float>(runs);
         recording.add(adjust_logits(sample));
-        recording.add(draw_tokens(sample));
+        recording.add(sample_tokens(sample));
     }
 
     void add(const op::JoinHidden& op) {
@@ -283,15 +283,15 @@ private:
     PackedMatrix packed(const Matrix& matrix) const {
         return {resolve_(matrix.data), matrix.type, matrix.rows, matrix.columns, tables_, matrix.on_host};
     }
-    Norm norm(const op::NormWeights& weights) const { return {at<float>(weights.weight), weights.epsilon}; }
+    RmsNorm norm(const op::NormWeights& weights) const { return {at<float>(weights.weight), weights.epsilon}; }
 
-    Residual residual(const op::Residual& ending) {
+    ResidualArgs residual(const op::Residual& ending) {
         const InputRows normed =
             ending.next_norm.weight ? produced(ending.normed) : InputRows{.width = ending.normed.width};
         return {at<float>(ending.stream), norm(ending.next_norm), normed, norm(ending.post_norm), ending.scale};
     }
 
-    /// The first of `count` that lie one below the other.
+    /// The first expert of a stack of `count`, whose matrices lie one below the other.
     Network network(const op::FeedForward& stack, int32_t count) const {
         const auto first_of = [&](const op::Linear& linear) {
             PackedMatrix matrix = packed(linear.matrix);
@@ -309,27 +309,27 @@ private:
 
     /// Room in the workspace for a product's output.
     OutputRows take_sums(int32_t width) {
-        const uint64_t bytes = activation_bytes(rows_, narrow_, ActivationRole::output, width);
-        return {recording.take<std::byte>(bytes), width, OutputRows::stride_of(width), narrow_};
+        const uint64_t bytes = activation_bytes(rows_, small_batch_, ActivationRole::output, width);
+        return {recording.take<std::byte>(bytes), width, OutputRows::stride_of(width), small_batch_};
     }
 
     OutputRows output_rows(const Activations& activations) const {
-        return {resolve_(activations.data), activations.width, OutputRows::stride_of(activations.width), narrow_};
+        return {resolve_(activations.data), activations.width, OutputRows::stride_of(activations.width), small_batch_};
     }
 
     void project(const Activations& input, const std::vector<PackedMatrix>& matrices, const OutputRows& output,
                  bool routes = false) {
-        if (!narrow_)
-            return runtime_.record_product(recording, {batch_, consumed(input), matrices, output, {}, {}, routes});
-        Matvec product = narrow_product(Matvec::Ending::store, consumed(input), matrices);
+        if (!small_batch_)
+            return runtime_.record_gemm(recording, {batch_, consumed(input), matrices, output, {}, {}, routes});
+        Matvec product = gemv_of(Matvec::Ending::store, consumed(input), matrices);
         product.output = reinterpret_cast<float*>(output.values);
         product.output_stride = output.stride;
         recording.add(weights_.matvec(product, traits_));
     }
 
     InputRows consumed(const Activations& activations) const {
-        if (!narrow_) return {at<uint16_t>(activations.data), activations.width};
-        InputRows rows = narrow_rows(resolve_(activations.data), rows_, activations.width, weights_);
+        if (!small_batch_) return {at<uint16_t>(activations.data), activations.width};
+        InputRows rows = small_batch_rows(resolve_(activations.data), rows_, activations.width, weights_);
         if (const auto found = half_done_.find(key_of(activations)); found != half_done_.end()) {
             rows.squares = at<float>(activations.data + InputRows::squares_at(rows_, activations.width));
             rows.epsilon = found->second;
@@ -342,8 +342,7 @@ private:
         return consumed(activations);
     }
 
-    Matvec narrow_product(Matvec::Ending ending, const InputRows& input,
-                          const std::vector<PackedMatrix>& matrices) const {
+    Matvec gemv_of(Matvec::Ending ending, const InputRows& input, const std::vector<PackedMatrix>& matrices) const {
         Matvec product{
             .ending = ending, .row_count = count_at(offsetof(BatchCounts, rows)), .most_rows = rows_, .input = input};
         for (const PackedMatrix& matrix : matrices) product.matrices[product.count++] = matrix;
@@ -356,7 +355,7 @@ private:
     WeightKernels weights_;
     const Resolver& resolve_;
     Batch batch_;
-    bool narrow_;
+    bool small_batch_;
     int32_t rows_;
     /// The epsilon of each of the activations that hold a half-done norm.
     std::map<Key, float> half_done_;
@@ -382,9 +381,9 @@ Recording record_segment(Runtime& runtime, const SegmentSpec& spec, const Resolv
     return largest == 0 ? std::move(first) : record(largest);
 }
 
-uint64_t activation_bytes(int32_t rows, bool narrow, ActivationRole role, int32_t width) {
-    if (role == ActivationRole::output) return uint64_t{narrow ? 4U : 2U} * rows * OutputRows::stride_of(width);
-    if (!narrow) return uint64_t{2} * rows * width;
+uint64_t activation_bytes(int32_t rows, bool small_batch, ActivationRole role, int32_t width) {
+    if (role == ActivationRole::output) return uint64_t{small_batch ? 4U : 2U} * rows * OutputRows::stride_of(width);
+    if (!small_batch) return uint64_t{2} * rows * width;
     return InputRows::squares_at(rows, width) + sizeof(float) * rows * ceil_div(width, tile_rows);
 }
 

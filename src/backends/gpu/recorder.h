@@ -13,6 +13,6 @@ using Resolver = std::function<std::byte*(Address)>;
 Recording record_segment(Runtime& runtime, const SegmentSpec& spec, const Resolver& resolve,
                          const tables::Tables* tables);
 
-uint64_t activation_bytes(int32_t rows, bool narrow, ActivationRole role, int32_t width);
+uint64_t activation_bytes(int32_t rows, bool small_batch, ActivationRole role, int32_t width);
 
 }  // namespace quern::gpu

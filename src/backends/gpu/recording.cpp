@@ -24,20 +24,20 @@ int32_t rows_in_a_fetch(const PackedMatrix& matrix, int32_t multiple) {
     return multiple * static_cast<int32_t>(std::max<uint64_t>(1, count));
 }
 
-OutputRows product_sums(Recording& recording, const WideProduct& product) {
+OutputRows product_sums(Recording& recording, const GemmProduct& product) {
     if (!product.activates()) return product.output;
     const int32_t stride = OutputRows::stride_of(product.channels());
     return {recording.take<std::byte>(uint64_t{2} * product.batch.shape.rows * stride), product.channels(), stride};
 }
 
-void finish_product(Recording& recording, const WideProduct& product, const OutputRows& sums) {
+void finish_product(Recording& recording, const GemmProduct& product, const OutputRows& sums) {
     if (!product.activates()) return;
-    recording.add(activate(
-        {product.batch, sums, product.activation, product.next, product.groups.pieces, product.groups.piece_count}));
+    recording.add(activate({product.batch, sums, product.activation, product.next, product.groups.expert_blocks,
+                            product.groups.expert_block_count}));
 }
 
-void record_expanded_product(Recording& recording, const WideProduct& product, const WeightKernels& kernels,
-                             const std::function<Launch(const Gemm&)>& multiply) {
+void record_expanded_gemm(Recording& recording, const GemmProduct& product, const WeightKernels& kernels,
+                          const std::function<Launch(const Gemm&)>& multiply) {
     const int32_t depth = product.input.width;
     const int32_t channels = round_up(product.channels(), tile_rows);
     auto* weights = recording.take<uint16_t>(uint64_t{1} * channels * depth);

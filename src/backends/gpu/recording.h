@@ -37,12 +37,12 @@ public:
     }
 
     void add(Launch launch) { launches.push_back(std::move(launch)); }
-    /// Returns where the next launch finds them.
+    /// Queues a copy of weights from the host, and returns where the next launch will find them.
     std::byte* fetch(const std::byte* source, uint64_t bytes) {
         return fetches.emplace_back(Fetch{launches.size(), slots_[fetches.size() % fetch_slots], source, bytes}).slot;
     }
     void start_operation() { used_ = start_; }
-    /// What `record` takes is free again afterwards.
+    /// The workspace that `record` takes is free again afterwards.
     void borrowing(const std::function<void()>& record) {
         const uint64_t before = used_;
         record();
@@ -75,8 +75,8 @@ private:
     uint64_t used_ = 0;
 };
 
-/// Wide rows times several matrices: side by side into `output`, or through the activation into `next`.
-struct WideProduct {
+/// A GEMM of a batch with several matrices: side by side into `output`, or through the activation into `next`.
+struct GemmProduct {
     Batch batch;
     InputRows input;
     std::vector<PackedMatrix> matrices;
@@ -87,7 +87,7 @@ struct WideProduct {
     Groups groups;
     /// Whether its results choose experts, which a small error would change.
     bool routes = false;
-    Activation activation;
+    ActivationArgs activation;
 
     bool activates() const { return next.width > 0; }
     int32_t channels() const {
@@ -98,11 +98,11 @@ struct WideProduct {
 };
 
 /// Expands the matrices into the workspace, for the vendor's library that `multiply` calls. It takes no groups.
-void record_expanded_product(Recording& recording, const WideProduct& product, const WeightKernels& weights,
-                             const std::function<Launch(const Gemm&)>& multiply);
+void record_expanded_gemm(Recording& recording, const GemmProduct& product, const WeightKernels& weights,
+                          const std::function<Launch(const Gemm&)>& multiply);
 
 /// Where a product's sums go: its output, or else the workspace. Call finish_product once they are there.
-OutputRows product_sums(Recording& recording, const WideProduct& product);
-void finish_product(Recording& recording, const WideProduct& product, const OutputRows& sums);
+OutputRows product_sums(Recording& recording, const GemmProduct& product);
+void finish_product(Recording& recording, const GemmProduct& product, const OutputRows& sums);
 
 }  // namespace quern::gpu

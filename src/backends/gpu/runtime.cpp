@@ -6,15 +6,15 @@
 
 namespace quern::gpu {
 
-bool Runtime::is_narrow(const BatchShape& shape) const {
+bool Runtime::is_small_batch(const BatchShape& shape) const {
     // Without a matrix unit, integer dot products are several times as fast as a GEMM.
-    if (shape.kind == RowKind::generated || traits().unit_for(KernelFamily::wide_products) == MatrixUnit::none)
+    if (shape.kind == RowKind::generated || traits().unit_for(KernelFamily::gemm) == MatrixUnit::none)
         return shape.rows <= max_generated_rows;
     return shape.rows <= (weights().uses_panels() ? 32 : 8);
 }
 
-void Runtime::record_product(Recording& recording, const WideProduct& product) {
-    record_packed_product(*this, recording, product);
+void Runtime::record_gemm(Recording& recording, const GemmProduct& product) {
+    record_packed_gemm(*this, recording, product);
 }
 
 std::function<void()> Runtime::capture(std::span<const Launch> launches) {

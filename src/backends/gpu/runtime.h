@@ -39,14 +39,14 @@ public:
         copy(request.slot, request.source, request.bytes, Direction::to_device);
     }
     virtual void await_fetch(size_t /*slot*/) {}
-    /// Gets ready to start these, where a platform can do that sooner for many at once.
+    /// Lets a platform compile these kernels together before they are first started.
     virtual void prepare(std::span<const Launch> /*launches*/) {}
     virtual void start(const Launch& launch) = 0;
-    /// Returns what waits for all that is queued now.
+    /// Returns a function that waits for all the work that is queued now.
     virtual std::function<void()> mark() = 0;
-    /// Returns what starts them all, at the least cost for each that the platform allows.
+    /// Returns a function that starts them all as cheaply as the platform can, as by a CUDA graph.
     virtual std::function<void()> capture(std::span<const Launch> launches);
-    /// Runs them, and returns the seconds that each took. Unless a platform does better, the host's clock tells.
+    /// Runs them, and returns the seconds that each took. By default they are timed by the host's clock.
     virtual std::vector<double> time(std::span<const Launch> launches);
 
     // As in Device.
@@ -62,12 +62,12 @@ public:
     virtual void exchange(std::span<const PeerMessage> /*messages*/, std::span<std::byte* const> /*places*/) {}
 
     virtual WeightKernels weights() const { return host_tile_kernels(); }
-    /// Whether a batch takes the products that are bound by reading the weights, rather than a GEMM.
-    bool is_narrow(const BatchShape& shape) const;
-    virtual void record_product(Recording& recording, const WideProduct& product);
-    /// Queries in a block of attend_wide.
-    virtual int32_t wide_queries(const KvCache& /*cache*/) const { return wide_attention_queries; }
-    virtual void record_attend_wide(Recording& recording, const Attention& attention) {
+    /// Whether a batch takes the GEMV and the decode kernels, rather than the GEMM and the prefill kernels.
+    bool is_small_batch(const BatchShape& shape) const;
+    virtual void record_gemm(Recording& recording, const GemmProduct& product);
+    /// The queries in a block of prefill attention.
+    virtual int32_t prefill_queries(const KvCache& /*cache*/) const { return prefill_attention_queries; }
+    virtual void record_prefill_attention(Recording& recording, const AttentionArgs& attention) {
         recording.add(attend(attention, traits()));
     }
 };

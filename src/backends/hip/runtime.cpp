@@ -26,7 +26,7 @@ bool was_compiled_for(const std::string& architecture) {
 
 DeviceInfo describe(int device) {
     DeviceInfo info = describe_stream_device(device, properties_of(device));
-    for (const KernelFamily family : {KernelFamily::narrow_products, KernelFamily::wide_products}) {
+    for (const KernelFamily family : {KernelFamily::gemv, KernelFamily::gemm}) {
         info.tile_shapes[static_cast<size_t>(family)] = 2;
     }
     return info;

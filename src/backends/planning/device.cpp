@@ -44,12 +44,12 @@ public:
     }
 
     /// CUDA expands a long prompt's weights for cuBLASLt, and the others keep a scaled copy of the input.
-    void record_product(Recording& recording, const WideProduct& product) override {
+    void record_gemm(Recording& recording, const GemmProduct& product) override {
         if (product.groups.experts == 0) {
             recording.measure(
-                [&](Recording& trial) { record_expanded_product(trial, product, weights(), nothing<const Gemm&>); });
+                [&](Recording& trial) { record_expanded_gemm(trial, product, weights(), nothing<const Gemm&>); });
         }
-        Runtime::record_product(recording, product);
+        Runtime::record_gemm(recording, product);
     }
 
 private:
@@ -67,29 +67,29 @@ private:
 WeightKernels host_tile_kernels() { return {nullptr, nothing, nothing, nothing, nothing}; }
 Launch scale_rows(const Batch&, const InputRows&, uint16_t*, float*) { return {}; }
 Launch add_splits(const Batch&, const uint16_t*, int32_t, const OutputRows&) { return {}; }
-Launch add_and_norm(const Batch&, const OutputRows&, const float*, const Residual&) { return {}; }
-Launch reduce(const Reduce&) { return {}; }
-Launch layer_norm(const Batch&, float*, const float*, const Norm&, const float*, const InputRows&) { return {}; }
-Launch activate(const Activate&) { return {}; }
-Launch head_norm(const Batch&, const float*, const Norm&, float*, const InputRows&) { return {}; }
-Launch join_hidden(const JoinHidden&) { return {}; }
+Launch add_and_norm(const Batch&, const OutputRows&, const float*, const ResidualArgs&) { return {}; }
+Launch reduce(const ReduceArgs&) { return {}; }
+Launch layer_norm(const Batch&, float*, const float*, const RmsNorm&, const float*, const InputRows&) { return {}; }
+Launch activate(const ActivateArgs&) { return {}; }
+Launch head_norm(const Batch&, const float*, const RmsNorm&, float*, const InputRows&) { return {}; }
+Launch join_hidden(const JoinHiddenArgs&) { return {}; }
 Launch carry(const Batch&, const float*, int32_t, float*, int64_t) { return {}; }
 Launch clear(const Batch&, float*, int32_t) { return {}; }
 Launch convert(const Batch&, float*, const InputRows&, const OutputRows&, bool) { return {}; }
-Launch route(const Route&) { return {}; }
+Launch route(const RouteArgs&) { return {}; }
 Launch sort_pairs(const SortedPairs&) { return {}; }
 Launch spread_rows(const SortedPairs&, const InputRows&, uint16_t*) { return {}; }
 Launch mix_experts(const MixExperts&) { return {}; }
-Launch prepare_attention(const Attention&) { return {}; }
-Launch attend(const Attention&, const DeviceTraits&) { return {}; }
-Launch finish_attention(const Attention&) { return {}; }
-Launch delta_recurrence(const DeltaNet&) { return {}; }
-Launch delta_convolve(const DeltaNet&) { return {}; }
-Launch delta_solve(const DeltaNet&, const DeviceTraits&) { return {}; }
-Launch delta_scan(const DeltaNet&, const DeviceTraits&) { return {}; }
-Launch delta_gate(const DeltaNet&) { return {}; }
-Launch adjust_logits(const Sample&) { return {}; }
-Launch draw_tokens(const Sample&) { return {}; }
+Launch prepare_attention(const AttentionArgs&) { return {}; }
+Launch attend(const AttentionArgs&, const DeviceTraits&) { return {}; }
+Launch finish_attention(const AttentionArgs&) { return {}; }
+Launch delta_recurrence(const DeltaNetArgs&) { return {}; }
+Launch delta_convolve(const DeltaNetArgs&) { return {}; }
+Launch delta_solve(const DeltaNetArgs&, const DeviceTraits&) { return {}; }
+Launch delta_scan(const DeltaNetArgs&, const DeviceTraits&) { return {}; }
+Launch delta_gate(const DeltaNetArgs&) { return {}; }
+Launch adjust_logits(const SampleArgs&) { return {}; }
+Launch sample_tokens(const SampleArgs&) { return {}; }
 // clang-format on
 // NOLINTEND(readability-named-parameter)
 

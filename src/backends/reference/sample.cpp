@@ -67,7 +67,8 @@ void keep_top_p(std::vector<Candidate>& candidates, double top_p) {
     }
 }
 
-int32_t draw(const Batch& batch, const op::Sample& sample, const SampleRequest& request, std::span<const float> given) {
+int32_t sample_token(const Batch& batch, const op::Sample& sample, const SampleRequest& request,
+                     std::span<const float> given) {
     if (std::any_of(given.begin(), given.end(), [](float logit) { return !(logit < infinity); })) return no_token;
     std::vector<float> logits(given.begin(), given.end());
     adjust(batch, sample, request, logits);
@@ -83,7 +84,7 @@ int32_t draw(const Batch& batch, const op::Sample& sample, const SampleRequest& 
     if (request.min_p > 0) keep_at_least(candidates, candidates.front().logit + std::log(double{request.min_p}));
 
     const auto score = [&](Candidate candidate) {
-        const double uniform = draw_uniform(request.seed, request.position, candidate.token);
+        const double uniform = uniform_noise(request.seed, request.position, candidate.token);
         return double{candidate.logit} / request.temperature - std::log(-std::log(uniform));
     };
     const auto scores_less = [&](Candidate a, Candidate b) { return score(a) < score(b); };
@@ -97,7 +98,7 @@ void compute(const Batch& batch, const op::Sample& sample) {
     const auto requests = batch.elements<const SampleRequest>(sample.requests, 0, outputs);
     const auto tokens = batch.elements<int32_t>(sample.tokens, 0, outputs);
     for (size_t i = 0; i < outputs; ++i) {
-        tokens[i] = draw(batch, sample, requests[i], batch.row(sample.logits, i, sample.vocabulary));
+        tokens[i] = sample_token(batch, sample, requests[i], batch.row(sample.logits, i, sample.vocabulary));
     }
 }
 

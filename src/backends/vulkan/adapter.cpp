@@ -200,8 +200,8 @@ void examine(Adapter& adapter, size_t index, bool halves_subgroups = false) {
     info.preferred_prompt_rows = adapter.multiprocessors >= 100                 ? 4096
                                  : adapter.multiprocessors > 16 && adapter.tile ? 2048
                                                                                 : 256;
-    info.tile_shapes[static_cast<size_t>(KernelFamily::narrow_products)] = 2;
-    info.tile_shapes[static_cast<size_t>(KernelFamily::wide_products)] = adapter.tile && adapter.lanes == 32 ? 3 : 1;
+    info.tile_shapes[static_cast<size_t>(KernelFamily::gemv)] = 2;
+    info.tile_shapes[static_cast<size_t>(KernelFamily::gemm)] = adapter.tile && adapter.lanes == 32 ? 3 : 1;
     const auto driver = QUERN_PROPERTIES(Vulkan12Properties, VULKAN_1_2_PROPERTIES);
     fmt::format_to_n(info.name, sizeof info.name - 1, "Vulkan{}", index);
     fmt::format_to_n(info.description, sizeof info.description - 1, "{}", adapter.properties.deviceName);

@@ -23,7 +23,7 @@ inline int32_t activation_constant(op::Activation function) {
 }
 
 /// Those of residual.glsl, and then the shader's.
-inline std::vector<int32_t> residual_constants(const Residual& residual, std::initializer_list<int32_t> further) {
+inline std::vector<int32_t> residual_constants(const ResidualArgs& residual, std::initializer_list<int32_t> further) {
     std::vector<int32_t> constants{residual.post_norm.weight != nullptr, residual.scale != 1,
                                    bits_of(residual.post_norm.epsilon), bits_of(residual.next_norm.epsilon)};
     for (const int32_t constant : further) constants.push_back(constant);

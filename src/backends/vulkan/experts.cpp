@@ -10,18 +10,18 @@ enum class Job : int32_t { sort, spread, mix };
 /// The other jobs use only some of what mixing needs.
 Launch launch_job(const char* name, Job job, const MixExperts& args) {
     const SortedPairs& pairs = args.pairs;
-    const Choices& choices = pairs.choices;
-    const Residual& residual = args.residual;
-    return launch(
-        name,
-        {Shader::experts, 256,
-         residual_constants(residual, {static_cast<int32_t>(job), pairs.experts, choices.used, choices.first,
-                                       choices.end, args.outputs.narrow})},
-        Arguments(pairs.batch.counts, choices.table, pairs.places, pairs.pieces, pairs.counts, args.outputs.values,
-                  args.routed_bias, args.shared_bias, residual.stream, residual.post_norm.weight,
-                  residual.next_norm.weight, residual.normed.values, residual.normed.runs, residual.scale,
-                  args.outputs.width, args.outputs.stride, pairs.most_routed(), pairs.piece_count(), pairs.piece_rows),
-        {job == Job::sort ? pairs.experts : pairs.batch.shape.rows});
+    const ChoiceRange& choices = pairs.choices;
+    const ResidualArgs& residual = args.residual;
+    return launch(name,
+                  {Shader::experts, 256,
+                   residual_constants(residual, {static_cast<int32_t>(job), pairs.experts, choices.used, choices.first,
+                                                 choices.end, args.outputs.small_batch})},
+                  Arguments(pairs.batch.counts, choices.table, pairs.places, pairs.expert_blocks, pairs.counts,
+                            args.outputs.values, args.routed_bias, args.shared_bias, residual.stream,
+                            residual.post_norm.weight, residual.next_norm.weight, residual.normed.values,
+                            residual.normed.runs, residual.scale, args.outputs.width, args.outputs.stride,
+                            pairs.most_routed(), pairs.expert_block_count(), pairs.expert_block_rows),
+                  {job == Job::sort ? pairs.experts : pairs.batch.shape.rows});
 }
 
 /// As route.comp numbers them.
@@ -37,11 +37,11 @@ int32_t scoring_constant(op::Scoring scoring) {
 
 }  // namespace
 
-Launch route(const Route& route) {
+Launch route(const RouteArgs& route) {
     return launch("route",
                   {Shader::route,
                    256,
-                   {route.experts, route.used, route.logits.narrow, scoring_constant(route.scoring),
+                   {route.experts, route.used, route.logits.small_batch, scoring_constant(route.scoring),
                     route.needs_denominator(), route.renormalises, route.gates_shared(), bits_of(route.scale),
                     route.bias != nullptr, route.selection_bias != nullptr, route.expert_scales != nullptr}},
                   Arguments(route.batch.counts, route.choices, route.logits.values, route.bias, route.selection_bias,

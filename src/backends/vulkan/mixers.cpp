@@ -6,7 +6,7 @@ namespace quern::gpu {
 namespace {
 
 /// Those of attention.glsl, and then the shader's.
-std::vector<int32_t> constants_of(const Attention& attention, std::initializer_list<int32_t> further) {
+std::vector<int32_t> constants_of(const AttentionArgs& attention, std::initializer_list<int32_t> further) {
     const KvCache& cache = attention.cache;
     std::vector<int32_t> all{cache.head_size,
                              cache.heads,
@@ -15,13 +15,13 @@ std::vector<int32_t> constants_of(const Attention& attention, std::initializer_l
                              static_cast<int32_t>(cache.value_type),
                              attention.window,
                              attention.sees_whole_span,
-                             attention.input.narrow};
+                             attention.input.small_batch};
     all.insert(all.end(), further);
     return all;
 }
 
 template <class... Addresses>
-Launch launch_heads(const char* name, const Attention& attention, bool finishes, int32_t heads,
+Launch launch_heads(const char* name, const AttentionArgs& attention, bool finishes, int32_t heads,
                     Addresses... addresses) {
     const Batch& batch = attention.batch;
     const op::Rope& rope = attention.rope;
@@ -64,7 +64,7 @@ AttendShape attend_shape(const Adapter& adapter, bool cooperative, int32_t queri
 
 /// The smallest block that takes a span's queries in as few blocks as the device allows, since each converts every
 /// tile.
-AttendShape narrow_shape(const Adapter& adapter, bool cooperative, const Attention& attention) {
+AttendShape small_batch_shape(const Adapter& adapter, bool cooperative, const AttentionArgs& attention) {
     const int32_t wanted = ceil_div(attention.batch.shape.rows, attention.batch.shape.spans) * attention.group;
     AttendShape best = attend_shape(adapter, cooperative, 16);
     for (const int32_t queries : {32, 48, 64, 96}) {
@@ -79,7 +79,7 @@ AttendShape narrow_shape(const Adapter& adapter, bool cooperative, const Attenti
 }
 
 /// Takes `blocks` blocks of queries, from `last_block` downwards.
-void dispatch_attend(Queue& queue, const Attention& attention, bool cooperative, const AttendShape& shape,
+void dispatch_attend(Queue& queue, const AttentionArgs& attention, bool cooperative, const AttendShape& shape,
                      int32_t last_block, int32_t blocks) {
     const Batch& batch = attention.batch;
     queue.dispatch(
@@ -92,7 +92,7 @@ void dispatch_attend(Queue& queue, const Attention& attention, bool cooperative,
         {attention.cache.heads, attention.splits, blocks});
 }
 
-Launch launch_delta(const char* name, Shader shader, const DeltaNet& args, int32_t threads, Grid grid,
+Launch launch_delta(const char* name, Shader shader, const DeltaNetArgs& args, int32_t threads, Grid grid,
                     bool gates = false) {
     const Arguments arguments(args.batch.counts, args.batch.spans, args.input.values, args.output.values,
                               args.output.runs, args.conv, args.decay_rate, args.decay_bias, args.norm.weight,
@@ -101,7 +101,7 @@ Launch launch_delta(const char* name, Shader shader, const DeltaNet& args, int32
                 const bool multiplies = shader >= Shader::gemm;
                 queue.dispatch({shader,
                                 threads,
-                                {args.key_heads, args.value_heads, args.input.stride, args.input.narrow,
+                                {args.key_heads, args.value_heads, args.input.stride, args.input.small_batch,
                                  bits_of(args.norm.epsilon), args.key_repeats, gates},
                                 multiplies},
                                arguments, grid);
@@ -110,38 +110,39 @@ Launch launch_delta(const char* name, Shader shader, const DeltaNet& args, int32
 
 }  // namespace
 
-Launch prepare_attention(const Attention& attention) {
+Launch prepare_attention(const AttentionArgs& attention) {
     return launch_heads("prepare_attention", attention, false, attention.heads + 2 * attention.cache.heads,
                         attention.batch.page_tables, attention.pages, attention.queries, attention.frequencies,
                         attention.query_norm.weight, attention.key_norm.weight);
 }
 
-Launch finish_attention(const Attention& attention) {
+Launch finish_attention(const AttentionArgs& attention) {
     return launch_heads("finish_attention", attention, true, attention.heads, attention.partials, attention.weights,
                         attention.sinks, attention.output.values, attention.output.runs, nullptr);
 }
 
-Launch attend(const Attention& attention, const DeviceTraits& traits) {
+Launch attend(const AttentionArgs& attention, const DeviceTraits& traits) {
     const bool cooperative = traits.unit_for(KernelFamily::attention) != MatrixUnit::none;
     return {cooperative ? "attend_narrow" : "attend_plain", [=](Queue& queue) {
-                const AttendShape shape = narrow_shape(queue.adapter, cooperative, attention);
+                const AttendShape shape = small_batch_shape(queue.adapter, cooperative, attention);
                 const int32_t blocks = attention.most_query_blocks(shape.queries);
                 dispatch_attend(queue, attention, cooperative, shape, blocks - 1, blocks);
             }};
 }
 
-std::vector<Launch> attend_in_parts(const Attention& attention, const DeviceTraits& traits) {
+std::vector<Launch> attend_in_parts(const AttentionArgs& attention, const DeviceTraits& traits) {
     const bool cooperative = traits.unit_for(KernelFamily::attention) != MatrixUnit::none;
     const double slowness = cooperative ? 1 : 8;
-    const double block_work = slowness * 4 * wide_attention_queries * attention.cache.heads *
+    const double block_work = slowness * 4 * prefill_attention_queries * attention.cache.heads *
                               attention.cache.head_size * page_tokens * attention.batch.pages_per_slot;
     const auto most =
         static_cast<int32_t>(std::clamp(most_work_in_submission(traits.multiprocessors) / block_work, 1.0, 65535.0));
     std::vector<Launch> parts;
-    for (int32_t left = attention.most_query_blocks(wide_attention_queries); left > 0; left -= most) {
+    for (int32_t left = attention.most_query_blocks(prefill_attention_queries); left > 0; left -= most) {
         const int32_t blocks = std::min(left, most);
         parts.push_back({cooperative ? "attend_wide" : "attend_plain", [=](Queue& queue) {
-                             const AttendShape shape = attend_shape(queue.adapter, cooperative, wide_attention_queries);
+                             const AttendShape shape =
+                                 attend_shape(queue.adapter, cooperative, prefill_attention_queries);
                              dispatch_attend(queue, attention, cooperative, shape, left - 1, blocks);
                              queue.work += blocks * block_work;
                          }});
@@ -150,7 +151,7 @@ std::vector<Launch> attend_in_parts(const Attention& attention, const DeviceTrai
     return parts;
 }
 
-Launch delta_recurrence(const DeltaNet& delta_net) {
+Launch delta_recurrence(const DeltaNetArgs& delta_net) {
     Launch result = launch_delta(delta_net.replays ? "delta_replay" : "delta_recurrence", Shader::delta_recurrence,
                                  delta_net, 4 * delta_head_size, {delta_net.value_heads, delta_net.batch.shape.spans});
     result.bytes = 2.0 * sizeof(DeltaHeadState) * delta_net.value_heads * delta_net.batch.shape.spans;
@@ -158,22 +159,22 @@ Launch delta_recurrence(const DeltaNet& delta_net) {
     return result;
 }
 
-Launch delta_convolve(const DeltaNet& delta_net) {
+Launch delta_convolve(const DeltaNetArgs& delta_net) {
     return launch_delta("delta_convolve", Shader::delta_ends, delta_net, 128,
                         {delta_net.conv_heads(), delta_net.most_chunks()});
 }
 
-Launch delta_solve(const DeltaNet& delta_net, const DeviceTraits& /*traits*/) {
+Launch delta_solve(const DeltaNetArgs& delta_net, const DeviceTraits& /*traits*/) {
     return launch_delta("delta_solve", Shader::delta_solve, delta_net, 256,
                         {delta_net.value_heads, delta_net.most_chunks()});
 }
 
-Launch delta_scan(const DeltaNet& delta_net, const DeviceTraits& /*traits*/) {
+Launch delta_scan(const DeltaNetArgs& delta_net, const DeviceTraits& /*traits*/) {
     return launch_delta("delta_scan", Shader::delta_scan, delta_net, 256,
                         {4 * delta_net.value_heads, delta_net.batch.shape.spans});
 }
 
-Launch delta_gate(const DeltaNet& delta_net) {
+Launch delta_gate(const DeltaNetArgs& delta_net) {
     return launch_delta("delta_gate", Shader::delta_ends, delta_net, 128,
                         {delta_net.value_heads, delta_net.most_chunks()}, true);
 }

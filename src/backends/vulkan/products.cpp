@@ -30,7 +30,7 @@ int32_t weight_format(TensorType type) {
     return static_cast<int32_t>(format);
 }
 
-Launch embed(const Embed& args) {
+Launch embed(const EmbedArgs& args) {
     const PackedMatrix& table = args.table;
     return launch("embed", {Shader::embed, 64, {weight_format(table.type), args.drafts != nullptr}},
                   Arguments(table.data, args.residual, args.batch.counts, args.batch.rows, args.drafts, table.tables,
@@ -109,7 +109,7 @@ GemmShape gemm_shape(const Adapter& adapter, bool cooperative, int32_t rows, int
 }
 
 Launch gemm(const PackedGemm& product, const DeviceTraits& traits) {
-    const bool cooperative = traits.unit_for(KernelFamily::wide_products) != MatrixUnit::none;
+    const bool cooperative = traits.unit_for(KernelFamily::gemm) != MatrixUnit::none;
     const GemmMatrix* const matrices = product.matrices;
     std::vector<int32_t> constants{product.depth, product.output_stride, product.grouped()};
     std::array<int32_t, op::max_joined_matrices> ends{};
@@ -118,14 +118,15 @@ Launch gemm(const PackedGemm& product, const DeviceTraits& traits) {
         constants.push_back(weight_format(matrices[matrices[i].weights.rows > 0 ? i : 0].weights.type));
         ends[i] = end += matrices[i].weights.rows;
     }
-    const void* rows_table = product.grouped() ? static_cast<const void*>(product.groups.pieces) : product.counts;
+    const void* rows_table =
+        product.grouped() ? static_cast<const void*>(product.groups.expert_blocks) : product.counts;
     const Arguments arguments(matrices[0].weights.data, matrices[1].weights.data, matrices[2].weights.data,
                               matrices[3].weights.data, matrices[0].weights.tables, product.input, product.row_scales,
                               product.output, rows_table, ends, matrices[0].first_channel, product.most_rows,
                               product.split_columns, product.groups.first_expert, product.groups.experts);
     const double work =
         (cooperative ? 2.0 : 16.0) * product.most_rows * (end - matrices[0].first_channel) * product.depth;
-    const int32_t candidate = traits.options[KernelFamily::wide_products].tile_shape;
+    const int32_t candidate = traits.options[KernelFamily::gemm].tile_shape;
     return {product.name(), [=](Queue& queue) {
                 const GemmShape shape = gemm_shape(queue.adapter, cooperative, product.block_rows, candidate);
                 Variant variant{Shader::gemm,

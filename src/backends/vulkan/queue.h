@@ -66,6 +66,6 @@ inline double most_work_in_submission(int32_t multiprocessors) {
 // What Vulkan has beside backends/gpu/kernels.h.
 
 /// In parts that each fit a submission, however deep the context.
-std::vector<Launch> attend_in_parts(const Attention& attention, const DeviceTraits& traits);
+std::vector<Launch> attend_in_parts(const AttentionArgs& attention, const DeviceTraits& traits);
 
 }  // namespace quern::gpu

@@ -13,7 +13,7 @@ struct RowOperands {
     const float* other = nullptr;
     const float* carried = nullptr;
     int64_t slot_floats = 0;
-    Norm norms[3];
+    RmsNorm norms[3];
     InputRows input;
     OutputRows output;
     int32_t width = 0;
@@ -27,35 +27,35 @@ Launch launch_rows(const char* name, RowJob job, const Batch& batch, const RowOp
                          operands.norms[0].weight, operands.norms[1].weight, operands.norms[2].weight,
                          operands.input.values, operands.input.runs, operands.output.values, 4 * operands.slot_floats,
                          operands.norms[0].epsilon, operands.norms[1].epsilon, operands.norms[2].epsilon,
-                         operands.width, operands.output.stride, int32_t{operands.output.narrow}),
+                         operands.width, operands.output.stride, int32_t{operands.output.small_batch}),
                folded(grid));
     result.bytes = bytes_for_value * grid.x * operands.width;
     return result;
 }
 
-Launch launch_sample(const char* name, const Sample& sample, bool draws) {
-    return launch(name, {Shader::sample, logit_run, {draws, sample.vocabulary}},
+Launch launch_sample(const char* name, const SampleArgs& sample, bool samples) {
+    return launch(name, {Shader::sample, logit_run, {samples, sample.vocabulary}},
                   Arguments(sample.batch.counts, sample.logits, sample.requests, sample.adjustments, sample.masks,
                             sample.tokens, sample.adjusted, sample.maxima),
-                  {draws ? 1 : sample.runs(), sample.batch.shape.outputs});
+                  {samples ? 1 : sample.runs(), sample.batch.shape.outputs});
 }
 
 }  // namespace
 
-Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const Residual& residual) {
+Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const ResidualArgs& residual) {
     const bool adds = addend.values != nullptr;
     Launch result = launch(adds ? "add_norm" : "norm", {Shader::add_norm, 256, residual_constants(residual, {})},
                            Arguments(batch.counts, addend.values, bias, residual.stream, residual.post_norm.weight,
                                      residual.next_norm.weight, residual.normed.values, residual.normed.runs,
-                                     residual.scale, addend.width, addend.stride, int32_t{addend.narrow}),
+                                     residual.scale, addend.width, addend.stride, int32_t{addend.small_batch}),
                            folded({batch.shape.rows}));
     result.bytes = (adds ? 12.0 : 6.0) * batch.shape.rows * addend.width;
     return result;
 }
 
-Launch reduce(const Reduce& args) {
+Launch reduce(const ReduceArgs& args) {
     const auto& parts = args.parts;
-    const Residual& residual = args.residual;
+    const ResidualArgs& residual = args.residual;
     return launch("reduce_add_norm", {Shader::reduce, 256, residual_constants(residual, {args.count})},
                   Arguments(args.batch.counts, parts[0], parts[1], parts[2], parts[3], parts[4], parts[5], parts[6],
                             parts[7], args.spent, residual.stream, residual.post_norm.weight, residual.next_norm.weight,
@@ -63,7 +63,7 @@ Launch reduce(const Reduce& args) {
                   {args.batch.shape.rows});
 }
 
-Launch layer_norm(const Batch& batch, float* residual, const float* shift, const Norm& norm, const float* bias,
+Launch layer_norm(const Batch& batch, float* residual, const float* shift, const RmsNorm& norm, const float* bias,
                   const InputRows& output) {
     return launch_rows(
         "layer_norm", RowJob::layer_norm, batch,
@@ -71,18 +71,19 @@ Launch layer_norm(const Batch& batch, float* residual, const float* shift, const
         {batch.shape.rows});
 }
 
-Launch activate(const Activate& args) {
+Launch activate(const ActivateArgs& args) {
     const auto& biases = args.activation.biases;
     Launch result = launch(args.name(), {Shader::activate, 256, {activation_constant(args.activation.function)}},
-                           Arguments(args.batch.counts, args.products.values, biases[0], biases[1], args.pieces,
-                                     args.output.values, args.output.runs, args.piece_count, args.output.width,
-                                     args.products.stride, int32_t{args.products.narrow}),
+                           Arguments(args.batch.counts, args.products.values, biases[0], biases[1], args.expert_blocks,
+                                     args.output.values, args.output.runs, args.expert_block_count, args.output.width,
+                                     args.products.stride, int32_t{args.products.small_batch}),
                            folded({args.batch.shape.rows}));
     result.bytes = args.bytes();
     return result;
 }
 
-Launch head_norm(const Batch& batch, const float* residual, const Norm& norm, float* hidden, const InputRows& output) {
+Launch head_norm(const Batch& batch, const float* residual, const RmsNorm& norm, float* hidden,
+                 const InputRows& output) {
     return launch_rows("head_norm", RowJob::head_norm, batch,
                        {.table = batch.output_rows,
                         .plain = residual,
@@ -93,7 +94,7 @@ Launch head_norm(const Batch& batch, const float* residual, const Norm& norm, fl
                        {batch.shape.outputs});
 }
 
-Launch join_hidden(const JoinHidden& join) {
+Launch join_hidden(const JoinHiddenArgs& join) {
     return launch_rows("join_hidden", RowJob::join_hidden, join.batch,
                        {join.batch.rows,
                         join.residual,
@@ -128,11 +129,11 @@ Launch convert(const Batch& batch, float* plain, const InputRows& input, const O
                        {batch.shape.rows});
 }
 
-Launch adjust_logits(const Sample& sample) {
+Launch adjust_logits(const SampleArgs& sample) {
     return launch_sample("adjust_logits", sample, false);
 }
 
-Launch draw_tokens(const Sample& sample) {
+Launch sample_tokens(const SampleArgs& sample) {
     return launch_sample("draw_tokens", sample, true);
 }
 

@@ -148,7 +148,7 @@ public:
         return seconds;
     }
 
-    void record_attend_wide(Recording& recording, const Attention& attention) override {
+    void record_prefill_attention(Recording& recording, const AttentionArgs& attention) override {
         for (Launch& part : attend_in_parts(attention, traits_)) recording.add(std::move(part));
     }
 

@@ -54,7 +54,8 @@ QUERN_DEVICE Floats<count> activated(op::Activation function, Floats<count> valu
 
 /// The same after the biases, of which these values take those from `first` on.
 template <int count>
-QUERN_DEVICE Floats<count> activated(const Activation& activation, int first, Floats<count> values, Floats<count> ups) {
+QUERN_DEVICE Floats<count> activated(const ActivationArgs& activation, int first, Floats<count> values,
+                                     Floats<count> ups) {
     if (activation.biases[0] != nullptr) values = plus(values, activation.biases[0] + first);
     if (activation.biases[1] != nullptr) ups = plus(ups, activation.biases[1] + first);
     return activated(activation.function, values, ups);

@@ -20,8 +20,8 @@ QUERN_OUTLINED void fill_tile(uint16_t* shared, TensorType type, KvTileLayout la
         });
 }
 
-/// In a narrow batch the warps share 16 queries and divide each tile's keys. In a wide one each has its own queries.
-template <class TileUnit, int head_size, bool narrow>
+/// In a small batch the warps share 16 queries and divide each tile's keys. In prefill each warp takes other queries.
+template <class TileUnit, int head_size, bool small_batch>
 struct Attend {
     using Unit = TileUnit;
     using Sums = typename Unit::Sums;
@@ -29,11 +29,11 @@ struct Attend {
 
     /// Others than NVIDIA give a block 64 KiB of shared memory, and fewer registers beside the sums.
     static constexpr bool roomy = Unit::kind == MatrixUnit::mma;
-    static constexpr int warps = narrow || roomy || head_size < 512 ? 4 : 2;
+    static constexpr int warps = small_batch || roomy || head_size < 512 ? 4 : 2;
     static constexpr int most_threads = warps * Unit::lanes;
     static constexpr bool needs_many_registers = Unit::kind != MatrixUnit::none;
-    static constexpr int queries = narrow ? 16 : 16 * warps;
-    static constexpr int warp_keys = narrow ? page_tokens / warps : page_tokens;
+    static constexpr int queries = small_batch ? 16 : 16 * warps;
+    static constexpr int warp_keys = small_batch ? page_tokens / warps : page_tokens;
     /// Where a head's outputs would not fit in registers, several blocks share it.
     static constexpr int channels = head_size == 96 ? 96 : std::min(head_size, 16 * Unit::most_sums);
     /// The channels of a tile that are in shared memory at once.
@@ -49,7 +49,7 @@ struct Attend {
         float sums[warps][16];
     };
 
-    Attention attention;
+    AttentionArgs attention;
     int blocks;
 
     QUERN_DEVICE void prefetch_tiles(const std::byte* keys) const {
@@ -59,9 +59,9 @@ struct Attend {
 
     QUERN_DEVICE void fill(Shared& shared, bool is_value, const std::byte* keys, int first_channel, int tokens) const {
         fill_tile<head_size, step, most_threads,
-                  roomy                                         ? 1
-                  : narrow || sizeof(typename Unit::Left) == 16 ? 4
-                                                                : 8>(
+                  roomy                                              ? 1
+                  : small_batch || sizeof(typename Unit::Left) == 16 ? 4
+                                                                     : 8>(
             shared.tile, is_value ? attention.cache.value_type : attention.cache.key_type,
             is_value ? attention.value_layout : attention.key_layout,
             keys + (is_value ? attention.key_layout.bytes : 0), first_channel, tokens);
@@ -125,12 +125,12 @@ struct Attend {
         copy_block<queries, head_size, most_threads>(
             shared.query, query_stride, attention.queries + first_query * head_size, head_size, block.count);
         commit_copies();
-        const int warp_query = narrow ? 0 : 16 * Unit::warp();
-        const int warp_key = narrow ? warp_keys * Unit::warp() : 0;
+        const int warp_query = small_batch ? 0 : 16 * Unit::warp();
+        const int warp_key = small_batch ? warp_keys * Unit::warp() : 0;
         Softmax softmax = block.softmax<Unit>(attention, warp_query);
         Sums outputs[channels / 16] = {};
         const std::byte* next = key_tile(attention, block.span.slot, block.first_tile, kv_head);
-        if (narrow) prefetch_tiles(next);
+        if (small_batch) prefetch_tiles(next);
 
         for (int tile = block.first_tile; tile <= block.last_tile; tile += attention.splits) {
             const std::byte* keys = next;
@@ -141,7 +141,7 @@ struct Attend {
             QUERN_ROLLED
             for (int first = 0; first < head_size; first += step) {
                 fill(shared, false, keys, first, tokens);
-                if (narrow && more && first == 0) prefetch_tiles(next);
+                if (small_batch && more && first == 0) prefetch_tiles(next);
                 await_copies<0>();
                 sync_block();
                 QUERN_UNROLL_BY(roomy ? 16 : 1)
@@ -182,7 +182,7 @@ struct Attend {
         }
 
         softmax.finish();
-        if constexpr (narrow) {
+        if constexpr (small_batch) {
             join_warps(shared, softmax, outputs);
             if (Unit::warp() != warps - 1) return;
         }
@@ -195,7 +195,7 @@ struct Attend {
 namespace {
 
 template <class Kernel>
-Launch launch_attend(const char* name, const Attention& attention) {
+Launch launch_attend(const char* name, const AttentionArgs& attention) {
     const int blocks = attention.most_query_blocks(Kernel::queries);
     return launch(Kernel::Unit::kind == MatrixUnit::none ? "attend_plain" : name, Kernel{attention, blocks},
                   {attention.cache.heads * Kernel::parts, attention.splits, blocks}, Kernel::most_threads,
@@ -203,11 +203,11 @@ Launch launch_attend(const char* name, const Attention& attention) {
 }
 
 template <int head_size>
-Launch attend_heads(const Attention& attention, const DeviceTraits& traits) {
+Launch attend_heads(const AttentionArgs& attention, const DeviceTraits& traits) {
     return with_unit(traits, KernelFamily::attention, [&]<class Unit>(UnitTag<Unit>) {
         // Without a matrix unit, converting a tile costs little beside multiplying it, so one kernel serves both.
         if constexpr (Unit::kind != MatrixUnit::none) {
-            if (!attention.input.narrow)
+            if (!attention.input.small_batch)
                 return launch_attend<kernels::Attend<Unit, head_size, false>>("attend_wide", attention);
         }
         return launch_attend<kernels::Attend<Unit, head_size, true>>("attend_narrow", attention);
@@ -216,7 +216,7 @@ Launch attend_heads(const Attention& attention, const DeviceTraits& traits) {
 
 }  // namespace
 
-Launch attend(const Attention& attention, const DeviceTraits& traits) {
+Launch attend(const AttentionArgs& attention, const DeviceTraits& traits) {
     switch (attention.cache.head_size) {
         case 64:
             return attend_heads<64>(attention, traits);

@@ -14,7 +14,7 @@ struct Head {
     QUERN_DEVICE static int channel(int index) { return index * 256 + 8 * lane_index(); }
 
     /// `slot` counts heads along a row of the input.
-    QUERN_DEVICE static Head load(const Attention& attention, int row, int slot) {
+    QUERN_DEVICE static Head load(const AttentionArgs& attention, int row, int slot) {
         Head head;
         QUERN_UNROLL
         for (int p = 0; p < parts; ++p) {
@@ -35,7 +35,7 @@ struct Head {
         for (int i = 0; i < 8 * parts; ++i) at(i) *= factor;
     }
 
-    QUERN_DEVICE void normalise(const Norm& norm, int size) {
+    QUERN_DEVICE void normalise(const RmsNorm& norm, int size) {
         float squares = 0;
         QUERN_UNROLL
         for (int p = 0; p < parts; ++p) squares += sum_of_squares(part[p]);
@@ -73,7 +73,7 @@ template <int parts>
 struct PrepareAttention {
     static constexpr bool starts_early = true;
 
-    Attention attention;
+    AttentionArgs attention;
 
     QUERN_DEVICE void apply_rope(Head<parts>& head, int row, float* values) const {
         const op::Rope& rope = attention.rope;
@@ -109,7 +109,7 @@ struct PrepareAttention {
         const int token = span.past + row - span.first_row;
         const int kv_head = is_query ? index / attention.group : (index - attention.heads) % cache.heads;
         std::byte* keys = key_tile(attention, span.slot, token / page_tokens, kv_head);
-        const Norm& norm = is_query ? attention.query_norm : attention.key_norm;
+        const RmsNorm& norm = is_query ? attention.query_norm : attention.key_norm;
         if (norm.weight != nullptr && 32 * lane_index() < cache.head_size) prefetch(norm.weight + 32 * lane_index());
         await_dependencies();
 
@@ -143,7 +143,7 @@ template <int parts>
 struct FinishAttention {
     static constexpr bool starts_early = true;
 
-    Attention attention;
+    AttentionArgs attention;
 
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
         const Batch& batch = attention.batch;
@@ -201,7 +201,7 @@ struct FinishAttention {
 namespace {
 
 template <template <int> class Kernel>
-Launch launch_heads(const char* name, const Attention& attention, int heads) {
+Launch launch_heads(const char* name, const AttentionArgs& attention, int heads) {
     using kernels::head_warps;
     const Grid grid{attention.batch.shape.rows, ceil_div(heads, head_warps)};
     const int threads = head_warps * warp_lanes;
@@ -211,12 +211,12 @@ Launch launch_heads(const char* name, const Attention& attention, int heads) {
 
 }  // namespace
 
-Launch prepare_attention(const Attention& attention) {
+Launch prepare_attention(const AttentionArgs& attention) {
     return launch_heads<kernels::PrepareAttention>("prepare_attention", attention,
                                                    attention.heads + 2 * attention.cache.heads);
 }
 
-Launch finish_attention(const Attention& attention) {
+Launch finish_attention(const AttentionArgs& attention) {
     return launch_heads<kernels::FinishAttention>("finish_attention", attention, attention.heads);
 }
 

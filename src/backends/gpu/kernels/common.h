@@ -156,14 +156,14 @@ QUERN_DEVICE Floats<count> plus(Floats<count> values, const float* added) {
 
 QUERN_DEVICE float load_value(const OutputRows& rows, int row, int column) {
     const int64_t index = int64_t{row} * rows.stride + column;
-    return rows.narrow ? view<float>(rows.values + 4 * index) : low_bf16(view<uint16_t>(rows.values + 2 * index));
+    return rows.small_batch ? view<float>(rows.values + 4 * index) : low_bf16(view<uint16_t>(rows.values + 2 * index));
 }
 
 /// `column` is a multiple of `count`.
 template <int count>
 QUERN_DEVICE Floats<count> load_values(const OutputRows& rows, int row, int column) {
     const int64_t index = int64_t{row} * rows.stride + column;
-    if (rows.narrow) return view<Floats<count>>(rows.values + 4 * index);
+    if (rows.small_batch) return view<Floats<count>>(rows.values + 4 * index);
     return widen_bf16<count>(view<Words<count / 2>>(rows.values + 2 * index));
 }
 
@@ -224,7 +224,7 @@ struct RoutedJob {
 };
 
 QUERN_DEVICE RoutedJob routed_job(const Matvec& product) {
-    const Choices& all = product.choices;
+    const ChoiceRange& all = product.choices;
     const int row = block_y() / all.taken();
     if (row >= *product.row_count) return {};
     const int choice = all.first + block_y() % all.taken();
@@ -234,19 +234,19 @@ QUERN_DEVICE RoutedJob routed_job(const Matvec& product) {
             all.table[pair].expert};
 }
 
-/// One of the pieces into which the batch's spans are cut.
-struct Piece {
-    BatchSpan span;  ///< with no rows if there is no such piece
+/// One of the slices into which the batch's spans are cut.
+struct SpanSlice {
+    BatchSpan span;  ///< with no rows if there is no such slice
     int first;       ///< in units, from the span's start
 };
 
-/// Cuts each span's rows, at `units_per_row` each, into pieces of `size` units, and finds piece `index`.
-QUERN_DEVICE Piece find_piece(const Batch& batch, int index, int units_per_row, int size) {
+/// Cuts each span's rows, at `units_per_row` each, into slices of `size` units, and finds slice `index`.
+QUERN_DEVICE SpanSlice find_span_slice(const Batch& batch, int index, int units_per_row, int size) {
     const int spans = batch.counts->spans;
     for (int i = 0; i < spans; ++i) {
-        const int pieces = ceil_div(batch.spans[i].rows * units_per_row, size);
-        if (index < pieces) return {batch.spans[i], index * size};
-        index -= pieces;
+        const int slices = ceil_div(batch.spans[i].rows * units_per_row, size);
+        if (index < slices) return {batch.spans[i], index * size};
+        index -= slices;
     }
     return {{}, 0};
 }

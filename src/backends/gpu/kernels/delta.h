@@ -6,18 +6,18 @@
 namespace quern::gpu {
 
 /// Which head of the input, counting across q, k and v, a value head reads for stream 0 (q), 1 (k) or 2 (v).
-QUERN_DEVICE int conv_head(const DeltaNet& delta_net, int value_head, int stream) {
+QUERN_DEVICE int conv_head(const DeltaNetArgs& delta_net, int value_head, int stream) {
     const int key_head =
         delta_net.key_repeats == 1 ? value_head % delta_net.key_heads : value_head / delta_net.key_repeats;
     return stream * delta_net.key_heads + (stream == 2 ? value_head : key_head);
 }
 
 /// The first value head that reads this head of the input, and so has its history.
-QUERN_DEVICE int first_reader(const DeltaNet& delta_net, int head, int stream) {
+QUERN_DEVICE int first_reader(const DeltaNetArgs& delta_net, int head, int stream) {
     return (head - stream * delta_net.key_heads) * (stream == 2 ? 1 : delta_net.key_repeats);
 }
 
-QUERN_DEVICE DeltaHeadState& state_of(const DeltaNet& delta_net, int slot, int value_head) {
+QUERN_DEVICE DeltaHeadState& state_of(const DeltaNetArgs& delta_net, int slot, int value_head) {
     return (&view<DeltaHeadState>(delta_net.states + slot * delta_net.slot_stride))[value_head];
 }
 
@@ -35,7 +35,7 @@ struct DeltaGates {
     float log_decay;
     float strength;
 
-    QUERN_DEVICE static DeltaGates of(const DeltaNet& delta_net, int row, int head) {
+    QUERN_DEVICE static DeltaGates of(const DeltaNetArgs& delta_net, int row, int head) {
         const int column = 2 * (delta_net.key_heads + delta_net.value_heads) * delta_head_size + head;
         const float x = load_value(delta_net.input, row, column) + delta_net.decay_bias[head];
         const float softplus = math::fmax(x, 0.0F) + math::log1p(exp_fast(-math::fabs(x)));
@@ -46,7 +46,7 @@ struct DeltaGates {
 
 /// The gated norm of one head of one row, of which each of a run of lanes has `count` channels.
 template <int count>
-QUERN_DEVICE Floats<count> gated_norm(const DeltaNet& delta_net, Floats<count> values, const Floats<count>& gates,
+QUERN_DEVICE Floats<count> gated_norm(const DeltaNetArgs& delta_net, Floats<count> values, const Floats<count>& gates,
                                       const Floats<count>& weights) {
     const float squares = sum_lanes<delta_head_size / count>(sum_of_squares(values));
     const float factor = rsqrt_fast(squares / delta_head_size + delta_net.norm.epsilon);
@@ -55,7 +55,7 @@ QUERN_DEVICE Floats<count> gated_norm(const DeltaNet& delta_net, Floats<count> v
     return values;
 }
 
-QUERN_DEVICE int gate_column(const DeltaNet& delta_net, int head) {
+QUERN_DEVICE int gate_column(const DeltaNetArgs& delta_net, int head) {
     return (delta_net.conv_heads() + head) * delta_head_size;
 }
 

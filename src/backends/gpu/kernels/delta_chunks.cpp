@@ -19,7 +19,7 @@ constexpr int mixer_values = delta_chunk * delta_chunk;
 constexpr int head_stride = delta_head_size + 8;
 constexpr int mixer_stride = delta_chunk + 8;
 
-QUERN_DEVICE uint16_t* chunk_head(const DeltaNet& delta_net, int chunk, int head) {
+QUERN_DEVICE uint16_t* chunk_head(const DeltaNetArgs& delta_net, int chunk, int head) {
     return delta_net.heads + (int64_t{chunk} * delta_net.conv_heads() + head) * head_values;
 }
 
@@ -32,16 +32,16 @@ QUERN_DEVICE void multiply(typename Unit::Sums& sums, const typename Unit::Left&
 
 /// Each warp slides the convolution along 16 tokens of one head. Tokens past the span's end become zeros.
 struct DeltaConvolve {
-    DeltaNet delta_net;
+    DeltaNetArgs delta_net;
 
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
-        const Piece piece = find_piece(delta_net.batch, block_y(), 1, delta_chunk);
-        const BatchSpan& span = piece.span;
+        const SpanSlice slice = find_span_slice(delta_net.batch, block_y(), 1, delta_chunk);
+        const BatchSpan& span = slice.span;
         if (span.rows == 0) return;
         const int head = block_x();
         const int stream = smaller(head / delta_net.key_heads, 2);
         const int column = head * delta_head_size + 4 * lane_index();
-        const int first = piece.first + 16 * warp_index();
+        const int first = slice.first + 16 * warp_index();
         const auto* input = &view<uint16_t>(delta_net.input.values) + column;
         const auto load = [&](int token) {
             const int64_t row = span.first_row + smaller(token, span.rows - 1);
@@ -102,14 +102,14 @@ struct DeltaSolve {
         float strengths[delta_chunk];
     };
 
-    DeltaNet delta_net;
+    DeltaNetArgs delta_net;
 
-    QUERN_DEVICE void find_gates(const Piece& piece, Shared& shared) const {
+    QUERN_DEVICE void find_gates(const SpanSlice& slice, Shared& shared) const {
         DeltaGates gates[2] = {};
         QUERN_UNROLL
         for (int i = 0; i < 2; ++i) {
-            const int token = piece.first + 2 * lane_index() + i;
-            if (token < piece.span.rows) gates[i] = DeltaGates::of(delta_net, piece.span.first_row + token, block_x());
+            const int token = slice.first + 2 * lane_index() + i;
+            if (token < slice.span.rows) gates[i] = DeltaGates::of(delta_net, slice.span.first_row + token, block_x());
             // Past this the state is gone in any case, and a larger sum would lose the small decays that follow it.
             gates[i].log_decay = math::fmax(gates[i].log_decay, -60.0F);
             shared.strengths[2 * lane_index() + i] = gates[i].strength;
@@ -146,8 +146,8 @@ struct DeltaSolve {
     }
 
     QUERN_DEVICE void operator()(std::byte* memory) const {
-        const Piece piece = find_piece(delta_net.batch, block_y(), 1, delta_chunk);
-        if (piece.span.rows == 0) return;
+        const SpanSlice slice = find_span_slice(delta_net.batch, block_y(), 1, delta_chunk);
+        if (slice.span.rows == 0) return;
         auto& shared = view<Shared>(memory);
         QUERN_UNROLL
         for (int stream = 0; stream < 2; ++stream) {
@@ -156,7 +156,7 @@ struct DeltaSolve {
                 chunk_head(delta_net, block_y(), conv_head(delta_net, block_x(), stream)), delta_head_size);
         }
         commit_copies();
-        if (warp_index() == 0) find_gates(piece, shared);
+        if (warp_index() == 0) find_gates(slice, shared);
         await_copies<0>();
         sync_block();
 
@@ -215,7 +215,7 @@ struct DeltaScan {
         float decays[delta_chunk];
     };
 
-    DeltaNet delta_net;
+    DeltaNetArgs delta_net;
     int stages;
 
     QUERN_DEVICE static int head() { return block_x() / 2; }
@@ -375,11 +375,11 @@ struct DeltaScan {
 };
 
 struct DeltaGate {
-    DeltaNet delta_net;
+    DeltaNetArgs delta_net;
 
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
-        const Piece piece = find_piece(delta_net.batch, block_y(), 1, delta_chunk);
-        if (piece.span.rows == 0) return;
+        const SpanSlice slice = find_span_slice(delta_net.batch, block_y(), 1, delta_chunk);
+        if (slice.span.rows == 0) return;
         const int head = block_x();
         const int channel = thread_index() % 16 * 8;
         const uint16_t* outputs = chunk_head(delta_net, block_y(), conv_head(delta_net, head, 2)) + channel;
@@ -387,7 +387,7 @@ struct DeltaGate {
         const Floats<8> weights = view<Floats<8>>(delta_net.norm.weight + channel);
         const auto token_of = [](int i) { return i * (chunk_threads / 16) + thread_index() / 16; };
         const auto row_of = [&](int i) {
-            return piece.span.first_row + smaller(piece.first + token_of(i), piece.span.rows - 1);
+            return slice.span.first_row + smaller(slice.first + token_of(i), slice.span.rows - 1);
         };
         constexpr int passes = delta_chunk * 16 / chunk_threads;
         Words<4> loaded[passes][2];
@@ -401,21 +401,21 @@ struct DeltaGate {
             const Floats<8> values =
                 gated_norm(delta_net, widen_bf16<8>(loaded[i][0]), widen_bf16<8>(loaded[i][1]), weights);
             store_values(delta_net.output, row_of(i), head * delta_head_size + channel, values,
-                         piece.first + token_of(i) < piece.span.rows);
+                         slice.first + token_of(i) < slice.span.rows);
         }
     }
 };
 
 }  // namespace kernels
 
-Launch delta_convolve(const DeltaNet& delta_net) {
+Launch delta_convolve(const DeltaNetArgs& delta_net) {
     Launch result = launch("delta_convolve", kernels::DeltaConvolve{delta_net},
                            {delta_net.conv_heads(), delta_net.most_chunks()}, kernels::chunk_threads);
     result.bytes = 4.0 * delta_net.batch.shape.rows * delta_net.conv_heads() * delta_head_size;
     return result;
 }
 
-Launch delta_solve(const DeltaNet& delta_net, const DeviceTraits& traits) {
+Launch delta_solve(const DeltaNetArgs& delta_net, const DeviceTraits& traits) {
     return with_unit(traits, KernelFamily::delta_net, [&]<class Unit>(UnitTag<Unit>) -> Launch {
         if constexpr (runs_delta_chunks(Unit::kind)) {
             using Kernel = kernels::DeltaSolve<Unit>;
@@ -426,7 +426,7 @@ Launch delta_solve(const DeltaNet& delta_net, const DeviceTraits& traits) {
     });
 }
 
-Launch delta_scan(const DeltaNet& delta_net, const DeviceTraits& traits) {
+Launch delta_scan(const DeltaNetArgs& delta_net, const DeviceTraits& traits) {
     return with_unit(traits, KernelFamily::delta_net, [&]<class Unit>(UnitTag<Unit>) -> Launch {
         if constexpr (runs_delta_chunks(Unit::kind)) {
             using Kernel = kernels::DeltaScan<Unit>;
@@ -440,7 +440,7 @@ Launch delta_scan(const DeltaNet& delta_net, const DeviceTraits& traits) {
     });
 }
 
-Launch delta_gate(const DeltaNet& delta_net) {
+Launch delta_gate(const DeltaNetArgs& delta_net) {
     Launch result = launch("delta_gate", kernels::DeltaGate{delta_net},
                            {delta_net.value_heads, delta_net.most_chunks()}, kernels::chunk_threads);
     result.bytes = 6.0 * delta_net.batch.shape.rows * delta_net.value_heads * delta_head_size;

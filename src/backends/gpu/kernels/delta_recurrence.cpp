@@ -18,7 +18,7 @@ struct DeltaRecurrence {
         float strengths[pass_rows];
     };
 
-    DeltaNet delta_net;
+    DeltaNetArgs delta_net;
 
     QUERN_DEVICE static void advance(Shared& shared, int row, Floats<4> (&memory)[8]) {
         const int first_key = thread_index() % 4 * 4;
@@ -140,7 +140,7 @@ struct DeltaRecurrence {
 
 }  // namespace kernels
 
-Launch delta_recurrence(const DeltaNet& delta_net) {
+Launch delta_recurrence(const DeltaNetArgs& delta_net) {
     using Kernel = kernels::DeltaRecurrence;
     Launch result =
         launch(delta_net.replays ? "delta_replay" : "delta_recurrence", Kernel{delta_net},

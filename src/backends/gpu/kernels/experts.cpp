@@ -13,7 +13,7 @@ struct RouteKernel {
         float scratch[warp_lanes];
     };
 
-    Route args;
+    RouteArgs args;
 
     QUERN_DEVICE float logit_of(int expert) const {
         const float product = load_value(args.logits, block_x(), expert);
@@ -81,8 +81,8 @@ struct RouteKernel {
     }
 };
 
-/// A block takes an expert. Its pieces start at number `start / piece_rows + expert`, which needs no sum over the
-/// other experts and leaves a few empty.
+/// A block takes an expert. Its blocks of rows start at number `start / expert_block_rows + expert`, which needs no sum
+/// over the other experts and leaves a few empty.
 struct SortPairs {
     using Shared = int[2][row_threads];
 
@@ -119,12 +119,12 @@ struct SortPairs {
         for (int pair = thread_index(); pair < all; pair += row_threads) {
             if (expert_of(pair) == expert) pairs.places[pair] = start + place++;
         }
-        const int first = start / pairs.piece_rows + expert;
-        const int end =
-            expert + 1 == pairs.experts ? pairs.piece_count() : (start + count) / pairs.piece_rows + expert + 1;
+        const int first = start / pairs.expert_block_rows + expert;
+        const int end = expert + 1 == pairs.experts ? pairs.expert_block_count()
+                                                    : (start + count) / pairs.expert_block_rows + expert + 1;
         for (int i = thread_index(); first + i < end; i += row_threads) {
-            const int done = smaller(i * pairs.piece_rows, count);
-            pairs.pieces[first + i] = {expert, start + done, smaller(count - done, pairs.piece_rows)};
+            const int done = smaller(i * pairs.expert_block_rows, count);
+            pairs.expert_blocks[first + i] = {expert, start + done, smaller(count - done, pairs.expert_block_rows)};
         }
         if (expert + 1 == pairs.experts && thread_index() == 0) pairs.counts->rows = start + count;
     }
@@ -152,7 +152,7 @@ struct MixKernel {
 
     QUERN_DEVICE Floats<8> weighted_sum(int row, int column) const {
         const SortedPairs& pairs = args.pairs;
-        const Choices& choices = pairs.choices;
+        const ChoiceRange& choices = pairs.choices;
         Floats<8> sums{};
         const auto add = [&](int pair, const Floats<8>& values) {
             QUERN_UNROLL
@@ -161,7 +161,7 @@ struct MixKernel {
         QUERN_UNROLL_BY(9)
         for (int choice = choices.first; choice < choices.end; ++choice) {
             const int pair = row * (choices.used + 1) + choice;
-            const int place = args.outputs.narrow      ? pair
+            const int place = args.outputs.small_batch ? pair
                               : choice == choices.used ? pairs.most_routed() + row
                                                        : pairs.places[pair];
             add(pair, load_values<8>(args.outputs, place, column));
@@ -194,7 +194,7 @@ struct MixKernel {
 
 using kernels::row_threads;
 
-Launch route(const Route& route) {
+Launch route(const RouteArgs& route) {
     return launch("route", kernels::RouteKernel{route}, {route.batch.shape.rows}, row_threads,
                   sizeof(kernels::RouteKernel::Shared));
 }

@@ -30,10 +30,10 @@ QUERN_DEVICE GemmBlock find_gemm_block(const PackedGemm& gemm, int block_rows) {
     int expert = 0;
     int split = 0;
     if (gemm.grouped()) {
-        const RowPiece piece = gemm.groups.pieces[block_y()];
-        expert = piece.expert - gemm.groups.first_expert;
-        block.first_row = piece.first_row;
-        block.rows = expert >= 0 && expert < gemm.groups.experts ? piece.rows : 0;
+        const ExpertBlock expert_block = gemm.groups.expert_blocks[block_y()];
+        expert = expert_block.expert - gemm.groups.first_expert;
+        block.first_row = expert_block.first_row;
+        block.rows = expert >= 0 && expert < gemm.groups.experts ? expert_block.rows : 0;
     } else {
         split = block_z() % gemm.splits();
         block.first_row = (block_z() / gemm.splits() * gemm_band + block_x()) * block_rows;

@@ -17,19 +17,19 @@ QUERN_DEVICE void store_row(const InputRows& output, int row, int first, int wid
 }
 
 /// What a norm multiplies by, given this thread's part of the sum of squares.
-QUERN_DEVICE float block_factor(float squares, int width, const Norm& norm, std::byte* shared) {
+QUERN_DEVICE float block_factor(float squares, int width, const RmsNorm& norm, std::byte* shared) {
     return rsqrt_fast(sum_block(squares, &view<float>(shared)) / static_cast<float>(width) + norm.epsilon);
 }
 
 template <class Values>
-QUERN_DEVICE float row_factor(int width, const Norm& norm, std::byte* shared, Values values_at) {
+QUERN_DEVICE float row_factor(int width, const RmsNorm& norm, std::byte* shared, Values values_at) {
     float squares = 0;
     for (int column = 8 * thread_index(); column < width; column += row_step)
         squares += sum_of_squares(values_at(column));
     return block_factor(squares, width, norm, shared);
 }
 
-QUERN_DEVICE Floats<8> weighted(Floats<8> values, float factor, const Norm& norm, int column) {
+QUERN_DEVICE Floats<8> weighted(Floats<8> values, float factor, const RmsNorm& norm, int column) {
     const Floats<8> weights = view<Floats<8>>(norm.weight + column);
     QUERN_UNROLL
     for (int i = 0; i < 8; ++i) values.at[i] *= factor * weights.at[i];
@@ -38,7 +38,7 @@ QUERN_DEVICE Floats<8> weighted(Floats<8> values, float factor, const Norm& norm
 
 /// Returns what gives the normed row's runs.
 template <class Values>
-QUERN_DEVICE auto normed(int width, const Norm& norm, std::byte* shared, Values values_at) {
+QUERN_DEVICE auto normed(int width, const RmsNorm& norm, std::byte* shared, Values values_at) {
     const float factor = row_factor(width, norm, shared, values_at);
     return [=](int column) { return weighted(values_at(column), factor, norm, column); };
 }
@@ -49,7 +49,7 @@ QUERN_DEVICE auto runs_of(const float* row) {
 
 /// op::Residual for one row. If it `adds`, `add_to(values, column)` returns those values plus a run of y.
 template <class AddTo>
-QUERN_DEVICE void join_residual(const Residual& residual, int row, int width, bool adds, std::byte* shared,
+QUERN_DEVICE void join_residual(const ResidualArgs& residual, int row, int width, bool adds, std::byte* shared,
                                 AddTo add_to) {
     float* stream_row = residual.stream + int64_t{row} * width;
     const bool post_norms = adds && residual.post_norm.weight != nullptr;
@@ -65,7 +65,7 @@ QUERN_DEVICE void join_residual(const Residual& residual, int row, int width, bo
         if (adds || residual.scale != 1) view<Floats<8>>(stream_row + column) = values;
         squares += sum_of_squares(values);
     }
-    const Norm& norm = residual.next_norm;
+    const RmsNorm& norm = residual.next_norm;
     if (norm.weight == nullptr) return;
     const float factor = block_factor(squares, width, norm, shared);
     store_row(residual.normed, row, 0, width,

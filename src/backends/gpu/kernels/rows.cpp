@@ -10,7 +10,7 @@ struct AddAndNorm {
     Batch batch;
     OutputRows addend;
     const float* bias;
-    Residual residual;
+    ResidualArgs residual;
 
     QUERN_DEVICE void operator()(std::byte* shared) const {
         const int row = block_x();
@@ -25,7 +25,7 @@ struct AddAndNorm {
 };
 
 struct ReduceKernel {
-    Reduce args;
+    ReduceArgs args;
 
     QUERN_DEVICE void operator()(std::byte* shared) const {
         const int row = block_x();
@@ -46,7 +46,7 @@ struct ReduceKernel {
 struct HeadNorm {
     Batch batch;
     const float* residual;
-    Norm norm;
+    RmsNorm norm;
     float* hidden;
     InputRows output;
 
@@ -63,20 +63,20 @@ struct HeadNorm {
 };
 
 struct ActivateKernel {
-    Activate args;
+    ActivateArgs args;
 
-    /// The pieces are in the order of their rows, so the last that starts at or before a row holds it.
+    /// The expert blocks are in the order of their rows, so the last that starts at or before a row holds it.
     QUERN_DEVICE int expert_of(int row) const {
         int first = 0;
-        for (int end = args.piece_count; end - first > 1;) {
+        for (int end = args.expert_block_count; end - first > 1;) {
             const int middle = (first + end) / 2;
-            if (args.pieces[middle].first_row <= row) {
+            if (args.expert_blocks[middle].first_row <= row) {
                 first = middle;
             } else {
                 end = middle;
             }
         }
-        return args.pieces[first].expert;
+        return args.expert_blocks[first].expert;
     }
 
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
@@ -84,7 +84,7 @@ struct ActivateKernel {
         if (row >= args.batch.counts->rows) return;
         const int width = args.output.width;
         const bool biased = args.activation.biases[0] != nullptr || args.activation.biases[1] != nullptr;
-        const int first_bias = biased && args.piece_count > 0 ? expert_of(row) * width : 0;
+        const int first_bias = biased && args.expert_block_count > 0 ? expert_of(row) * width : 0;
         // Without a gate both loads are the same one, which keeps a branch from between them.
         const int first_up = args.products.width - width;
         store_row(args.output, row, 0, width, [&](int column) {
@@ -95,7 +95,7 @@ struct ActivateKernel {
 };
 
 struct JoinHiddenKernel {
-    JoinHidden join;
+    JoinHiddenArgs join;
 
     QUERN_DEVICE void operator()(std::byte* shared) const {
         const int row = block_x();
@@ -170,7 +170,7 @@ struct Convert {
             const int64_t index = int64_t{row} * output.stride + column;
             if (!packing) {
                 plain_row[column] = is_input ? factor * input_value(row, column) : load_value(output, row, column);
-            } else if (output.narrow) {
+            } else if (output.small_batch) {
                 view<float>(output.values + 4 * index) = plain_row[column];
             } else {
                 view<uint16_t>(output.values + 2 * index) = to_bf16(plain_row[column]);
@@ -183,7 +183,7 @@ struct Convert {
 
 using kernels::row_threads;
 
-Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const Residual& residual) {
+Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const ResidualArgs& residual) {
     const bool adds = addend.values != nullptr;
     Launch result = launch(adds ? "add_norm" : "norm", kernels::AddAndNorm{batch, addend, bias, residual},
                            {batch.shape.rows}, row_threads, 4 * warp_lanes);
@@ -191,25 +191,26 @@ Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* b
     return result;
 }
 
-Launch reduce(const Reduce& reduce) {
+Launch reduce(const ReduceArgs& reduce) {
     Launch result = launch("reduce_add_norm", kernels::ReduceKernel{reduce}, {reduce.batch.shape.rows}, row_threads,
                            4 * warp_lanes);
     result.bytes = (14.0 + 4 * reduce.count) * reduce.batch.shape.rows * reduce.residual.normed.width;
     return result;
 }
 
-Launch activate(const Activate& args) {
+Launch activate(const ActivateArgs& args) {
     Launch result = launch(args.name(), kernels::ActivateKernel{args}, {args.batch.shape.rows}, row_threads);
     result.bytes = args.bytes();
     return result;
 }
 
-Launch head_norm(const Batch& batch, const float* residual, const Norm& norm, float* hidden, const InputRows& output) {
+Launch head_norm(const Batch& batch, const float* residual, const RmsNorm& norm, float* hidden,
+                 const InputRows& output) {
     return launch("head_norm", kernels::HeadNorm{batch, residual, norm, hidden, output}, {batch.shape.outputs},
                   row_threads, 4 * warp_lanes);
 }
 
-Launch join_hidden(const JoinHidden& join) {
+Launch join_hidden(const JoinHiddenArgs& join) {
     return launch("join_hidden", kernels::JoinHiddenKernel{join}, {join.batch.shape.rows, 2}, row_threads,
                   4 * warp_lanes);
 }

@@ -7,7 +7,7 @@ namespace quern::gpu {
 namespace kernels {
 
 struct AdjustLogits {
-    Sample sample;
+    SampleArgs sample;
 
     QUERN_DEVICE float adjust(const SampleRequest& request, int token, float logit) const {
         if (request.mask >= 0) {
@@ -41,10 +41,10 @@ struct AdjustLogits {
     }
 };
 
-struct DrawTokens {
+struct SampleTokens {
     static constexpr int most_threads = 512;
 
-    Sample sample;
+    SampleArgs sample;
 
     /// One output's logits, from the runs that reach a floor.
     struct Search {
@@ -147,7 +147,7 @@ struct DrawTokens {
         return math::fmax(floor, least);
     }
 
-    QUERN_DEVICE int draw(Search& search, const SampleRequest& request) const {
+    QUERN_DEVICE int sample_token(Search& search, const SampleRequest& request) const {
         float largest = -infinity;
         for (int run = thread_index(); run < search.runs; run += most_threads)
             largest = math::fmax(largest, search.maxima[run]);
@@ -165,12 +165,13 @@ struct DrawTokens {
         const auto mass = [&](float logit) { return logit >= top_k ? exp_fast(logit - largest) : 0.0F; };
         const float allowed = request.top_p < 1 ? request.top_p * search.sum(mass) : infinity;
         const float floor = math::fmax(top_k, min_p_floor);
-        // If top-p drops the winner, it drops all that are no likelier too, so the draw is repeated above them.
+        // If top-p drops the winner, it drops all that are no likelier too, so sampling is repeated among the tokens
+        // above them.
         for (float dropped = -infinity;;) {
             const int token = search.best([&](int candidate, float logit) {
                 if (logit < floor || logit <= dropped) return -infinity;
                 return (logit - largest) / request.temperature -
-                       math::log(-math::log(draw_uniform(request.seed, request.position, candidate)));
+                       math::log(-math::log(uniform_noise(request.seed, request.position, candidate)));
             });
             dropped = search.logits[token];
             if (request.top_p >= 1 || dropped == largest) return token;
@@ -185,21 +186,21 @@ struct DrawTokens {
                       sample.maxima + output * sample.runs(), sample.runs(), &view<float>(shared),
                       &view<int>(shared) + warp_lanes};
         const SampleRequest request = sample.requests[output];
-        const int token = draw(search, request);
+        const int token = sample_token(search, request);
         if (thread_index() == 0) sample.tokens[output] = token;
     }
 };
 
 }  // namespace kernels
 
-Launch adjust_logits(const Sample& sample) {
+Launch adjust_logits(const SampleArgs& sample) {
     return launch("adjust_logits", kernels::AdjustLogits{sample}, {sample.runs(), sample.batch.shape.outputs},
                   logit_run, 4 * warp_lanes);
 }
 
-Launch draw_tokens(const Sample& sample) {
-    return launch("draw_tokens", kernels::DrawTokens{sample}, {sample.batch.shape.outputs},
-                  kernels::DrawTokens::most_threads, 4 * (warp_lanes + sample.runs()));
+Launch sample_tokens(const SampleArgs& sample) {
+    return launch("draw_tokens", kernels::SampleTokens{sample}, {sample.batch.shape.outputs},
+                  kernels::SampleTokens::most_threads, 4 * (warp_lanes + sample.runs()));
 }
 
 }  // namespace quern::gpu

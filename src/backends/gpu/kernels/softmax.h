@@ -22,7 +22,7 @@ struct RunningSoftmax {
     /// Turns the products with the keys from `first_key` into weights, and rescales the outputs so far to match.
     /// `at_edge` must be set if any of the warp's queries cannot see one of these keys.
     template <int score_tiles, int output_tiles>
-    QUERN_DEVICE void advance(const Attention& attention, int first_key, bool at_edge, Sums (&scores)[score_tiles],
+    QUERN_DEVICE void advance(const AttentionArgs& attention, int first_key, bool at_edge, Sums (&scores)[score_tiles],
                               Sums (&outputs)[output_tiles]) {
         constexpr int count = values * score_tiles;
         const auto score = [&](int i) -> float& { return scores[i / values].at[i % values]; };
@@ -72,8 +72,8 @@ struct RunningSoftmax {
 
     /// Writes a warp's results for the first `count` of its queries.
     template <int output_tiles>
-    QUERN_DEVICE void store(const Attention& attention, int64_t first_query, int count, int split, int first_channel,
-                            const Sums (&outputs)[output_tiles]) const {
+    QUERN_DEVICE void store(const AttentionArgs& attention, int64_t first_query, int count, int split,
+                            int first_channel, const Sums (&outputs)[output_tiles]) const {
         QUERN_UNROLL
         for (int side = 0; side < sides; ++side) {
             if (Unit::side_row(side) >= count) continue;
@@ -102,9 +102,9 @@ struct QueryBlock {
     int last_tile;
 
     /// A span's last block sees the most keys, so callers count `index` downwards to start it first.
-    QUERN_DEVICE static QueryBlock find(const Attention& attention, int index, int size, int split) {
-        const Piece piece = find_piece(attention.batch, index, attention.group, size);
-        QueryBlock block{piece.span, piece.first, smaller(size, piece.span.rows * attention.group - piece.first)};
+    QUERN_DEVICE static QueryBlock find(const AttentionArgs& attention, int index, int size, int split) {
+        const SpanSlice slice = find_span_slice(attention.batch, index, attention.group, size);
+        QueryBlock block{slice.span, slice.first, smaller(size, slice.span.rows * attention.group - slice.first)};
         block.first_token = block.span.past + block.first / attention.group;
         block.last_token =
             attention.last_visible(block.span, block.span.past + (block.first + block.count - 1) / attention.group);
@@ -116,7 +116,7 @@ struct QueryBlock {
     }
 
     template <class Unit>
-    QUERN_DEVICE RunningSoftmax<Unit> softmax(const Attention& attention, int first_of_warp) const {
+    QUERN_DEVICE RunningSoftmax<Unit> softmax(const AttentionArgs& attention, int first_of_warp) const {
         RunningSoftmax<Unit> result{.horizon = attention.last_visible(span, 0)};
         QUERN_UNROLL
         for (int side = 0; side < Unit::sides; ++side) {
@@ -127,7 +127,7 @@ struct QueryBlock {
         return result;
     }
 
-    QUERN_DEVICE bool at_edge(const Attention& attention, int tile) const {
+    QUERN_DEVICE bool at_edge(const AttentionArgs& attention, int tile) const {
         return (tile + 1) * page_tokens - 1 > first_token || tile * page_tokens < attention.first_visible(last_token);
     }
 };

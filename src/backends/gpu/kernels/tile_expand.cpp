@@ -18,7 +18,7 @@ QUERN_DEVICE void decode_run(const PackedMatrix& matrix, int row, int run, Use u
 }
 
 struct TileEmbed {
-    Embed embed;
+    EmbedArgs embed;
 
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
         const int row = block_x();
@@ -63,7 +63,7 @@ namespace {
 
 using kernels::expand_threads;
 
-Launch tile_embed(const Embed& embed) {
+Launch tile_embed(const EmbedArgs& embed) {
     return launch("embed", kernels::TileEmbed{embed},
                   {embed.batch.shape.rows, ceil_div(embed.table.columns / 32, expand_threads)}, expand_threads);
 }

@@ -253,7 +253,7 @@ Launch launch_gemm(const PackedGemm& product) {
 }  // namespace
 
 Launch tile_gemm(const PackedGemm& product, const DeviceTraits& traits) {
-    return with_unit(traits, KernelFamily::wide_products, [&]<class Unit>(UnitTag<Unit>) {
+    return with_unit(traits, KernelFamily::gemm, [&]<class Unit>(UnitTag<Unit>) {
         if constexpr (Unit::kind != MatrixUnit::none) {
             if (product.block_rows <= 32) return launch_gemm<Unit, 32>(product);
             if (product.block_rows == 64) return launch_gemm<Unit, 64>(product);

@@ -29,7 +29,7 @@ struct TileMatvec {
     int row_groups;
     int first_channels[op::max_joined_matrices];
 
-    struct Share {
+    struct BlockWork {
         PackedMatrix matrix;
         int first_channel;
         int first_row;
@@ -42,7 +42,7 @@ struct TileMatvec {
         QUERN_DEVICE int row(int index) const { return first_row + smaller(index, rows - 1); }
     };
 
-    QUERN_DEVICE int channels_of(const Share& share) const { return block_channels(share.matrix, product); }
+    QUERN_DEVICE int channels_of(const BlockWork& work) const { return block_channels(work.matrix, product); }
 
     QUERN_DEVICE const QuantisedRun& input_run(int row, int run) const {
         return product.input.runs[row * (product.input.width / 32) + run];
@@ -67,11 +67,11 @@ struct TileMatvec {
     }
 
     template <TensorType type>
-    QUERN_DEVICE void add_quantised(const Share& share, const TileRun<type, 4>& weights, int run,
+    QUERN_DEVICE void add_quantised(const BlockWork& work, const TileRun<type, 4>& weights, int run,
                                     float (&sums)[rows_in_block][4]) const {
         QUERN_UNROLL
         for (int row = 0; row < rows_in_block; ++row) {
-            const QuantisedRun& input = input_run(share.row(row), run);
+            const QuantisedRun& input = input_run(work.row(row), run);
             const Words<8> codes = view<Words<8>>(input.codes);
             const Floats<4> factors = view<Floats<4>>(input.scales);
             QUERN_UNROLL
@@ -88,7 +88,7 @@ struct TileMatvec {
     }
 
     template <TensorType type>
-    QUERN_DEVICE void add_floats(const Share& share, const TileRun<type, 4>& weights, int run,
+    QUERN_DEVICE void add_floats(const BlockWork& work, const TileRun<type, 4>& weights, int run,
                                  float (&sums)[rows_in_block][4]) const {
         QUERN_ROLLED
         for (int first = 0; first < 32; first += 8) {
@@ -97,7 +97,7 @@ struct TileMatvec {
             for (int i = 0; i < 8; ++i) columns[i] = weights.column(first + i);
             QUERN_UNROLL
             for (int row = 0; row < rows_in_block; ++row) {
-                const uint16_t* input = product.input.values + share.row(row) * product.input.width;
+                const uint16_t* input = product.input.values + work.row(row) * product.input.width;
                 const Floats<8> values = widen_bf16<8>(view<Words<4>>(input + 32 * run + first));
                 QUERN_UNROLL
                 for (int i = 0; i < 32; ++i)
@@ -109,20 +109,20 @@ struct TileMatvec {
 
     /// A lane has four channels, so four lanes make a split, or one in a narrower block.
     template <TensorType type>
-    QUERN_DEVICE void multiply_in_lanes(const Share& share, WarpSums& result) const {
-        const int shift = is_float_type(type) && channels_of(share) == 4 ? 0 : 2;
+    QUERN_DEVICE void multiply_in_lanes(const BlockWork& work, WarpSums& result) const {
+        const int shift = is_float_type(type) && channels_of(work) == 4 ? 0 : 2;
         const int thread = unhoisted(thread_index());
         const int channel = (thread & ((1 << shift) - 1)) * 4;
         const int splits = block_threads() >> shift;
         float sums[rows_in_block][4] = {};
         QUERN_ROLLED
-        for (int run = thread >> shift; run < share.matrix.columns / 32; run += splits) {
-            const auto weights = load_run<type, 4>(share.matrix, share.stacked + share.first_channel + channel, run);
+        for (int run = thread >> shift; run < work.matrix.columns / 32; run += splits) {
+            const auto weights = load_run<type, 4>(work.matrix, work.stacked + work.first_channel + channel, run);
             if (run < splits) await_dependencies();
             if constexpr (is_float_type(type)) {
-                add_floats<type>(share, weights, run, sums);
+                add_floats<type>(work, weights, run, sums);
             } else {
-                add_quantised<type>(share, weights, run, sums);
+                add_quantised<type>(work, weights, run, sums);
             }
         }
         QUERN_UNROLL
@@ -138,8 +138,8 @@ struct TileMatvec {
 
     /// The tile's rows are the channels, and its columns the batch's rows.
     template <TensorType type>
-    QUERN_DEVICE void multiply_in_unit(const Share& share, WarpSums& result) const {
-        const int runs = share.matrix.columns / 32;
+    QUERN_DEVICE void multiply_in_unit(const BlockWork& work, WarpSums& result) const {
+        const int runs = work.matrix.columns / 32;
         float tree[3][8] = {};
         QUERN_ROLLED
         for (int split = 0; split < 8; ++split) {
@@ -147,12 +147,12 @@ struct TileMatvec {
             QUERN_ROLLED
             for (int run = 8 * warp_index() + split; run < runs; run += block_threads() / 4) {
                 const auto weights =
-                    load_run<type, 1>(share.matrix, share.stacked + share.first_channel + Unit::row(0), run);
+                    load_run<type, 1>(work.matrix, work.stacked + work.first_channel + Unit::row(0), run);
                 Words<8> dots[2];
                 QUERN_UNROLL
                 for (int half = 0; half < 2; ++half) {
                     const auto codes = [&](int step) { return weights.codes(0, 4 * half + step); };
-                    const auto& input = input_run(share.row(Unit::right_column()), run);
+                    const auto& input = input_run(work.row(Unit::right_column()), run);
                     dots[half] = Unit::multiply_bytes({{codes(0), codes(1), codes(2), codes(3)}},
                                                       view<Words<4>>(input.codes + 4 * half));
                 }
@@ -160,7 +160,7 @@ struct TileMatvec {
                 for (int i = 0; i < 8; ++i) {
                     const int half_dots[]{static_cast<int>(dots[0].at[i]), static_cast<int>(dots[1].at[i])};
                     sums[i] = add_run(sums[i], weights, 0, half_dots,
-                                      view<Floats<4>>(input_run(share.row(Unit::column(i)), run).scales));
+                                      view<Floats<4>>(input_run(work.row(Unit::column(i)), run).scales));
                 }
             }
             // Each level of the tree holds a left branch until its right one is whole.
@@ -177,14 +177,14 @@ struct TileMatvec {
         }
     }
 
-    QUERN_DEVICE void finish(const Share& share, const Shared& shared, int first_output) const {
+    QUERN_DEVICE void finish(const BlockWork& work, const Shared& shared, int first_output) const {
         // Whole warps stay in the loop, for the shuffles.
-        for (int item = thread_index(); item < round_up(share.rows * tile_rows, warp_lanes); item += block_threads()) {
-            const int thread_row = smaller(item / tile_rows, share.rows - 1);
-            const int row = share.first_row + share.moved + thread_row;
-            const int channel = share.first_channel + item % tile_rows;
+        for (int item = thread_index(); item < round_up(work.rows * tile_rows, warp_lanes); item += block_threads()) {
+            const int thread_row = smaller(item / tile_rows, work.rows - 1);
+            const int row = work.first_row + work.moved + thread_row;
+            const int channel = work.first_channel + item % tile_rows;
             const bool present =
-                item < share.rows * tile_rows && channel < share.matrix.rows && item % tile_rows < channels_of(share);
+                item < work.rows * tile_rows && channel < work.matrix.rows && item % tile_rows < channels_of(work);
             const auto total = [&](int which) {
                 float sum = 0;
                 for (int warp = 0; warp < block_threads() / warp_lanes; ++warp)
@@ -195,7 +195,7 @@ struct TileMatvec {
             if (product.ending == Matvec::Ending::activate) {
                 const float up = product.count == 2 ? total(1) : 0;
                 store_values<1>(product.next, row, channel,
-                                activated<1>(product.activation, share.stacked + channel, {{value}}, {{up}}), present);
+                                activated<1>(product.activation, work.stacked + channel, {{value}}, {{up}}), present);
                 continue;
             }
             float* output = product.output + int64_t{row} * product.output_stride + first_output + channel;
@@ -205,61 +205,61 @@ struct TileMatvec {
             const float squares = sum_lanes<tile_rows>(value * value);
             store_values<1>(product.next, row, channel, {{value * product.next_weight[channel]}}, present);
             if (present && item % tile_rows == 0)
-                product.next.squares[row * share.matrix.tiles() + channel / tile_rows] = squares;
+                product.next.squares[row * work.matrix.tiles() + channel / tile_rows] = squares;
         }
     }
 
     QUERN_DEVICE void operator()(std::byte* memory) const {
         const bool paired = product.ending == Matvec::Ending::activate && product.count == 2;
         int block = block_x() / row_groups;
-        Share share{product.matrices[0], 0, block_x() % row_groups * rows_in_block};
+        BlockWork work{product.matrices[0], 0, block_x() % row_groups * rows_in_block};
         int first_output = first_channels[0];
         // Constant indices keep the arguments out of private memory.
         QUERN_UNROLL
         for (int i = 1; i < op::max_joined_matrices; ++i) {
-            const int blocks = channels_of(share) == 4 ? ceil_div(share.matrix.rows, 4) : share.matrix.tiles();
+            const int blocks = channels_of(work) == 4 ? ceil_div(work.matrix.rows, 4) : work.matrix.tiles();
             if (block < blocks) break;
             block -= blocks;
-            share.matrix = product.matrices[i];
+            work.matrix = product.matrices[i];
             first_output = first_channels[i];
         }
-        share.first_channel = block * channels_of(share);
-        share.rows = smaller(*product.row_count - share.first_row, rows_in_block);
-        if (share.first_row > 0 && share.rows <= 0) return;
+        work.first_channel = block * channels_of(work);
+        work.rows = smaller(*product.row_count - work.first_row, rows_in_block);
+        if (work.first_row > 0 && work.rows <= 0) return;
         bool takes_shared = false;
         if (rows_in_block == 1 && product.choices.table != nullptr) {
             const RoutedJob job = routed_job(product);
             if (!job.present) return;
             takes_shared = job.first_matrix > 0;
-            if (takes_shared) share.matrix = product.matrices[2];
-            share.first_row = job.input_row;
-            share.moved = job.output_row - job.input_row;
-            share.stacked = job.expert * share.matrix.rows;
+            if (takes_shared) work.matrix = product.matrices[2];
+            work.first_row = job.input_row;
+            work.moved = job.output_row - job.input_row;
+            work.stacked = job.expert * work.matrix.rows;
         }
 
         auto& shared = view<Shared>(memory);
         QUERN_ROLLED
         for (int which = 0; which < (paired ? 2 : 1); ++which) {
-            if (which == 1) share.matrix = product.matrices[1];
-            if (which == 1 && takes_shared) share.matrix = product.matrices[3];
-            with_type(share.matrix.type, [&](auto tag) {
+            if (which == 1) work.matrix = product.matrices[1];
+            if (which == 1 && takes_shared) work.matrix = product.matrices[3];
+            with_type(work.matrix.type, [&](auto tag) {
                 constexpr TensorType type = decltype(tag)::type;
                 if constexpr (Unit::kind == MatrixUnit::none || is_float_type(type)) {
-                    multiply_in_lanes<type>(share, shared.sums[warp_index()][which]);
+                    multiply_in_lanes<type>(work, shared.sums[warp_index()][which]);
                 } else {
-                    multiply_in_unit<type>(share, shared.sums[warp_index()][which]);
+                    multiply_in_unit<type>(work, shared.sums[warp_index()][which]);
                 }
             });
         }
         await_dependencies();
         // The last warps have the fewest runs.
         const int warps = block_threads() / warp_lanes;
-        for (int row = warps - 1 - warp_index(); row < share.rows; row += warps) {
-            const float factor = norm_factor(product.input, share.first_row + row);
+        for (int row = warps - 1 - warp_index(); row < work.rows; row += warps) {
+            const float factor = norm_factor(product.input, work.first_row + row);
             if (lane_index() == 0) shared.factors[row] = factor;
         }
         sync_block();
-        finish(share, shared, first_output);
+        finish(work, shared, first_output);
     }
 };
 
@@ -289,7 +289,7 @@ Launch tile_matvec(const Matvec& product, const DeviceTraits& traits) {
     using Lanes = Software<warp_lanes>;
     if (product.rows_of_a_job() == 1) return launch_matvec<Lanes, 1>(product, traits);
     if (product.most_rows <= 4) return launch_matvec<Lanes, 4>(product, traits);
-    return with_unit(traits, KernelFamily::narrow_products, [&]<class Unit>(UnitTag<Unit>) {
+    return with_unit(traits, KernelFamily::gemv, [&]<class Unit>(UnitTag<Unit>) {
         if constexpr (Unit::kind == MatrixUnit::wmma_rdna3 || Unit::kind == MatrixUnit::wmma_rdna4) {
             return launch_matvec<Unit, 16>(product, traits);
         } else {

@@ -9,7 +9,7 @@ struct LayerNorm {
     Batch batch;
     float* residual;
     const float* shift;
-    Norm norm;
+    RmsNorm norm;
     const float* bias;
     InputRows output;
 
@@ -39,7 +39,7 @@ struct LayerNorm {
 
 }  // namespace kernels
 
-Launch layer_norm(const Batch& batch, float* residual, const float* shift, const Norm& norm, const float* bias,
+Launch layer_norm(const Batch& batch, float* residual, const float* shift, const RmsNorm& norm, const float* bias,
                   const InputRows& output) {
     return launch("layer_norm", kernels::LayerNorm{batch, residual, shift, norm, bias, output}, {batch.shape.rows},
                   kernels::row_threads, 4 * warp_lanes);

@@ -10,30 +10,30 @@ layout(push_constant) uniform Arguments {
     Counts counts;
     Address product_values;
     Address biases[2];
-    ConstInts pieces;  ///< expert, first row and rows
+    ConstInts expert_blocks;  ///< expert, first row and rows
     Address output_values;
     Address output_runs;
-    int piece_count;
+    int expert_block_count;
     int width;
     int product_stride;
-    bool narrow;
+    bool small_batch;
 };
 
-/// The pieces are in the order of their rows, so the last that starts at or before a row holds it.
+/// The expert blocks are in the order of their rows, so the last that starts at or before a row holds it.
 int expert_of(int row) {
     int first = 0;
-    for (int end = piece_count; end - first > 1;) {
+    for (int end = expert_block_count; end - first > 1;) {
         const int middle = (first + end) / 2;
-        if (pieces.at[3 * middle + 1] <= row) first = middle; else end = middle;
+        if (expert_blocks.at[3 * middle + 1] <= row) first = middle; else end = middle;
     }
-    return pieces.at[3 * first];
+    return expert_blocks.at[3 * first];
 }
 
 void main() {
     const int row = block_z() * int(gl_NumWorkGroups.x) + block_x();
     if (row >= counts.rows) return;
-    const OutputRows products = OutputRows(product_values, product_stride, narrow);
-    const int first_bias = (biases[0] != 0 || biases[1] != 0) && piece_count > 0 ? expert_of(row) * width : 0;
+    const OutputRows products = OutputRows(product_values, product_stride, small_batch);
+    const int first_bias = (biases[0] != 0 || biases[1] != 0) && expert_block_count > 0 ? expert_of(row) * width : 0;
     for (int column = 8 * thread(); column < width; column += 8 * THREADS) {
         const Run values = load_values(products, row, column);
         const Run up = is_gated(FUNCTION) ? load_values(products, row, width + column) : Run(0);

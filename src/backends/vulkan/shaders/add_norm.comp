@@ -15,13 +15,13 @@ layout(push_constant) uniform Arguments {
     float scale;
     int width;
     int addend_stride;
-    bool narrow;
+    bool small_batch;
 };
 
 #include "residual.glsl"
 
 Run add_result(Run values, int row, int column) {
-    values += load_values(OutputRows(addend, addend_stride, narrow), row, column);
+    values += load_values(OutputRows(addend, addend_stride, small_batch), row, column);
     if (bias != 0) values += load_run(bias, column);
     return values;
 }

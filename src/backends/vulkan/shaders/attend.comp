@@ -59,7 +59,7 @@ const int WEIGHTS_AT = FACTORS_AT - QUERIES * WEIGHT_STRIDE;
 
 /// The lanes among which a query's keys are shared out. They set the order in which its weights are summed, so a
 /// generated row has 8 whatever the block's size, and the block takes its queries in several rounds if it must.
-const int QUERY_LANES = NARROW ? 8 : THREADS / QUERIES;
+const int QUERY_LANES = SMALL_BATCH ? 8 : THREADS / QUERIES;
 const int ROUNDS = QUERIES * QUERY_LANES / THREADS;
 const int THREAD_RUNS = PAGE / 8 / QUERY_LANES;
 /// Finite, so that a query that has seen no key yet gives no NaN.
@@ -150,7 +150,7 @@ void main() {
     const int kv_head = block_x();
     const int split = block_y();
     Span span;
-    const int first = find_piece(counts, spans, last_block - block_z(), GROUP, QUERIES, span);
+    const int first = find_span_slice(counts, spans, last_block - block_z(), GROUP, QUERIES, span);
     if (first < 0) return;
     const int count = min(QUERIES, span.rows * GROUP - first);
     const int last_token = last_visible(span, span.past + (first + count - 1) / GROUP);

@@ -7,7 +7,7 @@ layout(constant_id = 11) const int KEY_TYPE = 1;
 layout(constant_id = 12) const int VALUE_TYPE = 1;
 layout(constant_id = 13) const int WINDOW = 0;
 layout(constant_id = 14) const bool SEES_WHOLE_SPAN = false;
-layout(constant_id = 15) const bool NARROW = true;
+layout(constant_id = 15) const bool SMALL_BATCH = true;
 
 // GGUF's type ids.
 const int F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, BF16 = 30;

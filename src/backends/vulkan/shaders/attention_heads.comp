@@ -42,7 +42,7 @@ bool present() { return 8 * thread() < HEAD_SIZE; }
 Run load_head(int row, int slot) {
     if (!present()) return Run(0);
     const int column = slot * HEAD_SIZE + 8 * thread();
-    const Run values = load_values(OutputRows(inputs, INPUT_STRIDE, NARROW), row, column);
+    const Run values = load_values(OutputRows(inputs, INPUT_STRIDE, SMALL_BATCH), row, column);
     return bias == 0 ? values : values + load_run(bias, column);
 }
 
@@ -160,8 +160,8 @@ void finish(int row, int index, Span span, int token) {
     float total = exp2(sink - largest);
     Run values = Run(0);
     const int quad = min(2 * thread(), HEAD_SIZE / 4 - 2);
-    for (int first = 0; first < used; first += NARROW ? 8 : 1) {
-        UNROLL for (int j = 0; j < (NARROW ? 8 : 1); ++j) {
+    for (int first = 0; first < used; first += SMALL_BATCH ? 8 : 1) {
+        UNROLL for (int j = 0; j < (SMALL_BATCH ? 8 : 1); ++j) {
             int split = first_split + min(first + j, used - 1);
             if (split >= splits) split -= splits;
             const vec2 weight = weights.at[split];

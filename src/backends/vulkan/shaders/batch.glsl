@@ -29,14 +29,14 @@ struct Choice {
 };
 ARRAY(Choices, Choice, 4)
 
-/// Cuts each span's rows, at `units_per_row` each, into pieces of `size` units, and finds piece `index`. Returns its
-/// first unit within its span, or -1 if there is no such piece.
-int find_piece(Counts counts, ConstSpans spans, int index, int units_per_row, int size, out Span span) {
+/// Cuts each span's rows, at `units_per_row` each, into slices of `size` units, and finds slice `index`. Returns its
+/// first unit within its span, or -1 if there is no such slice.
+int find_span_slice(Counts counts, ConstSpans spans, int index, int units_per_row, int size, out Span span) {
     for (int i = 0; i < counts.spans; ++i) {
         span = spans.at[i];
-        const int pieces = ceil_div(span.rows * units_per_row, size);
-        if (index < pieces) return index * size;
-        index -= pieces;
+        const int slices = ceil_div(span.rows * units_per_row, size);
+        if (index < slices) return index * size;
+        index -= slices;
     }
     return -1;
 }
@@ -45,22 +45,22 @@ int find_piece(Counts counts, ConstSpans spans, int index, int units_per_row, in
 struct OutputRows {
     Address values;
     int stride;
-    bool narrow;
+    bool small_batch;
 };
 
-Address row_of(OutputRows rows, int row) { return advanced(rows.values, row, rows.stride * (rows.narrow ? 4 : 2)); }
+Address row_of(OutputRows rows, int row) { return advanced(rows.values, row, rows.stride * (rows.small_batch ? 4 : 2)); }
 
 float load_value(OutputRows rows, int row, int column) {
-    if (rows.narrow) return ConstFloats(row_of(rows, row)).at[column];
+    if (rows.small_batch) return ConstFloats(row_of(rows, row)).at[column];
     return uintBitsToFloat(ConstWords(row_of(rows, row)).at[column >> 1] >> (column & 1) * 16 << 16);
 }
 
 Run load_values(OutputRows rows, int row, int column) {
-    if (rows.narrow) return load_run(row_of(rows, row), column);
+    if (rows.small_batch) return load_run(row_of(rows, row), column);
     return widen_bf16(ConstWordQuads(row_of(rows, row)).at[column >> 3]);
 }
 
-/// The input of a product. Narrow rows have runs, of three quads each: two of codes, and one of scales and totals.
+/// The input of a product. A small batch has runs, of three quads each: two of codes, and one of scales and totals.
 struct InputRows {
     Address values;
     Address runs;

@@ -4,7 +4,7 @@
 layout(constant_id = 8) const int KEY_HEADS = 1;
 layout(constant_id = 9) const int VALUE_HEADS = 1;
 layout(constant_id = 10) const int INPUT_STRIDE = 0;
-layout(constant_id = 11) const bool NARROW = true;
+layout(constant_id = 11) const bool SMALL_BATCH = true;
 layout(constant_id = 12) const float EPSILON = 0;
 layout(constant_id = 13) const int KEY_REPEATS = 1;
 
@@ -33,7 +33,7 @@ const int HISTORY_AT = SIZE * SIZE;
 const int STATE_FLOATS = HISTORY_AT + 9 * SIZE;
 const float QUERY_LENGTH = 0.08838834764831845;
 
-OutputRows input_rows() { return OutputRows(inputs, INPUT_STRIDE, NARROW); }
+OutputRows input_rows() { return OutputRows(inputs, INPUT_STRIDE, SMALL_BATCH); }
 InputRows output_rows() { return InputRows(output_values, output_runs, VALUE_HEADS * SIZE); }
 
 /// Which head of the input, counting across q, k and v, a value head reads for stream 0 (q), 1 (k) or 2 (v).

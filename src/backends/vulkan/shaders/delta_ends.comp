@@ -16,7 +16,7 @@ Run convolve(vec4 taps[8], Run window[4]) {
 
 void main() {
     Span span;
-    const int chunk_start = find_piece(counts, spans, block_y(), 1, CHUNK, span);
+    const int chunk_start = find_span_slice(counts, spans, block_y(), 1, CHUNK, span);
     if (chunk_start < 0) return;
     const int head = block_x();
     const int channel = (thread() & 15) * 8;

@@ -61,7 +61,7 @@ void substitute(Halves solver) {
 
 void main() {
     Span span;
-    const int first = find_piece(counts, spans, block_y(), 1, CHUNK, span);
+    const int first = find_span_slice(counts, spans, block_y(), 1, CHUNK, span);
     if (first < 0) return;
     const int column = thread();
     if (column < CHUNK) gates[column] = first + column < span.rows ? gates_of(span.first_row + first + column, block_x()) : vec2(0);

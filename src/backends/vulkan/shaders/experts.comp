@@ -10,13 +10,13 @@ layout(constant_id = 13) const int EXPERTS = 1;
 layout(constant_id = 14) const int USED = 1;
 layout(constant_id = 15) const int FIRST_CHOICE = 0;
 layout(constant_id = 16) const int END_CHOICE = 1;
-layout(constant_id = 17) const bool NARROW = false;
+layout(constant_id = 17) const bool SMALL_BATCH = false;
 
 layout(push_constant) uniform Arguments {
     Counts counts;
     Choices choices;
     Ints places;
-    Ints pieces;
+    Ints expert_blocks;
     Ints pair_count;
     Address output_values;
     Address routed_bias;
@@ -30,8 +30,8 @@ layout(push_constant) uniform Arguments {
     int width;
     int output_stride;
     int most_routed;
-    int piece_count;
-    int piece_rows;
+    int expert_block_count;
+    int expert_block_rows;
 };
 
 #include "residual.glsl"
@@ -57,13 +57,13 @@ void sort(int expert) {
     for (int pair = thread(); pair < pairs; pair += THREADS) {
         if (expert_of(pair) == expert) places.at[pair] = start + place++;
     }
-    const int first = start / piece_rows + expert;
-    const int end = expert + 1 == EXPERTS ? piece_count : (start + count) / piece_rows + expert + 1;
+    const int first = start / expert_block_rows + expert;
+    const int end = expert + 1 == EXPERTS ? expert_block_count : (start + count) / expert_block_rows + expert + 1;
     for (int i = thread(); first + i < end; i += THREADS) {
-        const int done = min(i * piece_rows, count);
-        pieces.at[3 * (first + i)] = expert;
-        pieces.at[3 * (first + i) + 1] = start + done;
-        pieces.at[3 * (first + i) + 2] = min(count - done, piece_rows);
+        const int done = min(i * expert_block_rows, count);
+        expert_blocks.at[3 * (first + i)] = expert;
+        expert_blocks.at[3 * (first + i) + 1] = start + done;
+        expert_blocks.at[3 * (first + i) + 2] = min(count - done, expert_block_rows);
     }
     if (expert + 1 == EXPERTS && thread() == 0) pair_count.at[0] = start + count;
 }
@@ -78,8 +78,8 @@ void spread(int row) {
 Run add_result(Run values, int row, int column) {
     UNROLL for (int choice = FIRST_CHOICE; choice < END_CHOICE; ++choice) {
         const int pair = row * (USED + 1) + choice;
-        const int place = NARROW ? pair : choice == USED ? most_routed + row : places.at[pair];
-        values += choices.at[pair].weight * load_values(OutputRows(output_values, output_stride, NARROW), place, column);
+        const int place = SMALL_BATCH ? pair : choice == USED ? most_routed + row : places.at[pair];
+        values += choices.at[pair].weight * load_values(OutputRows(output_values, output_stride, SMALL_BATCH), place, column);
     }
     if (routed_bias == 0 && shared_bias == 0) return values;
     // In a separate loop, so that no branch keeps the loads above from overlapping.

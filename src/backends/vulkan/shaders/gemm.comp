@@ -26,7 +26,7 @@ layout(push_constant) uniform Arguments {
     Address inputs;
     ConstFloats row_scales;
     Address results;
-    Address rows_table;  ///< the batch's counts, or the pieces of a grouped product
+    Address rows_table;  ///< the batch's counts, or the expert blocks of a grouped product
     int ends[4];         ///< where each matrix's channels end in the output
     int start;           ///< where the first one's begin
     int most_rows;
@@ -222,10 +222,10 @@ void main() {
     int expert = 0;
     int block = GROUPED ? block_x() : block_y();
     if (GROUPED) {
-        ConstInts piece = ConstInts(advanced(rows_table, block_y(), 12));
-        expert = piece.at[0] - first_expert;
-        job.first_row = piece.at[1];
-        job.rows = expert >= 0 && expert < experts ? piece.at[2] : 0;
+        ConstInts expert_block = ConstInts(advanced(rows_table, block_y(), 12));
+        expert = expert_block.at[0] - first_expert;
+        job.first_row = expert_block.at[1];
+        job.rows = expert >= 0 && expert < experts ? expert_block.at[2] : 0;
         job.split = 0;
     } else {
         const int splits = ceil_div(DEPTH, split_columns);

@@ -9,7 +9,7 @@ const float LEAST_SCORE_SUM = 1e-20;
 
 layout(constant_id = 8) const int EXPERTS = 1;
 layout(constant_id = 9) const int USED = 1;
-layout(constant_id = 10) const bool NARROW = false;
+layout(constant_id = 10) const bool SMALL_BATCH = false;
 layout(constant_id = 11) const int SCORING = SOFTMAX;
 layout(constant_id = 12) const bool NEEDS_DENOMINATOR = false;
 layout(constant_id = 13) const bool RENORMALISES = true;
@@ -37,7 +37,7 @@ shared Choice best[USED];
 float largest = -3e38;
 float denominator = 1;
 
-float product_of(int expert) { return load_value(OutputRows(products, stride, NARROW), block_x(), expert); }
+float product_of(int expert) { return load_value(OutputRows(products, stride, SMALL_BATCH), block_x(), expert); }
 float logit_of(int expert) { return HAS_BIAS ? product_of(expert) + bias.at[expert] : product_of(expert); }
 
 float score_of(float logit) {

@@ -22,7 +22,7 @@ layout(push_constant) uniform Arguments {
     float epsilons[3];
     int width;
     int output_stride;
-    bool narrow;
+    bool small_batch;
 };
 
 #define EACH_RUN for (int column = 8 * thread(); column < width; column += 8 * THREADS)
@@ -63,7 +63,7 @@ void convert(int row, InputRows inputs, OutputRows outputs) {
     }
     const float factor = other == 0 ? 1 : norm_factor(other, row, width, epsilons[0]);
     for (int column = thread(); column < width; column += THREADS) {
-        if (JOB == PACK && narrow) {
+        if (JOB == PACK && small_batch) {
             Floats(row_of(outputs, row)).at[column] = row_values.at[column];
         } else if (JOB == PACK) {
             const vec4 pair = vec4(row_values.at[column], row_values.at[min(column + 1, width - 1)], 0, 0);
@@ -99,7 +99,7 @@ void main() {
     const int row = block_z() * int(gl_NumWorkGroups.x) + block_x();
     if (row >= (JOB == HEAD_NORM ? counts.outputs : JOB == CARRY ? counts.spans : counts.rows)) return;
     const InputRows inputs = InputRows(input_values, input_runs, width);
-    const OutputRows outputs = OutputRows(output_values, output_stride, narrow);
+    const OutputRows outputs = OutputRows(output_values, output_stride, small_batch);
     if (JOB == HEAD_NORM) {
         const Address row_values = plain_row(plain, ConstInts(table).at[row]);
         const float factor = row_factor(row_values, 0);

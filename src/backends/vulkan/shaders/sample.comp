@@ -4,7 +4,7 @@
 #include "common.glsl"
 #include "batch.glsl"
 
-layout(constant_id = 8) const bool DRAWS = false;
+layout(constant_id = 8) const bool SAMPLES = false;
 layout(constant_id = 9) const int VOCABULARY = 1;
 
 struct Request {
@@ -81,7 +81,7 @@ void adjust_run() {
 }
 
 /// The runs that reach a floor, in order, which fixes the rounding of every sum.
-shared int chosen[DRAWS ? RUNS : 1];
+shared int chosen[SAMPLES ? RUNS : 1];
 int chosen_count;
 
 void choose_runs(float floor) {
@@ -146,12 +146,12 @@ uint64_t mixed(uint64_t bits) {
     return bits ^ bits >> 31;
 }
 
-/// From draw_uniform in device/sampling.h.
+/// From uniform_noise in device/sampling.h.
 float noise_of(int token) {
     const uint64_t counter = uint64_t(uint(request.position)) << 32 | uint(token);
     const uint64_t bits = mixed(mixed(request.seed + 0x9e3779b97f4a7c15ul) + counter * 0x9e3779b97f4a7c15ul);
-    const float draw = (float(uint(bits >> 41)) + 0.5) / 8388608;
-    return -log(-(draw > 0.5 ? log1p(draw - 1) : log(draw)));
+    const float unit_noise = (float(uint(bits >> 41)) + 0.5) / 8388608;
+    return -log(-(unit_noise > 0.5 ? log1p(unit_noise - 1) : log(unit_noise)));
 }
 
 /// The token with the largest score, and the lowest of equals.
@@ -172,7 +172,7 @@ int best_token(float floor, float dropped, float largest) {
     return -int(max_block(-winner));
 }
 
-int draw() {
+int sample_token() {
     float largest = REMOVED;
     for (int run = thread(); run < RUNS; run += THREADS) largest = max(largest, maxima.at[run]);
     largest = max_block(largest);
@@ -186,7 +186,7 @@ int draw() {
     if (limited) top_k = max(top_k, kth_largest(request.top_k, false));
     const bool cuts = !greedy && request.top_p < 1;
     const float allowed = cuts ? request.top_p * mass(top_k, REMOVED, largest) : 0;
-    // If top-p drops the winner, it drops all that are no likelier too, so the draw is repeated above them.
+    // If top-p drops the winner, it drops all that are no likelier too, so sampling is repeated among the tokens above them.
     for (float dropped = REMOVED;;) {
         const int token = best_token(max(top_k, min(min_p_floor, largest)), dropped, largest);
         dropped = Floats(adjusted).at[token];
@@ -200,8 +200,8 @@ void main() {
     request = requests.at[block_y()];
     adjusted = advanced(all_adjusted, block_y(), 4 * RUNS * RUN);
     maxima = Floats(advanced(all_maxima, block_y(), 4 * RUNS));
-    if (DRAWS) {
-        const int token = draw();
+    if (SAMPLES) {
+        const int token = sample_token();
         if (thread() == 0) tokens.at[block_y()] = token;
     } else {
         adjust_run();

@@ -5,7 +5,7 @@
 namespace quern::gpu {
 namespace kernels {
 
-struct PanelEmbed : Embed {
+struct PanelEmbed : EmbedArgs {
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
         const int row = block_x();
         if (row >= batch.counts->rows) return;
@@ -54,7 +54,7 @@ struct Expand {
 
 namespace {
 
-Launch embed(const Embed& args) {
+Launch embed(const EmbedArgs& args) {
     return launch("embed", kernels::PanelEmbed{args}, {args.batch.shape.rows, args.table.panels()}, warp_lanes);
 }
 

@@ -52,7 +52,7 @@ struct MatvecKernel {
     int first_channels[op::max_joined_matrices];
 
     /// What a warp does.
-    struct Share {
+    struct WarpWork {
         int matrix;  ///< not a pointer: on some platforms each lane has its own copy of the arguments
         int tile;
         int split;
@@ -64,7 +64,7 @@ struct MatvecKernel {
     };
 
     struct Shared {
-        Share shares[most_matvec_warps];  ///< kept here through the main loop, which needs every register
+        WarpWork warp_work[most_matvec_warps];  ///< kept here through the main loop, which needs every register
         alignas(16) float addends[rows_in_block + 1]
                                  [tile_rows];  ///< the residual, and after its last row the next norm's weights
         float factors[rows_in_block];
@@ -72,40 +72,40 @@ struct MatvecKernel {
     };
 
     /// Finishes the norms that the input's producer left half done.
-    QUERN_DEVICE void find_factors(const Share& share, Shared& shared) const {
+    QUERN_DEVICE void find_factors(const WarpWork& work, Shared& shared) const {
         const int warps = block_threads() / warp_lanes;
         // The last warps have the fewest panels.
-        for (int row = warps - 1 - warp_index(); row < share.rows; row += warps) {
-            const float factor = norm_factor(product.input, share.first_row + row);
+        for (int row = warps - 1 - warp_index(); row < work.rows; row += warps) {
+            const float factor = norm_factor(product.input, work.first_row + row);
             if (lane_index() == 0) shared.factors[row] = factor;
         }
     }
 
     /// Starts fetching what the ending adds to, so that the block does not wait for it at its very end.
-    QUERN_DEVICE void fetch_addends(const Share& share, Shared& shared) const {
+    QUERN_DEVICE void fetch_addends(const WarpWork& work, Shared& shared) const {
         if (product.ending != Matvec::Ending::add) return;
-        const int channel = share.tile * tile_rows + thread_index() % 4 * 4;
+        const int channel = work.tile * tile_rows + thread_index() % 4 * 4;
         QUERN_ROLLED
-        for (int row = thread_index() / 4; row <= share.rows; row += block_threads() / 4) {
-            const float* source = row < share.rows ? product.output + (share.first_row + row) * product.output_stride
-                                                   : product.next_weight;
+        for (int row = thread_index() / 4; row <= work.rows; row += block_threads() / 4) {
+            const float* source =
+                row < work.rows ? product.output + (work.first_row + row) * product.output_stride : product.next_weight;
             if (source != nullptr) copy_async(&shared.addends[row][channel % tile_rows], source + channel, true);
         }
         commit_copies();
     }
 
     template <TensorType type>
-    QUERN_DEVICE void accumulate(const Share& share, Shared& shared, Floats<4>* sums) const {
+    QUERN_DEVICE void accumulate(const WarpWork& work, Shared& shared, Floats<4>* sums) const {
         using Decoder = Panel<type>;
-        const int panels = product.matrices[share.matrix].panels();
+        const int panels = product.matrices[work.matrix].panels();
         constexpr int bytes = Decoder::bytes;
         const int step = splits * bytes;
         const std::byte* weights =
-            product.matrices[share.matrix].data + (int64_t{share.stacked + share.tile} * panels + share.split) * bytes;
+            product.matrices[work.matrix].data + (int64_t{work.stacked + work.tile} * panels + work.split) * bytes;
         if constexpr (is_float_type(type)) {
             // Such a panel is read piece by piece, and each piece would wait for memory.
             QUERN_ROLLED
-            for (int i = 0; i < 4 && share.split + i * splits < panels; ++i) {
+            for (int i = 0; i < 4 && work.split + i * splits < panels; ++i) {
                 QUERN_ROLLED
                 for (int offset = 128 * lane_index(); offset < bytes; offset += 128 * warp_lanes)
                     prefetch(weights + i * step + offset);
@@ -115,23 +115,23 @@ struct MatvecKernel {
         int rows[row_tiles];
         QUERN_UNROLL
         for (int tile = 0; tile < row_tiles; ++tile) {
-            const int row = share.first_row + smaller(8 * tile + lane_index() / 4, share.rows - 1);
+            const int row = work.first_row + smaller(8 * tile + lane_index() / 4, work.rows - 1);
             rows[tile] = (row / 8 * panels * 8 * 8 + row % 8) * 4;
         }
 
         const auto* inputs = &view<Words<4>>(product.input.values);
-        PanelReader<type> reader(product.matrices[share.matrix], weights, share.split < panels);
+        PanelReader<type> reader(product.matrices[work.matrix], weights, work.split < panels);
         QUERN_ROLLED
-        for (int panel = share.split; panel < panels; panel += splits, weights += step) {
-            const Decoder decoder = reader.take(product.matrices[share.matrix], weights, step, panel + splits < panels);
+        for (int panel = work.split; panel < panels; panel += splits, weights += step) {
+            const Decoder decoder = reader.take(product.matrices[work.matrix], weights, step, panel + splits < panels);
             // Behind a branch, or the assembler would move the wait ahead of the first loads.
             if (panel < splits) {
                 await_dependencies();
-                fetch_addends(share, shared);
+                fetch_addends(work, shared);
             }
             const auto multiply = [&](int run) {
                 const bool padded = panel * panel_columns + lane_index() % 4 * 64 + run / 4 * 32 >=
-                                    product.matrices[share.matrix].columns;
+                                    product.matrices[work.matrix].columns;
                 const int first = padded ? 0 : (panel * 8 + run / 4 * 4) * warp_lanes + lane_index() % 4;
                 const Words<4> upper = decoder.run(0, run);
                 const Words<4> lower = decoder.run(1, run);
@@ -162,20 +162,20 @@ struct MatvecKernel {
         return sum * shared.factors[row];
     }
 
-    QUERN_DEVICE void finish(const Share& share, const Shared& shared) const {
+    QUERN_DEVICE void finish(const WarpWork& work, const Shared& shared) const {
         // Whole warps stay in the loop, for the shuffles.
-        for (int item = thread_index(); item < round_up(share.rows * tile_rows, warp_lanes); item += block_threads()) {
-            const int thread_row = smaller(item / tile_rows, share.rows - 1);
-            const int row = share.first_row + share.moved + thread_row;
-            const int channel = share.tile * tile_rows + item % tile_rows;
-            const bool present = item < share.rows * tile_rows && channel < product.matrices[share.matrix].rows;
+        for (int item = thread_index(); item < round_up(work.rows * tile_rows, warp_lanes); item += block_threads()) {
+            const int thread_row = smaller(item / tile_rows, work.rows - 1);
+            const int row = work.first_row + work.moved + thread_row;
+            const int channel = work.tile * tile_rows + item % tile_rows;
+            const bool present = item < work.rows * tile_rows && channel < product.matrices[work.matrix].rows;
             float value = total(shared, 0, thread_row, item % tile_rows);
             float* output = product.output + int64_t{row} * product.output_stride + channel;
             if (product.ending == Matvec::Ending::store) {
-                if (present) output[first_channels[share.matrix]] = value;
+                if (present) output[first_channels[work.matrix]] = value;
             } else if (product.ending == Matvec::Ending::activate) {
                 const float up = product.count == 2 ? total(shared, splits, thread_row, item % tile_rows) : 0;
-                value = activated<1>(product.activation, share.stacked * tile_rows + channel, {{value}}, {{up}}).at[0];
+                value = activated<1>(product.activation, work.stacked * tile_rows + channel, {{value}}, {{up}}).at[0];
                 if (present) product.next.values[product.next.offset(row, channel)] = to_bf16(value);
             } else {
                 value += shared.addends[thread_row][item % tile_rows];
@@ -184,51 +184,51 @@ struct MatvecKernel {
                 const float squares = sum_lanes<tile_rows>(value * value);
                 if (!present) continue;
                 product.next.values[product.next.offset(row, channel)] =
-                    to_bf16(value * shared.addends[share.rows][item % tile_rows]);
+                    to_bf16(value * shared.addends[work.rows][item % tile_rows]);
                 if (item % tile_rows == 0)
-                    product.next.squares[row * product.matrices[share.matrix].tiles() + share.tile] = squares;
+                    product.next.squares[row * product.matrices[work.matrix].tiles() + work.tile] = squares;
             }
         }
     }
 
     QUERN_DEVICE void operator()(std::byte* memory) const {
-        Share share{
+        WarpWork work{
             .tile = block_x() / row_groups, .split = warp_index(), .first_row = block_x() % row_groups * rows_in_block};
         int index = 0;
         if (product.ending == Matvec::Ending::activate) {
-            index = share.split >= splits ? 1 : 0;
-            share.split -= index * splits;
+            index = work.split >= splits ? 1 : 0;
+            work.split -= index * splits;
         } else {
-            while (share.tile >= product.matrices[index].tiles()) share.tile -= product.matrices[index++].tiles();
+            while (work.tile >= product.matrices[index].tiles()) work.tile -= product.matrices[index++].tiles();
         }
-        share.matrix = index;
-        share.rows = smaller(*product.row_count - share.first_row, rows_in_block);
-        if (share.first_row > 0 && share.rows <= 0) return;
+        work.matrix = index;
+        work.rows = smaller(*product.row_count - work.first_row, rows_in_block);
+        if (work.first_row > 0 && work.rows <= 0) return;
         if (row_tiles == 1 && product.choices.table != nullptr) {
             const RoutedJob job = routed_job(product);
             if (!job.present) return;
-            share.matrix += job.first_matrix;
-            share.first_row = job.input_row;
-            share.rows = 1;
-            share.moved = job.output_row - job.input_row;
-            share.stacked = job.expert * product.matrices[0].tiles();
+            work.matrix += job.first_matrix;
+            work.first_row = job.input_row;
+            work.rows = 1;
+            work.moved = job.output_row - job.input_row;
+            work.stacked = job.expert * product.matrices[0].tiles();
         }
 
         auto& shared = view<Shared>(memory);
-        if (lane_index() == 0) shared.shares[warp_index()] = share;
+        if (lane_index() == 0) shared.warp_work[warp_index()] = work;
         Floats<4> sums[row_tiles] = {};
-        with_exact_type(product.matrices[share.matrix].type,
-                        [&](auto tag) { accumulate<decltype(tag)::type>(share, shared, sums); });
+        with_exact_type(product.matrices[work.matrix].type,
+                        [&](auto tag) { accumulate<decltype(tag)::type>(work, shared, sums); });
         sync_warp();
-        share = shared.shares[warp_index()];
-        find_factors(share, shared);
+        work = shared.warp_work[warp_index()];
+        find_factors(work, shared);
         QUERN_UNROLL
         for (int i = 0; i < 4 * row_tiles; ++i) {
             shared.sums[warp_index()][Mma<Nvidia>::column(i)][Mma<Nvidia>::row(i)] = sums[i / 4].at[i % 4];
         }
         await_copies<0>();
         sync_block();
-        finish(share, shared);
+        finish(work, shared);
     }
 };
 

@@ -88,14 +88,18 @@ inline int dot_bytes(uint32_t a, uint32_t b, int sum) {
 }
 
 template <class Kernel>
+void start_kernel(const Launch& call, Queue& queue) {
+    const auto shared_bytes = static_cast<size_t>(call.shared_bytes);
+    if (shared_bytes > queue.shared_bytes || call.threads > most_threads_of<Kernel>()) {
+        fail("{} asks for {} threads and {} bytes of shared memory", call.name, call.threads, shared_bytes);
+    }
+    current_fault = queue.fault;
+    simulator::run_grid(call.grid, call.threads, lanes_of<Kernel>(), shared_bytes, call.arguments<Kernel>());
+}
+
+template <class Kernel>
 Launch launch(const char* name, const Kernel& kernel, Grid grid, int threads, size_t shared_bytes = 0) {
-    return {name, [=](Queue& queue) {
-                if (shared_bytes > queue.shared_bytes || threads > most_threads_of<Kernel>()) {
-                    fail("{} asks for {} threads and {} bytes of shared memory", name, threads, shared_bytes);
-                }
-                current_fault = queue.fault;
-                simulator::run_grid(grid, threads, lanes_of<Kernel>(), shared_bytes, kernel);
-            }};
+    return Launch::of(name, start_kernel<Kernel>, kernel, grid, threads, shared_bytes);
 }
 
 }  // namespace quern::gpu

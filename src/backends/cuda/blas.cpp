@@ -80,18 +80,30 @@ Launch Blas::multiply(const Gemm& product) {
     return launch;
 }
 
+/// A launch's arguments.
+struct Blas::Call {
+    Blas* blas;
+    Gemm product;
+    const float* input_scales;
+    const float* weight_scales;
+};
+
 Launch Blas::multiply_eight_bit(const Gemm& product, const float* input_scales, const float* weight_scales) {
-    const auto start = [=, this](Queue& queue) {
-        // The library's signature asks for mutable descriptors, but only reads them.
-        auto& plan = const_cast<Plan&>(plan_for(product, input_scales, weight_scales));
-        const float one = 1;
-        const float zero = 0;
-        check(cublasLtMatmul(handle_.get(), &plan.operation, &one, product.weights, &plan.weights, product.input,
-                             &plan.input, &zero, product.output, &plan.output, product.output, &plan.output,
-                             &plan.choice.algo, workspace_.get(), workspace_bytes, queue.stream),
-              "a product");
-    };
-    return {"cublas_gemm_fp8", start, 0, product.flops()};
+    Launch launch = Launch::of("cublas_gemm_fp8", start, Call{this, product, input_scales, weight_scales});
+    launch.flops = product.flops();
+    return launch;
+}
+
+void Blas::start(const Launch& launch, Queue& queue) {
+    const auto& [blas, product, input_scales, weight_scales] = launch.arguments<Call>();
+    // The library's signature asks for mutable descriptors, but only reads them.
+    auto& plan = const_cast<Plan&>(blas->plan_for(product, input_scales, weight_scales));
+    const float one = 1;
+    const float zero = 0;
+    check(cublasLtMatmul(blas->handle_.get(), &plan.operation, &one, product.weights, &plan.weights, product.input,
+                         &plan.input, &zero, product.output, &plan.output, product.output, &plan.output,
+                         &plan.choice.algo, blas->workspace_.get(), workspace_bytes, queue.stream),
+          "a product");
 }
 
 }  // namespace quern::gpu

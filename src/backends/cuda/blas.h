@@ -23,8 +23,10 @@ public:
 
 private:
     struct Plan;
+    struct Call;
     using Key = std::tuple<int32_t, int32_t, int32_t, int32_t, const float*, const float*>;
 
+    static void start(const Launch& launch, Queue& queue);
     const Plan& plan_for(const Gemm& product, const float* input_scales, const float* weight_scales);
 
     std::shared_ptr<cublasLtContext> handle_;

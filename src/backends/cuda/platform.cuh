@@ -225,12 +225,14 @@ __global__ void __launch_bounds__(most_threads, least_blocks) entry(const __grid
 }
 
 template <class Kernel>
+void start_kernel(const Launch& call, Queue& queue) {
+    const auto function = entry<Kernel, most_threads_of<Kernel>(), least_blocks_of<Kernel>()>;
+    start_function(reinterpret_cast<const void*>(function), call, queue);
+}
+
+template <class Kernel>
 Launch launch(const char* name, const Kernel& kernel, Grid grid, int threads, size_t shared_bytes = 0) {
-    return {name, [=](Queue& queue) {
-                const auto function = entry<Kernel, most_threads_of<Kernel>(), least_blocks_of<Kernel>()>;
-                start_kernel(queue, name, reinterpret_cast<const void*>(function), &kernel, grid, threads,
-                             static_cast<int>(shared_bytes));
-            }};
+    return Launch::of(name, start_kernel<Kernel>, kernel, grid, threads, shared_bytes);
 }
 
 }  // namespace quern::gpu

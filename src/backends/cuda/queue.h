@@ -29,8 +29,7 @@ inline cudaError_t free_pinned(void* block) { return cudaFreeHost(block); }
 inline cudaError_t instantiate_graph(cudaGraphExec_t* executable, cudaGraph_t graph) { return cudaGraphInstantiate(executable, graph); }
 // clang-format on
 
-/// `function` takes one parameter, at `argument`.
-void start_kernel(Queue& queue, const char* name, const void* function, const void* argument, Grid grid, int threads,
-                  int shared_bytes);
+/// `function` is a kernel whose one parameter is the launch's arguments.
+void start_function(const void* function, const Launch& call, Queue& queue);
 
 }  // namespace quern::gpu

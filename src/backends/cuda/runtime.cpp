@@ -11,18 +11,21 @@
 
 namespace quern::gpu {
 
-void start_kernel(Queue& queue, const char* name, const void* function, const void* argument, Grid grid, int threads,
-                  int shared_bytes) {
-    if (shared_bytes > 48 * 1024)
-        check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), name);
+void start_function(const void* function, const Launch& call, Queue& queue) {
+    if (call.shared_bytes > 48 * 1024)
+        check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, call.shared_bytes),
+              call.name);
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{
-        dim3(grid.x, grid.y, grid.z), dim3(threads), static_cast<size_t>(shared_bytes), queue.stream, &overlap,
-        queue.overlaps ? 1U : 0U};
-    void* arguments[]{const_cast<void*>(argument)};
-    check(cudaLaunchKernelExC(&config, function, arguments), name);
+    const cudaLaunchConfig_t config{dim3(call.grid.x, call.grid.y, call.grid.z),
+                                    dim3(call.threads),
+                                    static_cast<size_t>(call.shared_bytes),
+                                    queue.stream,
+                                    &overlap,
+                                    queue.overlaps ? 1U : 0U};
+    void* arguments[]{const_cast<std::byte*>(call.argument_storage)};
+    check(cudaLaunchKernelExC(&config, function, arguments), call.name);
 }
 
 namespace {

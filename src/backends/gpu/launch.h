@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <functional>
+#include <new>
+#include <type_traits>
 
 #include "device/device.h"
 
@@ -13,19 +15,48 @@ struct Grid {
     int32_t z = 1;
 };
 
-/// What a platform needs to start a kernel. Each defines its own.
+/// The stream or command buffer on which kernels are started. Each platform defines it.
 struct Queue;
+/// What a platform knows of its device beyond DeviceTraits. Only Vulkan defines it.
+struct Adapter;
 
-/// One kernel with its arguments, ready to be started any number of times.
+/// One kernel with its arguments, as plain data that can be started any number of times.
 struct Launch {
+    using Starter = void (*)(const Launch& launch, Queue& queue);
+    static constexpr size_t most_argument_bytes = 512;
+
     const char* name = "";
-    std::function<void(Queue&)> start;
+    /// Says which kernel it is. It alone knows the type of the arguments.
+    Starter starter = nullptr;
+    Grid grid;
+    int32_t threads = 0;  ///< in a block
+    int32_t shared_bytes = 0;
+    /// It shares no memory with the launch before it, except what both only read, so it need not wait for that one.
+    bool independent = false;
     // For the trace, and for a batch that fills its shape.
     double bytes = 0;
     double flops = 0;
-    /// It shares no memory with the launch before it, except what both only read, so it need not wait for that one.
-    bool independent = false;
+    alignas(16) std::byte argument_storage[most_argument_bytes] = {};
+
+    template <class Values>
+    static Launch of(const char* name, Starter starter, const Values& values, Grid grid = {}, int32_t threads = 0,
+                     size_t shared_bytes = 0) {
+        static_assert(std::is_trivially_copyable_v<Values>);
+        static_assert(sizeof(Values) <= most_argument_bytes && alignof(Values) <= 16);
+        Launch made{name, starter, grid, threads, static_cast<int32_t>(shared_bytes)};
+        new (made.argument_storage) Values(values);
+        return made;
+    }
+
+    template <class Values>
+    const Values& arguments() const {
+        return *std::launder(reinterpret_cast<const Values*>(argument_storage));
+    }
+
+    void start(Queue& queue) const { starter(*this, queue); }
 };
+
+static_assert(std::is_trivially_copyable_v<Launch>);
 
 /// The instructions with which tiles are multiplied.
 enum class MatrixUnit : uint8_t {
@@ -46,6 +77,7 @@ struct DeviceTraits {
     int32_t attention_blocks = 2;
     /// Of a subgroup, where the driver chooses.
     int32_t lanes = 32;
+    const Adapter* adapter = nullptr;
 
     MatrixUnit unit_for(KernelFamily family) const {
         return options[family].level == KernelLevel::plain ? MatrixUnit::none : unit;

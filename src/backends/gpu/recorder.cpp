@@ -220,7 +220,7 @@ public:
         product.output_stride = op.matrix.rows;
         Launch launch = weights_.matvec(product, traits_);
         launch.name = "matvec_head";
-        recording.add(std::move(launch));
+        recording.add(launch);
     }
 
     void add(const op::Sample& op) {

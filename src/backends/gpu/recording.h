@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <vector>
 
 #include "backends/gpu/kernels.h"
@@ -36,7 +37,7 @@ public:
         start_ = used_;
     }
 
-    void add(Launch launch) { launches.push_back(std::move(launch)); }
+    void add(const Launch& launch) { launches.push_back(launch); }
     /// Queues a copy of weights from the host, and returns where the next launch will find them.
     std::byte* fetch(const std::byte* source, uint64_t bytes) {
         return fetches.emplace_back(Fetch{launches.size(), slots_[fetches.size() % fetch_slots], source, bytes}).slot;

@@ -149,14 +149,17 @@ __global__ void __launch_bounds__(most_threads) entry(const Kernel kernel) {
 }
 
 template <class Kernel>
+void start_kernel(const Launch& call, Queue& queue) {
+    void* arguments[]{const_cast<std::byte*>(call.argument_storage)};
+    check(hipLaunchKernel(reinterpret_cast<const void*>(entry<Kernel, most_threads_of<Kernel>()>),
+                          dim3(call.grid.x, call.grid.y, call.grid.z), dim3(call.threads), arguments, call.shared_bytes,
+                          queue.stream),
+          call.name);
+}
+
+template <class Kernel>
 Launch launch(const char* name, const Kernel& kernel, Grid grid, int threads, size_t shared_bytes = 0) {
-    return {name, [=](Queue& queue) {
-                void* arguments[]{const_cast<Kernel*>(&kernel)};
-                check(
-                    hipLaunchKernel(reinterpret_cast<const void*>(entry<Kernel, most_threads_of<Kernel>()>),
-                                    dim3(grid.x, grid.y, grid.z), dim3(threads), arguments, shared_bytes, queue.stream),
-                    name);
-            }};
+    return Launch::of(name, start_kernel<Kernel>, kernel, grid, threads, shared_bytes);
 }
 
 }  // namespace quern::gpu

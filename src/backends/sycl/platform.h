@@ -158,19 +158,21 @@ constexpr bool uses_dpas() {
 }
 
 template <class Kernel>
+void start_kernel(const Launch& call, Queue& queue) {
+    const auto& kernel = call.arguments<Kernel>();
+    const sycl::range<3> block(1, 1, call.threads);
+    const sycl::nd_range<3> range(sycl::range<3>(call.grid.z, call.grid.y, call.grid.x) * block, block);
+    queue.queue.submit([&](sycl::handler& handler) {
+        const sycl::local_accessor<Words<4>> shared(call.shared_bytes / sizeof(Words<4>) + 1, handler);
+        constexpr bool large = needs_many_registers<Kernel>();
+        if (queue.has_large_register_file) return handler.parallel_for(range, Entry<Kernel, large>{kernel, shared});
+        if constexpr (!uses_dpas<Kernel>()) handler.parallel_for(range, Entry<Kernel, false>{kernel, shared});
+    });
+}
+
+template <class Kernel>
 Launch launch(const char* name, const Kernel& kernel, Grid grid, int threads, size_t shared_bytes = 0) {
-    const sycl::range<3> block(1, 1, threads);
-    const sycl::nd_range<3> range(sycl::range<3>(grid.z, grid.y, grid.x) * block, block);
-    return {name, [=](Queue& queue) {
-                queue.queue.submit([&](sycl::handler& handler) {
-                    const sycl::local_accessor<Words<4>> shared(shared_bytes / sizeof(Words<4>) + 1, handler);
-                    constexpr bool large = needs_many_registers<Kernel>();
-                    if (queue.has_large_register_file)
-                        return handler.parallel_for(range, Entry<Kernel, large>{kernel, shared});
-                    if constexpr (!uses_dpas<Kernel>())
-                        handler.parallel_for(range, Entry<Kernel, false>{kernel, shared});
-                });
-            }};
+    return Launch::of(name, start_kernel<Kernel>, kernel, grid, threads, shared_bytes);
 }
 
 }  // namespace quern::gpu

@@ -65,7 +65,8 @@ AttendShape attend_shape(const Adapter& adapter, bool cooperative, int32_t queri
 /// The smallest block that takes a span's queries in as few blocks as the device allows, since each converts every
 /// tile.
 AttendShape small_batch_shape(const Adapter& adapter, bool cooperative, const AttentionArgs& attention) {
-    const int32_t wanted = ceil_div(attention.batch.shape.rows, attention.batch.shape.spans) * attention.group;
+    const int32_t wanted =
+        ceil_div(attention.batch.shape.rows, std::max(attention.batch.shape.spans, 1)) * attention.group;
     AttendShape best = attend_shape(adapter, cooperative, 16);
     for (const int32_t queries : {32, 48, 64, 96}) {
         const AttendShape shape = attend_shape(adapter, cooperative, queries);
@@ -79,17 +80,18 @@ AttendShape small_batch_shape(const Adapter& adapter, bool cooperative, const At
 }
 
 /// Takes `blocks` blocks of queries, from `last_block` downwards.
-void dispatch_attend(Queue& queue, const AttentionArgs& attention, bool cooperative, const AttendShape& shape,
-                     int32_t last_block, int32_t blocks) {
+Launch launch_attend(const char* name, const AttentionArgs& attention, bool cooperative, const AttendShape& shape,
+                     int32_t last_block, int32_t blocks, double work = 0) {
     const Batch& batch = attention.batch;
-    queue.dispatch(
+    return launch(
+        cooperative ? name : "attend_plain",
         {Shader::attend, shape.threads,
          constants_of(attention, {shape.queries, bits_of(attention.scale), bits_of(attention.soft_cap), shape.row_teams,
                                   shape.values_by_channel, shape.pool_quads()}),
          cooperative},
         Arguments(batch.counts, batch.spans, batch.page_tables, attention.pages, attention.queries, attention.partials,
                   attention.weights, batch.shape.rows, batch.pages_per_slot, attention.splits, last_block),
-        {attention.cache.heads, attention.splits, blocks});
+        {attention.cache.heads, attention.splits, blocks}, work);
 }
 
 Launch launch_delta(const char* name, Shader shader, const DeltaNetArgs& args, int32_t threads, Grid grid,
@@ -97,15 +99,14 @@ Launch launch_delta(const char* name, Shader shader, const DeltaNetArgs& args, i
     const Arguments arguments(args.batch.counts, args.batch.spans, args.input.values, args.output.values,
                               args.output.runs, args.conv, args.decay_rate, args.decay_bias, args.norm.weight,
                               args.states, args.slot_stride, args.heads, args.mixers, args.decays);
-    return {name, [=](Queue& queue) {
-                const bool multiplies = shader >= Shader::gemm;
-                queue.dispatch({shader,
-                                threads,
-                                {args.key_heads, args.value_heads, args.input.stride, args.input.small_batch,
-                                 bits_of(args.norm.epsilon), args.key_repeats, gates},
-                                multiplies},
-                               arguments, grid);
-            }};
+    const bool multiplies = shader >= Shader::gemm;
+    return launch(name,
+                  {shader,
+                   threads,
+                   {args.key_heads, args.value_heads, args.input.stride, args.input.small_batch,
+                    bits_of(args.norm.epsilon), args.key_repeats, gates},
+                   multiplies},
+                  arguments, grid);
 }
 
 }  // namespace
@@ -123,11 +124,9 @@ Launch finish_attention(const AttentionArgs& attention) {
 
 Launch attend(const AttentionArgs& attention, const DeviceTraits& traits) {
     const bool cooperative = traits.unit_for(KernelFamily::attention) != MatrixUnit::none;
-    return {cooperative ? "attend_narrow" : "attend_plain", [=](Queue& queue) {
-                const AttendShape shape = small_batch_shape(queue.adapter, cooperative, attention);
-                const int32_t blocks = attention.most_query_blocks(shape.queries);
-                dispatch_attend(queue, attention, cooperative, shape, blocks - 1, blocks);
-            }};
+    const AttendShape shape = small_batch_shape(*traits.adapter, cooperative, attention);
+    const int32_t blocks = attention.most_query_blocks(shape.queries);
+    return launch_attend("attend_narrow", attention, cooperative, shape, blocks - 1, blocks);
 }
 
 std::vector<Launch> attend_in_parts(const AttentionArgs& attention, const DeviceTraits& traits) {
@@ -137,15 +136,12 @@ std::vector<Launch> attend_in_parts(const AttentionArgs& attention, const Device
                               attention.cache.head_size * page_tokens * attention.batch.pages_per_slot;
     const auto most =
         static_cast<int32_t>(std::clamp(most_work_in_submission(traits.multiprocessors) / block_work, 1.0, 65535.0));
+    const AttendShape shape = attend_shape(*traits.adapter, cooperative, prefill_attention_queries);
     std::vector<Launch> parts;
     for (int32_t left = attention.most_query_blocks(prefill_attention_queries); left > 0; left -= most) {
         const int32_t blocks = std::min(left, most);
-        parts.push_back({cooperative ? "attend_wide" : "attend_plain", [=](Queue& queue) {
-                             const AttendShape shape =
-                                 attend_shape(queue.adapter, cooperative, prefill_attention_queries);
-                             dispatch_attend(queue, attention, cooperative, shape, left - 1, blocks);
-                             queue.work += blocks * block_work;
-                         }});
+        parts.push_back(
+            launch_attend("attend_wide", attention, cooperative, shape, left - 1, blocks, blocks * block_work));
         parts.back().independent = parts.size() > 1;
     }
     return parts;

@@ -64,14 +64,11 @@ Launch matvec(const Matvec& product, const DeviceTraits& traits) {
                               product.next.values, product.next.runs, product.next.squares, order.matrices[0].tables,
                               product.choices.table);
     const Grid grid{ceil_div(wanted, rows), blocks, product.jobs()};
-    return {product.name(),
-            [=](Queue& queue) {
-                // The count is for subgroups of 32, and shared memory holds the sums of 16 subgroups.
-                Variant sized = variant;
-                sized.threads = variant.threads / warp_lanes * queue.adapter.lanes;
-                queue.dispatch(sized, arguments, grid);
-            },
-            order.bytes};
+    // The count is for subgroups of 32, and shared memory holds the sums of 16 subgroups.
+    variant.threads = variant.threads / warp_lanes * traits.lanes;
+    Launch result = launch(product.name(), variant, arguments, grid);
+    result.bytes = order.bytes;
+    return result;
 }
 
 struct GemmShape {
@@ -127,16 +124,10 @@ Launch gemm(const PackedGemm& product, const DeviceTraits& traits) {
     const double work =
         (cooperative ? 2.0 : 16.0) * product.most_rows * (end - matrices[0].first_channel) * product.depth;
     const int32_t candidate = traits.options[KernelFamily::gemm].tile_shape;
-    return {product.name(), [=](Queue& queue) {
-                const GemmShape shape = gemm_shape(queue.adapter, cooperative, product.block_rows, candidate);
-                Variant variant{Shader::gemm,
-                                shape.threads,
-                                {shape.rows, shape.row_teams, shape.step, shape.stages, shape.pool_quads},
-                                cooperative};
-                variant.constants.insert(variant.constants.end(), constants.begin(), constants.end());
-                queue.dispatch(variant, arguments, product.grid(shape.rows));
-                queue.work += work;
-            }};
+    const GemmShape shape = gemm_shape(*traits.adapter, cooperative, product.block_rows, candidate);
+    constants.insert(constants.begin(), {shape.rows, shape.row_teams, shape.step, shape.stages, shape.pool_quads});
+    return launch(product.name(), {Shader::gemm, shape.threads, constants, cooperative}, arguments,
+                  product.grid(shape.rows), work);
 }
 
 }  // namespace

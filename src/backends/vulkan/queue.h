@@ -7,6 +7,7 @@
 
 #include "backends/gpu/kernels.h"
 #include "backends/vulkan/pipelines.h"
+#include "base/fail.h"
 
 namespace quern::gpu {
 
@@ -31,25 +32,46 @@ inline int32_t bits_of(float value) {
 
 /// The command buffer that is being recorded.
 struct Queue {
-    const Adapter& adapter;
     Pipelines& pipelines;
     VkCommandBuffer commands = VK_NULL_HANDLE;
-    /// What it holds may take this many operations at the worst.
+    /// The arithmetic operations of its commands so far, at the worst.
     double work = 0;
-    /// If present, nothing is recorded, and this learns which variants would have been.
-    std::set<Variant>* wanted = nullptr;
-
-    void dispatch(const Variant& variant, const Arguments& arguments, Grid grid) {
-        if (wanted != nullptr) return static_cast<void>(wanted->insert(variant));
-        vkCmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipelines.get(variant));
-        vkCmdPushConstants(commands, pipelines.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0, argument_bytes,
-                           arguments.bytes.data());
-        vkCmdDispatch(commands, grid.x, grid.y, grid.z);
-    }
 };
 
-inline Launch launch(const char* name, const Variant& variant, const Arguments& arguments, Grid grid) {
-    return {name, [=](Queue& queue) { queue.dispatch(variant, arguments, grid); }};
+/// A launch's arguments on Vulkan: a Variant as plain data, and the push constants.
+struct ShaderCall {
+    Arguments push_constants;
+    double work = 0;
+    Shader shader{};
+    bool cooperative = false;
+    int32_t constant_count = 0;
+    std::array<int32_t, 32> constants{};
+};
+
+inline Variant variant_of(const Launch& launch) {
+    const auto& call = launch.arguments<ShaderCall>();
+    return {call.shader,
+            launch.threads,
+            {call.constants.begin(), call.constants.begin() + call.constant_count},
+            call.cooperative};
+}
+
+inline void dispatch(const Launch& launch, Queue& queue) {
+    const auto& call = launch.arguments<ShaderCall>();
+    vkCmdBindPipeline(queue.commands, VK_PIPELINE_BIND_POINT_COMPUTE, queue.pipelines.get(variant_of(launch)));
+    vkCmdPushConstants(queue.commands, queue.pipelines.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0, argument_bytes,
+                       call.push_constants.bytes.data());
+    vkCmdDispatch(queue.commands, launch.grid.x, launch.grid.y, launch.grid.z);
+    queue.work += call.work;
+}
+
+/// `work` counts against most_work_in_submission.
+inline Launch launch(const char* name, const Variant& variant, const Arguments& arguments, Grid grid, double work = 0) {
+    ShaderCall call{arguments, work, variant.shader, variant.cooperative,
+                    static_cast<int32_t>(variant.constants.size())};
+    if (variant.constants.size() > call.constants.size()) fail("{} has too many specialisation constants", name);
+    std::ranges::copy(variant.constants, call.constants.begin());
+    return Launch::of(name, dispatch, call, grid, variant.threads);
 }
 
 /// The pairs of a mixture of experts can be more than a grid's side.

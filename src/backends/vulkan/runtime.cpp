@@ -39,7 +39,8 @@ public:
                   adapter.tile ? MatrixUnit::cooperative : MatrixUnit::none,
                   options,
                   4,
-                  adapter.lanes},
+                  adapter.lanes,
+                  &adapter_},
           device_(adapter.create_device(), [](VkDevice created) { vkDestroyDevice(created, nullptr); }),
           pipelines_(adapter_, device()),
           on_device_(adapter_, device(), false),
@@ -82,8 +83,7 @@ public:
 
     void prepare(std::span<const Launch> launches) override {
         std::set<Variant> wanted;
-        Queue listing{.adapter = adapter_, .pipelines = pipelines_, .wanted = &wanted};
-        for (const Launch& launch : launches) launch.start(listing);
+        for (const Launch& launch : launches) wanted.insert(variant_of(launch));
         pipelines_.prepare(wanted);
     }
 
@@ -108,7 +108,7 @@ public:
                                                                       delete recorded;
                                                                   });
         for (size_t first = 0; first < launches.size(); first += most_commands_in_submission) {
-            Queue recording{adapter_, pipelines_, parts->emplace_back(computing_.begin_replayable())};
+            Queue recording{pipelines_, parts->emplace_back(computing_.begin_replayable())};
             for (size_t i = first; i < std::min(launches.size(), first + most_commands_in_submission); ++i) {
                 if (!launches[i].independent) order_kernels(recording.commands, i > 0);
                 launches[i].start(recording);
@@ -149,7 +149,7 @@ public:
     }
 
     void record_prefill_attention(Recording& recording, const AttentionArgs& attention) override {
-        for (Launch& part : attend_in_parts(attention, traits_)) recording.add(std::move(part));
+        for (const Launch& part : attend_in_parts(attention, traits_)) recording.add(part);
     }
 
 private:
@@ -190,7 +190,7 @@ private:
     Timeline fetching_;
     /// The submission that fills each slot.
     uint64_t arrivals_[fetch_slots] = {};
-    Queue current_{adapter_, pipelines_};
+    Queue current_{pipelines_};
     int32_t command_count_ = 0;
     bool after_kernel_ = false;
 };

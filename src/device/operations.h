@@ -353,6 +353,9 @@ namespace quern {
 template <class... Kinds>
 class OneOf {
 public:
+    template <class... Others>
+    using With = OneOf<Kinds..., Others...>;
+
     template <class Kind>
     requires(std::is_same_v<Kind, Kinds> || ...)
         // NOLINTNEXTLINE(google-explicit-constructor): a list of operations reads best without a wrapper around each.
@@ -373,9 +376,13 @@ private:
     alignas(Kinds...) std::byte bytes_[std::max({sizeof(Kinds)...})];
 };
 
-using Operation = OneOf<op::Embed, op::Norm, op::Project, op::GateUp, op::ProjectAdd, op::Attention, op::DeltaNet,
-                        op::Head, op::Sample, op::JoinHidden, op::Carry, op::Clear, op::Pack, op::Unpack, op::Route,
-                        op::Experts, op::Reduce, op::LayerNorm, op::Activate>;
+/// The operations that are one pass over the batch's rows, with no matrix and no workspace. Each back end, and the
+/// doctor, takes them all in one file, which does not compile until it has every one.
+using RowOperation = OneOf<op::Norm, op::Reduce, op::LayerNorm, op::Activate, op::JoinHidden, op::Carry, op::Clear,
+                           op::Pack, op::Unpack>;
+
+using Operation = RowOperation::With<op::Embed, op::Project, op::GateUp, op::ProjectAdd, op::Attention, op::DeltaNet,
+                                     op::Head, op::Sample, op::Route, op::Experts>;
 
 static_assert(std::is_trivially_copyable_v<Operation>);
 

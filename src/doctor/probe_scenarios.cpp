@@ -11,6 +11,7 @@
 #include "base/arithmetic.h"
 #include "base/fail.h"
 #include "device/sampling.h"
+#include "doctor/probe_parts.h"
 #include "doctor/probes.h"
 #include "formats/blocks.h"
 
@@ -27,26 +28,6 @@ TensorType type_named(const Json& name) {
 
 TensorType weight_type(const Json& probe, size_t index = 0) {
     return type_named(probe.at("types").at(index));
-}
-
-void start(Rig& rig, const RowCase& batch) {
-    rig.set_batch(batch.kind, {{batch.rows}}, batch.padding);
-}
-
-std::vector<float> random_rows(Rig& rig, int32_t width, float spread = 1) {
-    return rig.random(size_t{1} * rig.rows() * width, spread);
-}
-
-Address plain_rows(Rig& rig, int32_t width, float spread = 1) {
-    return rig.plain(width, random_rows(rig, width, spread));
-}
-
-Address optional_vector(Rig& rig, const Json& probe, const char* key, int32_t count) {
-    return probe.contains(key) ? rig.upload(rig.random(count, 0.3F)) : Address{};
-}
-
-op::NormWeights optional_norm(Rig& rig, const Json& probe, const char* key, int32_t width) {
-    return probe.contains(key) ? rig.norm(width) : op::NormWeights{};
 }
 
 op::Linear linear_of(Rig& rig, const Json& probe, TensorType type, int32_t rows, int32_t columns) {
@@ -73,24 +54,6 @@ Activations normed_input(Rig& rig, const RowCase& batch, int32_t width) {
         rig.add(op::ProjectAdd{earlier, {rig.matrix(TensorType::q8_0, width, depth)}, residual});
     }
     return residual.normed;
-}
-
-/// The stream is small, so that it does not hide an error in what joins it.
-op::Residual ending_of(Rig& rig, const Json& probe, int32_t width) {
-    return {plain_rows(rig, width, 0.0625F), optional_norm(rig, probe, "next_norm", width),
-            rig.activations(input, width), optional_norm(rig, probe, "post_norm", width),
-            probe.contains("scaled") ? 0.75F : 1};
-}
-
-void run_to(Rig& rig, const op::Residual& ending) {
-    rig.watch("the residual", ending.stream, ending.normed.width, rig.rows());
-    if (ending.next_norm.weight) rig.watch("the next norm", input, ending.normed);
-    rig.run();
-}
-
-void run_to(Rig& rig, ActivationRole role, const Activations& result) {
-    rig.watch("the output", role, result);
-    rig.run();
 }
 
 // Products.
@@ -308,7 +271,7 @@ void try_delta_net(Rig& rig, const Json& probe, const RowCase& batch) {
     rig.run();
 }
 
-// Operations on single rows.
+// Sampling.
 
 void try_sample(Rig& rig, const Json& probe, const RowCase& batch) {
     const int32_t vocabulary = probe.at("vocabulary");
@@ -336,84 +299,6 @@ void try_sample(Rig& rig, const Json& probe, const RowCase& batch) {
     rig.results.push_back({"the token", 1, {tokens.begin(), tokens.end()}});
 }
 
-void try_norm(Rig& rig, const Json& probe, const RowCase& batch) {
-    start(rig, batch);
-    const int32_t width = probe.at("width");
-    // The results of matrices on the host come as an addend, in passes that are made only when they are recorded.
-    for (const Address addend : {Address{}, plain_rows(rig, width)}) {
-        const op::Norm norm{ending_of(rig, probe, width), addend};
-        rig.add(norm);
-        run_to(rig, norm.residual);
-    }
-}
-
-void try_reduce(Rig& rig, const Json& probe, const RowCase& batch) {
-    start(rig, batch);
-    const int32_t width = probe.at("width");
-    op::Reduce reduce{{}, probe.at("parts"), plain_rows(rig, width), ending_of(rig, probe, width)};
-    for (Address& part : std::span(reduce.parts, reduce.count)) part = plain_rows(rig, width);
-    rig.add(reduce);
-    rig.watch("the spent part", reduce.spent, width, batch.rows);
-    run_to(rig, reduce.residual);
-}
-
-void try_layer_norm(Rig& rig, const Json& probe, const RowCase& batch) {
-    start(rig, batch);
-    const int32_t width = probe.at("width");
-    const op::LayerNorm norm{rig.plain(width, rig.random(size_t{1} * batch.rows * width, 1, 2)),
-                             optional_vector(rig, probe, "shift", width), optional_norm(rig, probe, "norm", width),
-                             optional_vector(rig, probe, "norm", width), rig.activations(input, width)};
-    rig.add(norm);
-    run_to(rig, {norm.residual, norm.norm, norm.output});
-}
-
-void try_activate(Rig& rig, const Json& probe, const RowCase& batch) {
-    start(rig, batch);
-    const op::Activation activation = probe.at("activation");
-    const int32_t width = probe.at("width");
-    const int32_t input_width = is_gated(activation) ? 2 * width : width;
-    const op::Activate activate{rig.packed(output, input_width, random_rows(rig, input_width, 2)),
-                                optional_vector(rig, probe, "bias", input_width), activation,
-                                rig.activations(input, width)};
-    rig.add(activate);
-    run_to(rig, input, activate.output);
-}
-
-void try_join_hidden(Rig& rig, const Json& probe, const RowCase& batch) {
-    rig.set_batch(batch.kind, {{batch.rows, 5}}, batch.padding);
-    const int32_t width = probe.at("width");
-    const op::JoinHidden join{
-        plain_rows(rig, width), rig.norm(width), plain_rows(rig, width), plain_rows(rig, width),
-        sizeof(float) * width,  rig.norm(width), rig.norm(width),        rig.activations(input, 2 * width)};
-    rig.add(join);
-    run_to(rig, input, join.output);
-}
-
-void try_carry(Rig& rig, const Json& probe, const RowCase& batch) {
-    start(rig, batch);
-    const int32_t width = probe.at("width");
-    const op::Carry carry{plain_rows(rig, width), width, rig.plain(width), sizeof(float) * width};
-    rig.add(carry);
-    rig.watch("the carried row", carry.carried, width, 1);
-    rig.run();
-}
-
-void try_clear(Rig& rig, const Json& probe, const RowCase& batch) {
-    start(rig, batch);
-    const int32_t width = probe.at("width");
-    const op::Clear clear{plain_rows(rig, width), width};
-    rig.add(clear);
-    rig.watch("the output", clear.plain, width, batch.rows);
-    rig.run();
-}
-
-void try_pack(Rig& rig, const Json& probe, const RowCase& batch) {
-    start(rig, batch);
-    const int32_t width = probe.at("width");
-    for (const ActivationRole role : {input, output})
-        run_to(rig, role, rig.packed(role, width, random_rows(rig, width)));
-}
-
 using Work = ProbeScenario::Work;
 
 // A product rounds four times, and an activation about doubles its gate's error, as in scenarios.cpp. normed_input and
@@ -429,23 +314,17 @@ constexpr auto probe_scenarios = std::to_array<ProbeScenario>({
     {"Attention", Work::attention, try_attention, 7},
     {"DeltaNet", Work::delta_net, try_delta_net, 10},
     {"Sample", Work::sample, try_sample, 0},
-    {"Norm", Work::rows, try_norm, 2},
-    {"Reduce", Work::rows, try_reduce, 2},
-    {"LayerNorm", Work::rows, try_layer_norm, 2},
-    {"Activate", Work::rows, try_activate, 4},
-    {"JoinHidden", Work::rows, try_join_hidden, 2},
-    {"Carry", Work::rows, try_carry, 0},
-    {"Clear", Work::rows, try_clear, 0},
-    {"Pack", Work::rows, try_pack, 2},
 });
 
 }  // namespace
 
 const ProbeScenario& scenario_for(const Json& probe) {
     const std::string operation = probe.at("operation");
-    const auto* found = std::ranges::find(probe_scenarios, operation, &ProbeScenario::operation);
-    if (found == probe_scenarios.end()) fail("there is no check of {}", operation);
-    return *found;
+    for (const auto scenarios : {std::span<const ProbeScenario>(probe_scenarios), row_scenarios()}) {
+        const auto found = std::ranges::find(scenarios, operation, &ProbeScenario::operation);
+        if (found != scenarios.end()) return *found;
+    }
+    fail("there is no check of {}", operation);
 }
 
 }  // namespace quern::doctor

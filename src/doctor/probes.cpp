@@ -1,9 +1,11 @@
-// Describes operations as probes. An operation without a description here does not compile.
+// Describes operations as probes. An operation without a description here or in row_probes.cpp does not compile.
 
 #include "doctor/probes.h"
 
 #include <nlohmann/json.hpp>
 #include <set>
+
+#include "doctor/probe_parts.h"
 
 namespace quern::doctor {
 namespace {
@@ -12,34 +14,12 @@ std::string_view type_of(const Matrix& matrix) {
     return type_info(matrix.type).name;
 }
 
-/// Only what is present is named, which keeps a probe short.
-Json with(Json probe, std::initializer_list<std::pair<const char*, bool>> features) {
-    for (const auto& [name, present] : features) {
-        if (present) probe[name] = true;
-    }
-    return probe;
-}
-
-bool has(Address operand) {
-    return static_cast<bool>(operand);
-}
-
-Json with_ending(Json probe, const op::Residual& residual) {
-    return with(std::move(probe), {{"next_norm", has(residual.next_norm.weight)},
-                                   {"post_norm", has(residual.post_norm.weight)},
-                                   {"scaled", residual.scale != 1}});
-}
-
 Json product(const char* operation, const Matrix& matrix) {
     return with({{"operation", operation},
                  {"types", Json::array({type_of(matrix)})},
                  {"columns", matrix.columns},
                  {"rows", shrunk(matrix.rows)}},
                 {{"on_host", matrix.on_host}});
-}
-
-Json row_operation(const char* operation, int32_t width) {
-    return {{"operation", operation}, {"width", width}};
 }
 
 Json probe_of(const op::Embed& op) {
@@ -124,47 +104,6 @@ Json probe_of(const op::DeltaNet& op) {
 
 Json probe_of(const op::Sample& op) {
     return {{"operation", "Sample"}, {"vocabulary", op.vocabulary}};
-}
-
-Json probe_of(const op::Norm& op) {
-    return with_ending(row_operation("Norm", op.residual.normed.width), op.residual);
-}
-
-Json probe_of(const op::Reduce& op) {
-    Json probe = with_ending(row_operation("Reduce", op.residual.normed.width), op.residual);
-    probe["parts"] = op.count;
-    return probe;
-}
-
-Json probe_of(const op::LayerNorm& op) {
-    return with(row_operation("LayerNorm", op.output.width), {{"shift", has(op.shift)}, {"norm", has(op.norm.weight)}});
-}
-
-Json probe_of(const op::Activate& op) {
-    Json probe = with(row_operation("Activate", shrunk(op.output.width)), {{"bias", has(op.bias)}});
-    probe["activation"] = op.activation;
-    return probe;
-}
-
-Json probe_of(const op::JoinHidden& op) {
-    return row_operation("JoinHidden", op.output.width / 2);
-}
-
-Json probe_of(const op::Carry& op) {
-    return row_operation("Carry", op.width);
-}
-
-Json probe_of(const op::Clear& op) {
-    return row_operation("Clear", op.width);
-}
-
-Json probe_of(const op::Pack& op) {
-    return row_operation("Pack", op.packed.width);
-}
-
-/// Every check reads its results through this operation, and Pack's does nothing else.
-Json probe_of(const op::Unpack& op) {
-    return row_operation("Pack", op.packed.width);
 }
 
 /// What a probe shows to work: its operation with each of its weight types. A file may mix ten types in a hundred ways,

@@ -41,22 +41,14 @@ struct Work {
     double flops = 0;
 };
 
+Work compute(const Context& context, const RowOperation& operation);
 Work compute(const Context& context, const op::Embed& embed);
-Work compute(const Context& context, const op::Norm& norm);
-Work compute(const Context& context, const op::Reduce& reduce);
-Work compute(const Context& context, const op::LayerNorm& norm);
-Work compute(const Context& context, const op::Activate& activate);
 Work compute(const Context& context, const op::Project& project);
 Work compute(const Context& context, const op::GateUp& gate_up);
 Work compute(const Context& context, const op::ProjectAdd& project_add);
 Work compute(const Context& context, const op::Route& route);
 Work compute(const Context& context, const op::Experts& experts);
 Work compute(const Context& context, const op::Head& head);
-Work compute(const Context& context, const op::JoinHidden& join);
-Work compute(const Context& context, const op::Carry& carry);
-Work compute(const Context& context, const op::Clear& clear);
-Work compute(const Context& context, const op::Pack& pack);
-Work compute(const Context& context, const op::Unpack& unpack);
 Work compute(const Context& context, const op::Attention& attention);
 Work compute(const Context& context, const op::DeltaNet& delta_net);
 Work compute(const Context& context, const op::Sample& sample);

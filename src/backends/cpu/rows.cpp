@@ -41,7 +41,9 @@ void join_residual(const Context& context, const op::Residual& residual, int32_t
     });
 }
 
-Work compute(const Context& context, const op::Norm& norm) {
+namespace {
+
+Work compute_rows(const Context& context, const op::Norm& norm) {
     const int32_t width = norm.residual.normed.width;
     join_residual(context, norm.residual, width, [&](int32_t row, float* sums) {
         if (norm.addend) add(sums, context.row({norm.addend, width}, row), width);
@@ -49,7 +51,7 @@ Work compute(const Context& context, const op::Norm& norm) {
     return {"norm"};
 }
 
-Work compute(const Context& context, const op::Reduce& reduce) {
+Work compute_rows(const Context& context, const op::Reduce& reduce) {
     const int32_t width = reduce.residual.normed.width;
     join_residual(context, reduce.residual, width, [&](int32_t row, float* sums) {
         for (const Address part : std::span(reduce.parts, reduce.count))
@@ -59,7 +61,7 @@ Work compute(const Context& context, const op::Reduce& reduce) {
     return {"reduce_add_norm"};
 }
 
-Work compute(const Context& context, const op::LayerNorm& norm) {
+Work compute_rows(const Context& context, const op::LayerNorm& norm) {
     const int32_t width = norm.output.width;
     context.pool.run(context.row_count(), [&](int32_t row, int32_t /*thread*/) {
         float* residual = context.row({norm.residual, width}, row);
@@ -74,7 +76,7 @@ Work compute(const Context& context, const op::LayerNorm& norm) {
     return {"layer_norm"};
 }
 
-Work compute(const Context& context, const op::Activate& activate) {
+Work compute_rows(const Context& context, const op::Activate& activate) {
     const int32_t width = activate.output.width;
     context.pool.run(context.row_count(), [&](int32_t row, int32_t /*thread*/) {
         const auto read_tile = [&](int32_t first, float* values) {
@@ -92,7 +94,7 @@ Work compute(const Context& context, const op::Activate& activate) {
     return {"activation"};
 }
 
-Work compute(const Context& context, const op::JoinHidden& join) {
+Work compute_rows(const Context& context, const op::JoinHidden& join) {
     const int32_t width = join.output.width / 2;
     context.pool.run(context.row_count(), [&](int32_t row, int32_t /*thread*/) {
         const BatchSpan& span = context.spans[context.rows[row].span];
@@ -111,7 +113,7 @@ Work compute(const Context& context, const op::JoinHidden& join) {
     return {"join_hidden"};
 }
 
-Work compute(const Context& context, const op::Carry& carry) {
+Work compute_rows(const Context& context, const op::Carry& carry) {
     for (const BatchSpan& span : context.spans) {
         if (span.kept() == 0) continue;
         std::copy_n(context.row({carry.residual, carry.width}, span.first_row + span.kept() - 1), carry.width,
@@ -120,20 +122,28 @@ Work compute(const Context& context, const op::Carry& carry) {
     return {"carry"};
 }
 
-Work compute(const Context& context, const op::Clear& clear) {
+Work compute_rows(const Context& context, const op::Clear& clear) {
     std::fill_n(context.floats(clear.plain), context.rows.size() * clear.width, 0.0F);
     return {"clear"};
 }
 
-Work compute(const Context& context, const op::Pack& pack) {
+Work compute_rows(const Context& context, const op::Pack& pack) {
     std::copy_n(context.floats(pack.plain), context.rows.size() * pack.packed.width, context.floats(pack.packed.data));
     return {"pack"};
 }
 
-Work compute(const Context& context, const op::Unpack& unpack) {
+Work compute_rows(const Context& context, const op::Unpack& unpack) {
     std::copy_n(context.floats(unpack.packed.data), context.rows.size() * unpack.packed.width,
                 context.floats(unpack.plain));
     return {"unpack"};
+}
+
+}  // namespace
+
+Work compute(const Context& context, const RowOperation& operation) {
+    Work work{};
+    operation.visit([&](const auto& typed) { work = compute_rows(context, typed); });
+    return work;
 }
 
 }  // namespace quern::cpu

@@ -39,18 +39,4 @@ void require_matching_gate(op::Activation activation, const op::Linear& gate) {
     fail("activation {} {}", static_cast<int32_t>(activation), gate.matrix.data ? "takes no gate" : "needs a gate");
 }
 
-void compute(const Batch& batch, const op::Activate& activate) {
-    const size_t width = activate.output.width;
-    for (size_t row = 0; row < batch.rows().size(); ++row) {
-        const auto input = [&](size_t i) {
-            return static_cast<float>(batch.row(activate.input, row)[i] + bias_at(batch, activate.bias, i));
-        };
-        for (size_t i = 0; i < width; ++i) {
-            double value = curve(activate.activation, input(i));
-            if (is_gated(activate.activation)) value *= gated_value(activate.activation, input(width + i));
-            batch.row(activate.output, row)[i] = static_cast<float>(value);
-        }
-    }
-}
-
 }  // namespace quern::reference

@@ -22,7 +22,6 @@ template <class Op>
 constexpr std::string_view kernel_name = Op::has_no_kernel_name;
 // clang-format off
 template <> constexpr std::string_view kernel_name<op::Embed> = "embed";
-template <> constexpr std::string_view kernel_name<op::Norm> = "norm";
 template <> constexpr std::string_view kernel_name<op::Project> = "project";
 template <> constexpr std::string_view kernel_name<op::GateUp> = "gate_up";
 template <> constexpr std::string_view kernel_name<op::ProjectAdd> = "project_add";
@@ -30,17 +29,20 @@ template <> constexpr std::string_view kernel_name<op::Attention> = "attention";
 template <> constexpr std::string_view kernel_name<op::DeltaNet> = "delta_net";
 template <> constexpr std::string_view kernel_name<op::Head> = "head";
 template <> constexpr std::string_view kernel_name<op::Sample> = "sample";
-template <> constexpr std::string_view kernel_name<op::JoinHidden> = "join_hidden";
-template <> constexpr std::string_view kernel_name<op::Carry> = "carry";
-template <> constexpr std::string_view kernel_name<op::Clear> = "clear";
-template <> constexpr std::string_view kernel_name<op::Pack> = "pack";
-template <> constexpr std::string_view kernel_name<op::Unpack> = "unpack";
 template <> constexpr std::string_view kernel_name<op::Route> = "route";
 template <> constexpr std::string_view kernel_name<op::Experts> = "experts";
-template <> constexpr std::string_view kernel_name<op::Reduce> = "reduce_add_norm";
-template <> constexpr std::string_view kernel_name<op::LayerNorm> = "layer_norm";
-template <> constexpr std::string_view kernel_name<op::Activate> = "activation";
 // clang-format on
+
+/// Returns its name in the trace.
+template <class Op>
+std::string_view run_operation(const reference::Batch& batch, const Op& operation) {
+    if constexpr (std::is_convertible_v<Op, RowOperation>) {
+        return reference::compute_row_operation(batch, operation);
+    } else {
+        reference::compute(batch, operation);
+        return kernel_name<Op>;
+    }
+}
 
 /// Matrices stay as GGUF stores them, and activations of both roles are plain f32 rows.
 class ReferenceDevice final : public HostDevice {
@@ -81,11 +83,11 @@ public:
         const Recording& recording = find(segment)->second;
         const reference::Batch batch(*this, recording.shape, recording.tables);
         for (const Operation& operation : recording.operations) {
-            operation.visit([&]<class Op>(const Op& typed) {
+            operation.visit([&](const auto& typed) {
                 const auto start = std::chrono::steady_clock::now();
-                reference::compute(batch, typed);
+                const std::string_view name = run_operation(batch, typed);
                 const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-                trace_.add(kernel_name<Op>, taken.count());
+                trace_.add(name, taken.count());
             });
         }
     }

@@ -18,6 +18,10 @@ inline double bias_at(const Batch& batch, Address bias, uint64_t index) {
     return bias ? batch.elements<const float>(bias, index, 1)[0] : 0;
 }
 
+inline void add_values(std::span<float> sums, std::span<const float> added) {
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] += added[i];
+}
+
 /// An activation is `curve` of its gate times `gated_value` of u, or without a gate `curve` of u.
 double curve(op::Activation activation, double x);
 double gated_value(op::Activation activation, double up);
@@ -27,13 +31,11 @@ void require_matching_gate(op::Activation activation, const op::Linear& gate);
 void join_residual(const Batch& batch, const op::Residual& residual, size_t row, size_t width,
                    const std::function<void(std::span<float>)>& add);
 
+/// Returns its name in the trace.
+const char* compute_row_operation(const Batch& batch, const RowOperation& operation);
 void compute(const Batch& batch, const op::Embed& embed);
 void compute(const Batch& batch, const op::Route& route);
 void compute(const Batch& batch, const op::Experts& experts);
-void compute(const Batch& batch, const op::Norm& norm);
-void compute(const Batch& batch, const op::Reduce& reduce);
-void compute(const Batch& batch, const op::LayerNorm& norm);
-void compute(const Batch& batch, const op::Activate& activate);
 void compute(const Batch& batch, const op::Project& project);
 void compute(const Batch& batch, const op::GateUp& gate_up);
 void compute(const Batch& batch, const op::ProjectAdd& project_add);
@@ -41,10 +43,5 @@ void compute(const Batch& batch, const op::Attention& attention);
 void compute(const Batch& batch, const op::DeltaNet& delta_net);
 void compute(const Batch& batch, const op::Head& head);
 void compute(const Batch& batch, const op::Sample& sample);
-void compute(const Batch& batch, const op::JoinHidden& join);
-void compute(const Batch& batch, const op::Carry& carry);
-void compute(const Batch& batch, const op::Clear& clear);
-void compute(const Batch& batch, const op::Pack& pack);
-void compute(const Batch& batch, const op::Unpack& unpack);
 
 }  // namespace quern::reference

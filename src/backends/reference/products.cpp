@@ -1,4 +1,4 @@
-// The operations that treat each row separately: embedding, norms and matrix products.
+// The operations with a matrix, but for the experts: the embedding, the projections and the head.
 
 #include <algorithm>
 #include <cstring>
@@ -32,15 +32,6 @@ void apply_linear(const Batch& batch, const op::Linear& linear, const Activation
     multiply(batch, linear.matrix, input, batch.rows().size(), [&](size_t row, int32_t channel, double product) {
         use(row, channel, product + bias_at(batch, linear.bias, channel));
     });
-}
-
-void add_values(std::span<float> sums, std::span<const float> added) {
-    for (size_t i = 0; i < sums.size(); ++i) sums[i] += added[i];
-}
-
-void copy_rows(const Batch& batch, Address destination, Address source, int32_t width) {
-    const auto values = batch.elements<const float>(source, 0, batch.rows().size() * width);
-    std::copy(values.begin(), values.end(), batch.elements<float>(destination, 0, values.size()).begin());
 }
 
 }  // namespace
@@ -79,26 +70,6 @@ void join_residual(const Batch& batch, const op::Residual& residual, size_t row,
     if (!residual.next_norm.weight) return;
     require_width("the normed output", residual.normed.width, static_cast<int32_t>(width));
     normalise(batch, residual.next_norm, stream, batch.row(residual.normed, row));
-}
-
-void compute(const Batch& batch, const op::Norm& norm) {
-    const size_t width = norm.residual.normed.width;
-    for (size_t row = 0; row < batch.rows().size(); ++row) {
-        join_residual(batch, norm.residual, row, width, [&](std::span<float> sums) {
-            if (norm.addend) add_values(sums, batch.row(norm.addend, row, width));
-        });
-    }
-}
-
-void compute(const Batch& batch, const op::Reduce& reduce) {
-    const int32_t width = reduce.residual.normed.width;
-    for (size_t row = 0; row < batch.rows().size(); ++row) {
-        join_residual(batch, reduce.residual, row, width, [&](std::span<float> sums) {
-            for (const Address part : std::span(reduce.parts, reduce.count))
-                add_values(sums, batch.row(part, row, width));
-        });
-    }
-    compute(batch, op::Clear{reduce.spent, width});
 }
 
 void compute(const Batch& batch, const op::Project& project) {
@@ -152,46 +123,6 @@ void compute(const Batch& batch, const op::Head& head) {
     multiply(batch, head.matrix, hidden, rows.size(), [&](size_t output, int32_t token, double logit) {
         batch.row(head.logits, output, head.matrix.rows)[token] = static_cast<float>(logit);
     });
-}
-
-void compute(const Batch& batch, const op::JoinHidden& join) {
-    const size_t width = join.output.width / 2;
-    for (const BatchSpan& span : batch.spans()) {
-        for (int32_t i = 0; i < span.rows; ++i) {
-            const int32_t row = span.first_row + i;
-            const auto hidden = batch.row(join.output, row).last(width);
-            normalise(batch, join.embedded_norm, batch.row(join.embedded, row, width),
-                      batch.row(join.output, row).first(width));
-            std::fill(hidden.begin(), hidden.end(), 0.0F);
-            if (span.past + i == 0) continue;
-            const auto before = i > 0 ? batch.row(join.residual, row - 1, width)
-                                      : batch.row(join.carried + span.slot * join.slot_stride, 0, width);
-            normalise(batch, join.final_norm, before, hidden);
-            normalise(batch, join.hidden_norm, hidden, hidden);
-        }
-    }
-}
-
-void compute(const Batch& batch, const op::Carry& carry) {
-    for (const BatchSpan& span : batch.spans()) {
-        if (span.kept() == 0) continue;
-        const auto last = batch.row(carry.residual, span.first_row + span.kept() - 1, carry.width);
-        std::copy(last.begin(), last.end(),
-                  batch.row(carry.carried + span.slot * carry.slot_stride, 0, carry.width).begin());
-    }
-}
-
-void compute(const Batch& batch, const op::Clear& clear) {
-    const auto values = batch.elements<float>(clear.plain, 0, batch.rows().size() * clear.width);
-    std::fill(values.begin(), values.end(), 0.0F);
-}
-
-void compute(const Batch& batch, const op::Pack& pack) {
-    copy_rows(batch, pack.packed.data, pack.plain, pack.packed.width);
-}
-
-void compute(const Batch& batch, const op::Unpack& unpack) {
-    copy_rows(batch, unpack.plain, unpack.packed.data, unpack.packed.width);
 }
 
 }  // namespace quern::reference

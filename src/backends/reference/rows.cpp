@@ -1,0 +1,122 @@
+// Every RowOperation. Each returns its name in the trace.
+
+#include <algorithm>
+#include <numeric>
+
+#include "backends/reference/operations.h"
+#include "backends/reference/vectors.h"
+
+namespace quern::reference {
+namespace {
+
+void copy_rows(const Batch& batch, Address destination, Address source, int32_t width) {
+    const auto values = batch.elements<const float>(source, 0, batch.rows().size() * width);
+    std::copy(values.begin(), values.end(), batch.elements<float>(destination, 0, values.size()).begin());
+}
+
+const char* compute_rows(const Batch& batch, const op::Clear& clear) {
+    const auto values = batch.elements<float>(clear.plain, 0, batch.rows().size() * clear.width);
+    std::fill(values.begin(), values.end(), 0.0F);
+    return "clear";
+}
+
+const char* compute_rows(const Batch& batch, const op::Norm& norm) {
+    const size_t width = norm.residual.normed.width;
+    for (size_t row = 0; row < batch.rows().size(); ++row) {
+        join_residual(batch, norm.residual, row, width, [&](std::span<float> sums) {
+            if (norm.addend) add_values(sums, batch.row(norm.addend, row, width));
+        });
+    }
+    return "norm";
+}
+
+const char* compute_rows(const Batch& batch, const op::Reduce& reduce) {
+    const int32_t width = reduce.residual.normed.width;
+    for (size_t row = 0; row < batch.rows().size(); ++row) {
+        join_residual(batch, reduce.residual, row, width, [&](std::span<float> sums) {
+            for (const Address part : std::span(reduce.parts, reduce.count))
+                add_values(sums, batch.row(part, row, width));
+        });
+    }
+    compute_rows(batch, op::Clear{reduce.spent, width});
+    return "reduce_add_norm";
+}
+
+const char* compute_rows(const Batch& batch, const op::LayerNorm& norm) {
+    const size_t width = norm.output.width;
+    for (size_t row = 0; row < batch.rows().size(); ++row) {
+        const auto residual = batch.row(norm.residual, row, width);
+        for (size_t i = 0; i < width && norm.shift; ++i) residual[i] += batch.weights(norm.shift, width)[i];
+        if (!norm.norm.weight) continue;
+        const auto output = batch.row(norm.output, row);
+        const double mean = std::accumulate(residual.begin(), residual.end(), 0.0) / static_cast<double>(width);
+        for (size_t i = 0; i < width; ++i) output[i] = static_cast<float>(residual[i] - mean);
+        normalise(batch, norm.norm, output, output);
+        for (size_t i = 0; i < width; ++i) output[i] += batch.weights(norm.bias, width)[i];
+    }
+    return "layer_norm";
+}
+
+const char* compute_rows(const Batch& batch, const op::Activate& activate) {
+    const size_t width = activate.output.width;
+    for (size_t row = 0; row < batch.rows().size(); ++row) {
+        const auto input = [&](size_t i) {
+            return static_cast<float>(batch.row(activate.input, row)[i] + bias_at(batch, activate.bias, i));
+        };
+        for (size_t i = 0; i < width; ++i) {
+            double value = curve(activate.activation, input(i));
+            if (is_gated(activate.activation)) value *= gated_value(activate.activation, input(width + i));
+            batch.row(activate.output, row)[i] = static_cast<float>(value);
+        }
+    }
+    return "activation";
+}
+
+const char* compute_rows(const Batch& batch, const op::JoinHidden& join) {
+    const size_t width = join.output.width / 2;
+    for (const BatchSpan& span : batch.spans()) {
+        for (int32_t i = 0; i < span.rows; ++i) {
+            const int32_t row = span.first_row + i;
+            const auto hidden = batch.row(join.output, row).last(width);
+            normalise(batch, join.embedded_norm, batch.row(join.embedded, row, width),
+                      batch.row(join.output, row).first(width));
+            std::fill(hidden.begin(), hidden.end(), 0.0F);
+            if (span.past + i == 0) continue;
+            const auto before = i > 0 ? batch.row(join.residual, row - 1, width)
+                                      : batch.row(join.carried + span.slot * join.slot_stride, 0, width);
+            normalise(batch, join.final_norm, before, hidden);
+            normalise(batch, join.hidden_norm, hidden, hidden);
+        }
+    }
+    return "join_hidden";
+}
+
+const char* compute_rows(const Batch& batch, const op::Carry& carry) {
+    for (const BatchSpan& span : batch.spans()) {
+        if (span.kept() == 0) continue;
+        const auto last = batch.row(carry.residual, span.first_row + span.kept() - 1, carry.width);
+        std::copy(last.begin(), last.end(),
+                  batch.row(carry.carried + span.slot * carry.slot_stride, 0, carry.width).begin());
+    }
+    return "carry";
+}
+
+const char* compute_rows(const Batch& batch, const op::Pack& pack) {
+    copy_rows(batch, pack.packed.data, pack.plain, pack.packed.width);
+    return "pack";
+}
+
+const char* compute_rows(const Batch& batch, const op::Unpack& unpack) {
+    copy_rows(batch, unpack.plain, unpack.packed.data, unpack.packed.width);
+    return "unpack";
+}
+
+}  // namespace
+
+const char* compute_row_operation(const Batch& batch, const RowOperation& operation) {
+    const char* name = nullptr;
+    operation.visit([&](const auto& typed) { name = compute_rows(batch, typed); });
+    return name;
+}
+
+}  // namespace quern::reference

@@ -1,0 +1,158 @@
+// For each RowOperation: its description as a probe, and the scenario that tries such a probe.
+
+#include <array>
+
+#include "doctor/probe_parts.h"
+#include "doctor/probes.h"
+
+namespace quern::doctor {
+namespace {
+
+Json row_operation(const char* operation, int32_t width) {
+    return {{"operation", operation}, {"width", width}};
+}
+
+Json row_probe_of(const op::Norm& op) {
+    return with_ending(row_operation("Norm", op.residual.normed.width), op.residual);
+}
+
+void try_norm(Rig& rig, const Json& probe, const RowCase& batch) {
+    start(rig, batch);
+    const int32_t width = probe.at("width");
+    // The results of matrices on the host come as an addend, in passes that are made only when they are recorded.
+    for (const Address addend : {Address{}, plain_rows(rig, width)}) {
+        const op::Norm norm{ending_of(rig, probe, width), addend};
+        rig.add(norm);
+        run_to(rig, norm.residual);
+    }
+}
+
+Json row_probe_of(const op::Reduce& op) {
+    Json probe = with_ending(row_operation("Reduce", op.residual.normed.width), op.residual);
+    probe["parts"] = op.count;
+    return probe;
+}
+
+void try_reduce(Rig& rig, const Json& probe, const RowCase& batch) {
+    start(rig, batch);
+    const int32_t width = probe.at("width");
+    op::Reduce reduce{{}, probe.at("parts"), plain_rows(rig, width), ending_of(rig, probe, width)};
+    for (Address& part : std::span(reduce.parts, reduce.count)) part = plain_rows(rig, width);
+    rig.add(reduce);
+    rig.watch("the spent part", reduce.spent, width, batch.rows);
+    run_to(rig, reduce.residual);
+}
+
+Json row_probe_of(const op::LayerNorm& op) {
+    return with(row_operation("LayerNorm", op.output.width), {{"shift", has(op.shift)}, {"norm", has(op.norm.weight)}});
+}
+
+void try_layer_norm(Rig& rig, const Json& probe, const RowCase& batch) {
+    start(rig, batch);
+    const int32_t width = probe.at("width");
+    const op::LayerNorm norm{rig.plain(width, rig.random(size_t{1} * batch.rows * width, 1, 2)),
+                             optional_vector(rig, probe, "shift", width), optional_norm(rig, probe, "norm", width),
+                             optional_vector(rig, probe, "norm", width), rig.activations(ActivationRole::input, width)};
+    rig.add(norm);
+    run_to(rig, {norm.residual, norm.norm, norm.output});
+}
+
+Json row_probe_of(const op::Activate& op) {
+    Json probe = with(row_operation("Activate", shrunk(op.output.width)), {{"bias", has(op.bias)}});
+    probe["activation"] = op.activation;
+    return probe;
+}
+
+void try_activate(Rig& rig, const Json& probe, const RowCase& batch) {
+    start(rig, batch);
+    const op::Activation activation = probe.at("activation");
+    const int32_t width = probe.at("width");
+    const int32_t input_width = is_gated(activation) ? 2 * width : width;
+    const op::Activate activate{rig.packed(ActivationRole::output, input_width, random_rows(rig, input_width, 2)),
+                                optional_vector(rig, probe, "bias", input_width), activation,
+                                rig.activations(ActivationRole::input, width)};
+    rig.add(activate);
+    run_to(rig, ActivationRole::input, activate.output);
+}
+
+Json row_probe_of(const op::JoinHidden& op) {
+    return row_operation("JoinHidden", op.output.width / 2);
+}
+
+void try_join_hidden(Rig& rig, const Json& probe, const RowCase& batch) {
+    rig.set_batch(batch.kind, {{batch.rows, 5}}, batch.padding);
+    const int32_t width = probe.at("width");
+    const op::JoinHidden join{plain_rows(rig, width), rig.norm(width),
+                              plain_rows(rig, width), plain_rows(rig, width),
+                              sizeof(float) * width,  rig.norm(width),
+                              rig.norm(width),        rig.activations(ActivationRole::input, 2 * width)};
+    rig.add(join);
+    run_to(rig, ActivationRole::input, join.output);
+}
+
+Json row_probe_of(const op::Carry& op) {
+    return row_operation("Carry", op.width);
+}
+
+void try_carry(Rig& rig, const Json& probe, const RowCase& batch) {
+    start(rig, batch);
+    const int32_t width = probe.at("width");
+    const op::Carry carry{plain_rows(rig, width), width, rig.plain(width), sizeof(float) * width};
+    rig.add(carry);
+    rig.watch("the carried row", carry.carried, width, 1);
+    rig.run();
+}
+
+Json row_probe_of(const op::Clear& op) {
+    return row_operation("Clear", op.width);
+}
+
+void try_clear(Rig& rig, const Json& probe, const RowCase& batch) {
+    start(rig, batch);
+    const int32_t width = probe.at("width");
+    const op::Clear clear{plain_rows(rig, width), width};
+    rig.add(clear);
+    rig.watch("the output", clear.plain, width, batch.rows);
+    rig.run();
+}
+
+Json row_probe_of(const op::Pack& op) {
+    return row_operation("Pack", op.packed.width);
+}
+
+void try_pack(Rig& rig, const Json& probe, const RowCase& batch) {
+    start(rig, batch);
+    const int32_t width = probe.at("width");
+    for (const ActivationRole role : {ActivationRole::input, ActivationRole::output})
+        run_to(rig, role, rig.packed(role, width, random_rows(rig, width)));
+}
+
+/// Every check reads its results through this operation, and Pack's does nothing else.
+Json row_probe_of(const op::Unpack& op) {
+    return row_operation("Pack", op.packed.width);
+}
+
+}  // namespace
+
+Json probe_of(const RowOperation& operation) {
+    Json probe;
+    operation.visit([&](const auto& typed) { probe = row_probe_of(typed); });
+    return probe;
+}
+
+std::span<const ProbeScenario> row_scenarios() {
+    constexpr auto rows = ProbeScenario::Work::rows;
+    static constexpr auto scenarios = std::to_array<ProbeScenario>({
+        {"Norm", rows, try_norm, 2},
+        {"Reduce", rows, try_reduce, 2},
+        {"LayerNorm", rows, try_layer_norm, 2},
+        {"Activate", rows, try_activate, 4},
+        {"JoinHidden", rows, try_join_hidden, 2},
+        {"Carry", rows, try_carry, 0},
+        {"Clear", rows, try_clear, 0},
+        {"Pack", rows, try_pack, 2},
+    });
+    return scenarios;
+}
+
+}  // namespace quern::doctor

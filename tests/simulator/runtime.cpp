@@ -1,5 +1,6 @@
 #include "backends/gpu/runtime.h"
 
+#include "backends/gpu/shared_kernels.h"
 #include "base/host_memory.h"
 #include "base/units.h"
 #include "device/plugin_export.h"
@@ -58,6 +59,7 @@ public:
         return info;
     }
     DeviceTraits traits() const override { return traits_; }
+    const KernelTable& kernels() const override { return shared_kernels(); }
     WeightKernels weights() const override {
         const bool best = traits_.options[KernelFamily::gemv].level == KernelLevel::best;
         return traits_.unit_for(KernelFamily::gemm) == mma && best ? panel_kernels() : host_tile_kernels();

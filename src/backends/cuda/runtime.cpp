@@ -6,6 +6,7 @@
 #include "backends/cuda/nccl.h"
 #include "backends/cuda/queue.h"
 #include "backends/cuda/special_kernels.h"
+#include "backends/gpu/shared_kernels.h"
 #include "backends/gpu/stream_runtime.h"
 #include "device/plugin_export.h"
 
@@ -82,6 +83,7 @@ public:
 
     DeviceInfo info() const override { return describe(device_); }
     DeviceTraits traits() const override { return traits_; }
+    const KernelTable& kernels() const override { return shared_kernels(); }
 
     NcclId make_nccl_id() override { return Nccl::make_nccl_id(); }
 

@@ -1,6 +1,7 @@
 #include "backends/gpu/expert_recording.h"
 
 #include "backends/gpu/gemm_recording.h"
+#include "backends/gpu/operand_resolver.h"
 
 namespace quern::gpu {
 namespace {
@@ -11,8 +12,8 @@ void record_pairs(Runtime& runtime, Recording& recording, const ExpertsArgs& op,
     const int32_t pairs = op.batch.shape.rows * (choices.used + 1);
     const int32_t inner = routed.down.columns;
     const WeightKernels weights = runtime.weights();
-    const InputRows hidden =
-        small_batch_rows(recording.take<std::byte>(InputRows::squares_at(pairs, inner)), pairs, inner, weights);
+    const InputRows hidden = small_batch_rows(recording.take<std::byte>(InputRows::squares_at(pairs, inner)), pairs,
+                                              inner, weights.uses_panels());
     const auto* rows = reinterpret_cast<const int32_t*>(op.batch.counts);
     Matvec first{.ending = Matvec::Ending::activate,
                  .row_count = rows,
@@ -74,8 +75,8 @@ OutputRows record_grouped(Runtime& runtime, Recording& recording, const ExpertsA
         pairs.expert_blocks = recording.take<ExpertBlock>(pairs.most_routed() / least_gemm_rows + op.count);
         pairs.counts = recording.take<BatchCounts>(1);
         const InputRows spread{reinterpret_cast<uint16_t*>(outputs.values), width};
-        recording.add(sort_pairs(pairs));
-        recording.add(spread_rows(pairs, op.input, spread.values));
+        recording.add(recording.kernels.sort_pairs(pairs));
+        recording.add(recording.kernels.spread_rows(pairs, op.input, spread.values));
         record_network(runtime, recording, {.counts = pairs.counts, .shape = {RowKind::prompt, pairs.most_routed()}},
                        spread, op.routed, outputs,
                        {pairs.expert_blocks, pairs.expert_block_count(), pairs.expert_block_rows, 0, op.count});
@@ -90,20 +91,13 @@ OutputRows record_grouped(Runtime& runtime, Recording& recording, const ExpertsA
 
 }  // namespace
 
-InputRows small_batch_rows(std::byte* place, int32_t rows, int32_t width, const WeightKernels& weights) {
-    InputRows result{reinterpret_cast<uint16_t*>(place), width, weights.uses_panels()};
-    if (place != nullptr && !weights.uses_panels()) {
-        result.runs = reinterpret_cast<QuantisedRun*>(place + InputRows::runs_at(rows, width));
-    }
-    return result;
-}
-
 void record_experts(Runtime& runtime, Recording& recording, const ExpertsArgs& experts) {
     SortedPairs pairs{experts.batch, experts.choices, experts.count};
     const OutputRows outputs = runtime.is_small_batch(experts.batch.shape)
                                    ? record_small_batch(runtime, recording, experts)
                                    : record_grouped(runtime, recording, experts, pairs);
-    recording.add(mix_experts({pairs, outputs, experts.routed.down_bias, experts.shared.down_bias, experts.residual}));
+    recording.add(recording.kernels.mix_experts(
+        {pairs, outputs, experts.routed.down_bias, experts.shared.down_bias, experts.residual}));
 }
 
 }  // namespace quern::gpu

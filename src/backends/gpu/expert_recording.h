@@ -28,7 +28,4 @@ struct ExpertsArgs {
 
 void record_experts(Runtime& runtime, Recording& recording, const ExpertsArgs& experts);
 
-/// The format of a small batch's input role.
-InputRows small_batch_rows(std::byte* place, int32_t rows, int32_t width, const WeightKernels& weights);
-
 }  // namespace quern::gpu

@@ -87,7 +87,7 @@ void record_fetched(Recording& recording, const PackedGemm& whole, const PackedM
             part.rows = matrix.rows;
         }
         add_matrix(gemm, 0, part, first_channel + (whole.grouped() ? 0 : first), false);
-        recording.add(traced(host_tile_kernels(), gemm, traits, share));
+        recording.add(traced(recording.kernels.host_tiles, gemm, traits, share));
     }
 }
 
@@ -119,7 +119,7 @@ void record_packed_gemm(const Runtime& runtime, Recording& recording, const Gemm
     if (fetches || !in_panels) {
         auto* values = recording.take<uint16_t>(uint64_t{1} * rows * depth);
         auto* scales = recording.take<float>(rows);
-        recording.add(scale_rows(product.batch, product.input, values, scales));
+        recording.add(recording.kernels.scale_rows(product.batch, product.input, values, scales));
         scaled.input = values;
         scaled.row_scales = scales;
     }
@@ -141,7 +141,8 @@ void record_packed_gemm(const Runtime& runtime, Recording& recording, const Gemm
         if (resident.splits() > 1) resident.output = parts;
     }
     if (count > 0) recording.add(traced(runtime.weights(), resident, traits));
-    if (resident.splits() > 1) recording.add(add_splits(product.batch, resident.output, resident.splits(), sums));
+    if (resident.splits() > 1)
+        recording.add(recording.kernels.add_splits(product.batch, resident.output, resident.splits(), sums));
     finish_product(recording, product, sums);
 }
 

@@ -6,8 +6,7 @@
 #include "device/operations.h"
 #include "device/sampling.h"
 
-/// The kernels, as the host sees them. Each function is defined in kernels/, which CUDA, HIP and SYCL compile, and
-/// again for Vulkan's shaders.
+/// The kernels' arguments. A struct named XArgs is op::X, with device pointers in place of addresses.
 namespace quern::gpu {
 
 /// Choices `first` to `end` of each row, where choice `used` is the shared expert. A row together with one of its
@@ -115,25 +114,6 @@ struct EmbedArgs {
     const int32_t* drafts = nullptr;
 };
 
-struct PackedGemm;
-
-/// The kernels that know how weights are laid out.
-struct WeightKernels {
-    /// Into panels, from `destination.rows` rows of GGUF blocks. The host packs host tiles and table types.
-    Launch (*repack)(const std::byte* stored, const PackedMatrix& destination);
-    Launch (*embed)(const EmbedArgs& embed);
-    /// Into row-major bf16, for a vendor's library. Vulkan has none.
-    Launch (*expand)(const PackedMatrix& matrix, uint16_t* expanded);
-    Launch (*matvec)(const Matvec& product, const DeviceTraits& traits);
-    Launch (*gemm)(const PackedGemm& product, const DeviceTraits& traits);
-
-    bool uses_panels() const { return repack != nullptr; }
-};
-
-WeightKernels host_tile_kernels();
-/// Only where there is NVIDIA's matrix unit.
-WeightKernels panel_kernels();
-
 /// The threads among which a product of host tiles shares out each tile's columns. They depend on the matrices alone,
 /// so a row's sum is the same in any batch. Where tiles are few, more threads keep enough loads in flight.
 inline int32_t matvec_threads(int32_t tiles, int32_t columns, const DeviceTraits& traits) {
@@ -174,61 +154,6 @@ struct Gemm {
     constexpr double flops() const { return 2.0 * rows * channels * depth; }
 };
 
-// Rows.
-
-/// op::Residual for y = addend + bias. The bias is optional. Without values, the addend gives only the width.
-Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const ResidualArgs& residual);
-
-struct ReduceArgs {
-    Batch batch;
-    const float* parts[op::max_parts] = {};
-    int32_t count = 0;
-    float* spent = nullptr;
-    ResidualArgs residual;
-};
-
-Launch reduce(const ReduceArgs& reduce);
-Launch layer_norm(const Batch& batch, float* residual, const float* shift, const RmsNorm& norm, const float* bias,
-                  const InputRows& output);
-
-/// A row of `products` is the gate's and then the up matrix's, or the up matrix's alone.
-struct ActivateArgs {
-    Batch batch;
-    OutputRows products;
-    ActivationArgs activation;
-    InputRows output;
-    /// If the rows are sorted by expert, these tell whose biases a row takes.
-    const ExpertBlock* expert_blocks = nullptr;
-    int32_t expert_block_count = 0;
-
-    constexpr const char* name() const {
-        return activation.function == op::Activation::swiglu ? "swiglu" : "activation";
-    }
-    constexpr double bytes() const { return 2.0 * batch.shape.rows * (products.width + output.width); }
-};
-
-Launch activate(const ActivateArgs& args);
-Launch head_norm(const Batch& batch, const float* residual, const RmsNorm& norm, float* hidden,
-                 const InputRows& output);
-
-struct JoinHiddenArgs {
-    Batch batch;
-    const float* embedded = nullptr;
-    const float* residual = nullptr;
-    const float* carried = nullptr;
-    int64_t slot_floats = 0;
-    RmsNorm embedded_norm;
-    RmsNorm final_norm;
-    RmsNorm hidden_norm;
-    InputRows output;
-};
-
-Launch join_hidden(const JoinHiddenArgs& join);
-Launch carry(const Batch& batch, const float* residual, int32_t width, float* carried, int64_t slot_floats);
-Launch clear(const Batch& batch, float* plain, int32_t width);
-/// Copies in either direction between plain rows and whichever of the two operands is present.
-Launch convert(const Batch& batch, float* plain, const InputRows& input, const OutputRows& output, bool packing);
-
 // Experts.
 
 /// op::Router, after its products.
@@ -252,8 +177,6 @@ struct RouteArgs {
     }
 };
 
-Launch route(const RouteArgs& route);
-
 /// For the grouped GEMM: the pairs in the order of their experts. The shared expert's rows follow the most that those
 /// can be.
 struct SortedPairs {
@@ -269,10 +192,6 @@ struct SortedPairs {
     constexpr int32_t expert_block_count() const { return most_routed() / expert_block_rows + experts; }
 };
 
-Launch sort_pairs(const SortedPairs& pairs);
-/// Copies each row to the places of its pairs.
-Launch spread_rows(const SortedPairs& pairs, const InputRows& input, uint16_t* spread);
-
 /// op::Residual for y = the weighted sum of each row's pairs.
 struct MixExperts {
     SortedPairs pairs;
@@ -282,8 +201,6 @@ struct MixExperts {
     const float* shared_bias = nullptr;
     ResidualArgs residual;
 };
-
-Launch mix_experts(const MixExperts& mix);
 
 // Attention.
 
@@ -335,12 +252,7 @@ struct AttentionArgs {
     }
 };
 
-/// Norms, RoPE and rotation; stores keys and values in the cache, and queries in the workspace.
-Launch prepare_attention(const AttentionArgs& attention);
 inline constexpr int32_t prefill_attention_queries = 64;
-Launch attend(const AttentionArgs& attention, const DeviceTraits& traits);
-/// Joins the splits and applies sinks, the inverse rotation and the gate.
-Launch finish_attention(const AttentionArgs& attention);
 
 // DeltaNet.
 
@@ -371,17 +283,10 @@ struct DeltaNetArgs {
     constexpr int32_t most_chunks() const { return (batch.shape.rows - 1) / delta_chunk + batch.shape.spans; }
 };
 
-/// Token by token: for small batches, and for prefill where the chunked form has no matrix unit to run on.
-Launch delta_recurrence(const DeltaNetArgs& delta_net);
 /// DPAS has only 16 lanes, whose registers cannot hold a chunk's sums.
 constexpr bool runs_delta_chunks(MatrixUnit unit) {
     return unit != MatrixUnit::none && unit != MatrixUnit::dpas;
 }
-// The chunked form, in order.
-Launch delta_convolve(const DeltaNetArgs& delta_net);
-Launch delta_solve(const DeltaNetArgs& delta_net, const DeviceTraits& traits);
-Launch delta_scan(const DeltaNetArgs& delta_net, const DeviceTraits& traits);
-Launch delta_gate(const DeltaNetArgs& delta_net);
 
 // Sampling.
 
@@ -400,8 +305,5 @@ struct SampleArgs {
 
     constexpr int32_t runs() const { return ceil_div(vocabulary, logit_run); }
 };
-
-Launch adjust_logits(const SampleArgs& sample);
-Launch sample_tokens(const SampleArgs& sample);
 
 }  // namespace quern::gpu

@@ -68,6 +68,9 @@ enum class MatrixUnit : uint8_t {
     cooperative,  ///< Vulkan's, of any vendor
 };
 
+/// No platform has a larger DeviceTraits::attention_blocks.
+inline constexpr int32_t most_attention_blocks = 4;
+
 struct DeviceTraits {
     int32_t multiprocessors = 0;
     int32_t shared_bytes = 0;  ///< the most that one block can have

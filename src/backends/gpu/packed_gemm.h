@@ -54,14 +54,8 @@ struct PackedGemm {
     }
 };
 
-/// Rows of bf16 into f16, each times a power of two that brings it into range; `scales` gets what undoes that. The
-/// middle two of every four columns change places, since weights decode more cheaply in that order.
-Launch scale_rows(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales);
 constexpr int32_t scale_rows_threads(int32_t width) {
     return width <= 1024 ? 64 : width <= 8192 ? 256 : 512;
 }
-
-/// sums = the sum of the `splits` parts, which have its stride.
-Launch add_splits(const Batch& batch, const uint16_t* parts, int32_t splits, const OutputRows& sums);
 
 }  // namespace quern::gpu

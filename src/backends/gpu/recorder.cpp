@@ -1,8 +1,7 @@
 #include "backends/gpu/recorder.h"
 
-#include <map>
-
 #include "backends/gpu/expert_recording.h"
+#include "backends/gpu/row_args.h"
 #include "device/kv_tile.h"
 
 namespace quern::gpu {
@@ -11,50 +10,24 @@ namespace {
 /// Splitting the context in prefill costs a pass over the partial results, so the splits are limited.
 constexpr int32_t most_prefill_splits = 16;
 
-class Recorder {
+class Recorder : OperandResolver {
 public:
     Recorder(Runtime& runtime, const SegmentSpec& spec, const Resolver& resolve, const tables::Tables* tables,
              uint64_t slot_bytes)
-        : recording(resolve(spec.workspace), slot_bytes),
+        : OperandResolver(spec, resolve, runtime.is_small_batch(spec.shape), runtime.weights().uses_panels()),
+          recording(runtime.kernels(), resolve(spec.workspace), slot_bytes),
           tables_(tables),
           runtime_(runtime),
           traits_(runtime.traits()),
           weights_(runtime.weights()),
-          resolve_(resolve),
-          batch_{at<BatchCounts>(spec.tables.counts),
-                 at<BatchSpan>(spec.tables.spans),
-                 at<BatchRow>(spec.tables.rows),
-                 at<int32_t>(spec.tables.output_rows),
-                 at<int32_t>(spec.tables.page_tables),
-                 spec.tables.pages_per_slot,
-                 spec.shape},
-          small_batch_(runtime.is_small_batch(spec.shape)),
           rows_(spec.shape.rows) {}
 
+    void add(const RowOperation& operation) {
+        operation.visit([&](const auto& op) { recording.add(recording.kernels.row_kernel(args_of(op, *this))); });
+    }
+
     void add(const op::Embed& op) {
-        recording.add(weights_.embed({batch_, packed(op.table), at<float>(op.residual), at<int32_t>(op.drafts)}));
-    }
-
-    void add(const op::Norm& op) {
-        const int32_t width = op.residual.normed.width;
-        recording.add(add_and_norm(batch_, {resolve_(op.addend), width, width, true}, nullptr, residual(op.residual)));
-    }
-
-    void add(const op::Reduce& op) {
-        ReduceArgs args{batch_, {}, op.count, at<float>(op.spent), residual(op.residual)};
-        for (int32_t i = 0; i < op.count; ++i) args.parts[i] = at<float>(op.parts[i]);
-        recording.add(reduce(args));
-    }
-
-    void add(const op::LayerNorm& op) {
-        recording.add(layer_norm(batch_, at<float>(op.residual), at<float>(op.shift), norm(op.norm), at<float>(op.bias),
-                                 produced(op.output)));
-    }
-
-    void add(const op::Activate& op) {
-        const float* bias = at<float>(op.bias);
-        const float* up_bias = bias != nullptr && is_gated(op.activation) ? bias + op.output.width : nullptr;
-        recording.add(activate({batch_, output_rows(op.input), {op.activation, {bias, up_bias}}, produced(op.output)}));
+        recording.add(weights_.embed({batch, packed(op.table), at<float>(op.residual), at<int32_t>(op.drafts)}));
     }
 
     void add(const op::Project& op) {
@@ -70,9 +43,10 @@ public:
         if (router.shared_gate.data) matrices.push_back(packed(router.shared_gate));
         const OutputRows logits = take_sums(router.experts() + (router.shared_gate.data ? 1 : 0));
         project(op.input, matrices, logits, true);
-        recording.add(route({batch_, logits, router.experts(), router.used, router.scoring, router.renormalises,
-                             router.scale, at<float>(router.linear.bias), at<float>(router.selection_bias),
-                             at<float>(router.expert_scales), at<op::Choice>(op.choices)}));
+        recording.add(
+            recording.kernels.route({batch, logits, router.experts(), router.used, router.scoring, router.renormalises,
+                                     router.scale, at<float>(router.linear.bias), at<float>(router.selection_bias),
+                                     at<float>(router.expert_scales), at<op::Choice>(op.choices)}));
     }
 
     void add(const op::Experts& op) {
@@ -82,7 +56,7 @@ public:
         const bool alike = op.routed.inner() == op.shared.inner() && op.routed.activation == op.shared.activation &&
                            !has_inner_bias(op.routed) && !has_inner_bias(op.shared);
         record_experts(runtime_, recording,
-                       {.batch = batch_,
+                       {.batch = batch,
                         .input = consumed(op.input),
                         .choices = {at<op::Choice>(op.choices), op.used, op.first_choice(), op.end_choice()},
                         .count = op.count,
@@ -94,10 +68,10 @@ public:
 
     void add(const op::GateUp& op) {
         const Network half = network({op.gate, op.up, {}, op.activation}, 1);
-        if (!small_batch_) {
+        if (!small_batch) {
             return runtime_.record_gemm(
                 recording,
-                {batch_, consumed(op.input), half.gate_up, {}, produced(op.output), {}, false, half.activation});
+                {batch, consumed(op.input), half.gate_up, {}, produced(op.output), {}, false, half.activation});
         }
         Matvec product = gemv_of(Matvec::Ending::activate, consumed(op.input), half.gate_up);
         product.next = produced(op.output);
@@ -109,16 +83,17 @@ public:
         const PackedMatrix matrix = packed(op.linear.matrix);
         const op::NormWeights& next_norm = op.residual.next_norm;
         // A GEMV can add to the residual and start the next norm itself. Anything more needs a second launch.
-        if (!small_batch_ || !op.residual.only_adds() || op.linear.bias) {
+        if (!small_batch || !op.residual.only_adds() || op.linear.bias) {
             const OutputRows sums = take_sums(matrix.rows);
             project(op.input, {matrix}, sums);
-            return recording.add(add_and_norm(batch_, sums, at<float>(op.linear.bias), residual(op.residual)));
+            return recording.add(recording.kernels.row_kernel(
+                AddAndNormArgs{batch, sums, at<float>(op.linear.bias), residual(op.residual)}));
         }
         Matvec product = gemv_of(Matvec::Ending::add, consumed(op.input), {matrix});
         product.output = at<float>(op.residual.stream);
         product.output_stride = matrix.rows;
         if (next_norm.weight) {
-            half_done_[key_of(op.residual.normed)] = next_norm.epsilon;
+            leave_norm_half_done(op.residual.normed, next_norm.epsilon);
             product.next_weight = at<float>(next_norm.weight);
             product.next = consumed(op.residual.normed);
         }
@@ -128,7 +103,7 @@ public:
     void add(const op::Attention& op) {
         const KvCache& cache = op.cache;
         require_kv_types(cache);
-        AttentionArgs attention{.batch = batch_,
+        AttentionArgs attention{.batch = batch,
                                 .input = output_rows(op.input),
                                 .output = produced(op.output),
                                 .bias = at<float>(op.bias),
@@ -151,10 +126,10 @@ public:
                                 .window = op.window,
                                 .sees_whole_span = op.sees_whole_span};
         if (cache.page_tables) attention.batch.page_tables = at<int32_t>(cache.page_tables);
-        if (op.heads == 0) return recording.add(prepare_attention(attention));
+        if (op.heads == 0) return recording.add(recording.kernels.prepare_attention(attention));
         const uint64_t queries = uint64_t{1} * rows_ * op.heads;
         uint64_t partials = 0;
-        if (small_batch_) {
+        if (small_batch) {
             attention.splits = std::max(1, traits_.attention_blocks * traits_.multiprocessors / cache.heads);
             partials = queries * attention.splits;
         } else {
@@ -167,17 +142,17 @@ public:
         attention.queries = recording.take<uint16_t>((queries + 2 * prefill_attention_queries) * cache.head_size);
         attention.partials = recording.take<float>(partials * cache.head_size);
         attention.weights = recording.take<float>(partials * 2);
-        recording.add(prepare_attention(attention));
-        if (small_batch_) {
-            recording.add(attend(attention, traits_));
+        recording.add(recording.kernels.prepare_attention(attention));
+        if (small_batch) {
+            recording.add(recording.kernels.attend(attention, traits_));
         } else {
             runtime_.record_prefill_attention(recording, attention);
         }
-        recording.add(finish_attention(attention));
+        recording.add(recording.kernels.finish_attention(attention));
     }
 
     void add(const op::DeltaNet& op) {
-        DeltaNetArgs delta_net{.batch = batch_,
+        DeltaNetArgs delta_net{.batch = batch,
                                .input = output_rows(op.input),
                                .output = produced(op.output),
                                .key_heads = op.key_heads,
@@ -193,25 +168,26 @@ public:
         // Consecutive replays belong to different layers, so they need not wait for each other.
         delta_net.independent = delta_net.replays && last_replay_ == recording.launches.size();
         if (delta_net.replays) last_replay_ = recording.launches.size() + 1;
-        if (small_batch_ || !runs_delta_chunks(traits_.unit_for(KernelFamily::delta_net))) {
-            return recording.add(delta_recurrence(delta_net));
+        if (small_batch || !runs_delta_chunks(traits_.unit_for(KernelFamily::delta_net))) {
+            return recording.add(recording.kernels.delta_recurrence(delta_net));
         }
         const uint64_t tokens = uint64_t{delta_chunk} * delta_net.most_chunks();
         delta_net.heads = recording.take<uint16_t>(tokens * delta_net.conv_heads() * delta_head_size);
         delta_net.mixers = recording.take<uint16_t>(tokens * op.value_heads * 2 * delta_chunk);
         delta_net.decays = recording.take<float>(tokens * op.value_heads);
-        recording.add(delta_convolve(delta_net));
-        recording.add(delta_solve(delta_net, traits_));
-        recording.add(delta_scan(delta_net, traits_));
-        recording.add(delta_gate(delta_net));
+        recording.add(recording.kernels.delta_convolve(delta_net));
+        recording.add(recording.kernels.delta_solve(delta_net, traits_));
+        recording.add(recording.kernels.delta_scan(delta_net, traits_));
+        recording.add(recording.kernels.delta_gate(delta_net));
     }
 
     void add(const op::Head& op) {
-        const int32_t outputs = batch_.shape.outputs;
+        const int32_t outputs = batch.shape.outputs;
         const int32_t width = op.matrix.columns;
         const InputRows hidden = small_batch_rows(recording.take<std::byte>(InputRows::squares_at(outputs, width)),
-                                                  outputs, width, weights_);
-        recording.add(head_norm(batch_, at<float>(op.residual), norm(op.norm), at<float>(op.hidden), hidden));
+                                                  outputs, width, weights_.uses_panels());
+        recording.add(
+            recording.kernels.head_norm(batch, at<float>(op.residual), norm(op.norm), at<float>(op.hidden), hidden));
         if (!op.logits) return;
         Matvec product = gemv_of(Matvec::Ending::store, hidden, {packed(op.matrix)});
         product.row_count = count_at(offsetof(BatchCounts, outputs));
@@ -224,71 +200,30 @@ public:
     }
 
     void add(const op::Sample& op) {
-        SampleArgs sample{batch_,
+        SampleArgs sample{batch,
                           at<float>(op.logits),
                           op.vocabulary,
                           at<SampleRequest>(op.requests),
                           at<LogitAdjustment>(op.adjustments),
                           at<uint32_t>(op.masks),
                           at<int32_t>(op.tokens)};
-        const uint64_t runs = uint64_t{1} * batch_.shape.outputs * sample.runs();
+        const uint64_t runs = uint64_t{1} * batch.shape.outputs * sample.runs();
         sample.adjusted = recording.take<float>(runs * logit_run);
         sample.maxima = recording.take<float>(runs);
-        recording.add(adjust_logits(sample));
-        recording.add(sample_tokens(sample));
-    }
-
-    void add(const op::JoinHidden& op) {
-        recording.add(join_hidden({batch_, at<float>(op.embedded), at<float>(op.residual), at<float>(op.carried),
-                                   static_cast<int64_t>(op.slot_stride / sizeof(float)), norm(op.embedded_norm),
-                                   norm(op.final_norm), norm(op.hidden_norm), produced(op.output)}));
-    }
-
-    void add(const op::Carry& op) {
-        recording.add(carry(batch_, at<float>(op.residual), op.width, at<float>(op.carried),
-                            static_cast<int64_t>(op.slot_stride / sizeof(float))));
-    }
-
-    void add(const op::Clear& op) { recording.add(clear(batch_, at<float>(op.plain), op.width)); }
-
-    void add(const op::Pack& op) {
-        const bool input = op.role == ActivationRole::input;
-        recording.add(convert(batch_, at<float>(op.plain), input ? produced(op.packed) : InputRows{},
-                              input ? OutputRows{} : output_rows(op.packed), true));
-    }
-
-    void add(const op::Unpack& op) {
-        const bool input = op.role == ActivationRole::input;
-        recording.add(convert(batch_, at<float>(op.plain), input ? consumed(op.packed) : InputRows{},
-                              input ? OutputRows{} : output_rows(op.packed), false));
+        recording.add(recording.kernels.adjust_logits(sample));
+        recording.add(recording.kernels.sample_tokens(sample));
     }
 
     Recording recording;
 
 private:
-    using Key = std::pair<Buffer, uint64_t>;
-
-    static Key key_of(const Activations& activations) { return {activations.data.buffer, activations.data.offset}; }
-
-    template <class T>
-    T* at(Address address) const {
-        return reinterpret_cast<T*>(resolve_(address));
-    }
-
     const int32_t* count_at(size_t offset) const {
-        return batch_.counts == nullptr ? nullptr
-                                        : reinterpret_cast<const int32_t*>(batch_.counts) + offset / sizeof(int32_t);
+        return batch.counts == nullptr ? nullptr
+                                       : reinterpret_cast<const int32_t*>(batch.counts) + offset / sizeof(int32_t);
     }
 
     PackedMatrix packed(const Matrix& matrix) const {
-        return {resolve_(matrix.data), matrix.type, matrix.rows, matrix.columns, tables_, matrix.on_host};
-    }
-    RmsNorm norm(const op::NormWeights& weights) const { return {at<float>(weights.weight), weights.epsilon}; }
-
-    ResidualArgs residual(const op::Residual& ending) {
-        const InputRows normed =
-            ending.next_norm.weight ? produced(ending.normed) : InputRows{.width = ending.normed.width};
-        return {at<float>(ending.stream), norm(ending.next_norm), normed, norm(ending.post_norm), ending.scale};
+        return {at<std::byte>(matrix.data), matrix.type, matrix.rows, matrix.columns, tables_, matrix.on_host};
     }
 
     /// The first expert of a stack of `count`, whose matrices lie one below the other.
@@ -309,37 +244,18 @@ private:
 
     /// Room in the workspace for a product's output.
     OutputRows take_sums(int32_t width) {
-        const uint64_t bytes = activation_bytes(rows_, small_batch_, ActivationRole::output, width);
-        return {recording.take<std::byte>(bytes), width, OutputRows::stride_of(width), small_batch_};
-    }
-
-    OutputRows output_rows(const Activations& activations) const {
-        return {resolve_(activations.data), activations.width, OutputRows::stride_of(activations.width), small_batch_};
+        const uint64_t bytes = activation_bytes(rows_, small_batch, ActivationRole::output, width);
+        return {recording.take<std::byte>(bytes), width, OutputRows::stride_of(width), small_batch};
     }
 
     void project(const Activations& input, const std::vector<PackedMatrix>& matrices, const OutputRows& output,
                  bool routes = false) {
-        if (!small_batch_)
-            return runtime_.record_gemm(recording, {batch_, consumed(input), matrices, output, {}, {}, routes});
+        if (!small_batch)
+            return runtime_.record_gemm(recording, {batch, consumed(input), matrices, output, {}, {}, routes});
         Matvec product = gemv_of(Matvec::Ending::store, consumed(input), matrices);
         product.output = reinterpret_cast<float*>(output.values);
         product.output_stride = output.stride;
         recording.add(weights_.matvec(product, traits_));
-    }
-
-    InputRows consumed(const Activations& activations) const {
-        if (!small_batch_) return {at<uint16_t>(activations.data), activations.width};
-        InputRows rows = small_batch_rows(resolve_(activations.data), rows_, activations.width, weights_);
-        if (const auto found = half_done_.find(key_of(activations)); found != half_done_.end()) {
-            rows.squares = at<float>(activations.data + InputRows::squares_at(rows_, activations.width));
-            rows.epsilon = found->second;
-        }
-        return rows;
-    }
-
-    InputRows produced(const Activations& activations) {
-        half_done_.erase(key_of(activations));
-        return consumed(activations);
     }
 
     Matvec gemv_of(Matvec::Ending ending, const InputRows& input, const std::vector<PackedMatrix>& matrices) const {
@@ -353,12 +269,7 @@ private:
     Runtime& runtime_;
     DeviceTraits traits_;
     WeightKernels weights_;
-    const Resolver& resolve_;
-    Batch batch_;
-    bool small_batch_;
     int32_t rows_;
-    /// The epsilon of each of the activations that hold a half-done norm.
-    std::map<Key, float> half_done_;
     /// The number of launches up to and with the last replay of DeltaNet.
     size_t last_replay_ = SIZE_MAX;
 };

@@ -1,13 +1,9 @@
 #pragma once
 
-#include <functional>
-
+#include "backends/gpu/operand_resolver.h"
 #include "backends/gpu/runtime.h"
 
 namespace quern::gpu {
-
-/// Gives an address's place on the device, and null for an absent one.
-using Resolver = std::function<std::byte*(Address)>;
 
 /// Chooses the kernels for a segment's operations.
 Recording record_segment(Runtime& runtime, const SegmentSpec& spec, const Resolver& resolve,

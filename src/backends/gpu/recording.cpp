@@ -1,6 +1,7 @@
 #include "backends/gpu/recording.h"
 
 #include "backends/gpu/layouts.h"
+#include "backends/gpu/row_args.h"
 
 namespace quern::gpu {
 namespace {
@@ -12,7 +13,7 @@ void record_expansion(Recording& recording, const PackedMatrix& matrix, const We
     for (int32_t first = 0; first < matrix.rows; first += together) {
         PackedMatrix part = rows_of(matrix, first, std::min(together, matrix.rows - first), false);
         part.data = recording.fetch(part.data, packed_bytes(part.type, part.rows, part.columns, false));
-        recording.add(host_tile_kernels().expand(part, advanced(expanded, int64_t{first} * matrix.columns)));
+        recording.add(recording.kernels.host_tiles.expand(part, advanced(expanded, int64_t{first} * matrix.columns)));
     }
 }
 
@@ -32,8 +33,9 @@ OutputRows product_sums(Recording& recording, const GemmProduct& product) {
 
 void finish_product(Recording& recording, const GemmProduct& product, const OutputRows& sums) {
     if (!product.activates()) return;
-    recording.add(activate({product.batch, sums, product.activation, product.next, product.groups.expert_blocks,
-                            product.groups.expert_block_count}));
+    recording.add(
+        recording.kernels.row_kernel(ActivateArgs{product.batch, sums, product.activation, product.next,
+                                                  product.groups.expert_blocks, product.groups.expert_block_count}));
 }
 
 void record_expanded_gemm(Recording& recording, const GemmProduct& product, const WeightKernels& kernels,

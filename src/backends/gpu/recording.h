@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/kernel_table.h"
 
 namespace quern::gpu {
 
@@ -32,7 +32,8 @@ inline uint16_t* advanced(uint16_t* values, int64_t count) {
 /// The kernels of a segment so far, and the workspace that they use. Each operation starts again at its beginning.
 class Recording {
 public:
-    Recording(std::byte* workspace, uint64_t slot_bytes) : workspace_(reinterpret_cast<uintptr_t>(workspace)) {
+    Recording(const KernelTable& table, std::byte* workspace, uint64_t slot_bytes)
+        : kernels(table), workspace_(reinterpret_cast<uintptr_t>(workspace)) {
         for (std::byte*& slot : slots_) slot = take<std::byte>(slot_bytes);
         start_ = used_;
     }
@@ -51,7 +52,7 @@ public:
     }
     /// Makes the workspace large enough for what `record` would take from here, and records nothing.
     void measure(const std::function<void(Recording&)>& record) {
-        Recording trial(nullptr, 0);
+        Recording trial(kernels, nullptr, 0);
         trial.used_ = used_;
         record(trial);
         most_used = std::max(most_used, trial.most_used);
@@ -65,6 +66,7 @@ public:
         return reinterpret_cast<T*>(place);  // NOLINT(performance-no-int-to-ptr): null-based while only measuring
     }
 
+    const KernelTable& kernels;
     std::vector<Launch> launches;
     std::vector<Fetch> fetches;
     uint64_t most_used = 0;

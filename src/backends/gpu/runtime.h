@@ -29,6 +29,8 @@ public:
 
     virtual DeviceInfo info() const = 0;
     virtual DeviceTraits traits() const = 0;
+    /// The table outlives the runtime.
+    virtual const KernelTable& kernels() const = 0;
 
     /// Aligned to address_alignment.
     virtual std::shared_ptr<std::byte> allocate(uint64_t bytes, Memory memory) = 0;
@@ -61,14 +63,15 @@ public:
     virtual void join(const NcclId& /*id*/, int32_t /*rank*/, int32_t /*count*/) {}
     virtual void exchange(std::span<const PeerMessage> /*messages*/, std::span<std::byte* const> /*places*/) {}
 
-    virtual WeightKernels weights() const { return host_tile_kernels(); }
+    /// The kernels for the weights that are in the device's memory.
+    virtual WeightKernels weights() const { return kernels().host_tiles; }
     /// Whether a batch takes the GEMV and the decode kernels, rather than the GEMM and the prefill kernels.
     bool is_small_batch(const BatchShape& shape) const;
     virtual void record_gemm(Recording& recording, const GemmProduct& product);
     /// The queries in a block of prefill attention.
     virtual int32_t prefill_queries(const KvCache& /*cache*/) const { return prefill_attention_queries; }
     virtual void record_prefill_attention(Recording& recording, const AttentionArgs& attention) {
-        recording.add(attend(attention, traits()));
+        recording.add(kernels().attend(attention, traits()));
     }
 };
 

@@ -1,5 +1,6 @@
 #include <string_view>
 
+#include "backends/gpu/shared_kernels.h"
 #include "backends/hip/queue.h"
 // It needs the definitions above.
 #include "backends/gpu/stream_runtime.h"
@@ -47,6 +48,7 @@ public:
 
     DeviceInfo info() const override { return describe(device_); }
     DeviceTraits traits() const override { return traits_; }
+    const KernelTable& kernels() const override { return shared_kernels(); }
 
 private:
     DeviceTraits traits_;

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "backends/gpu/packed_gemm.h"
 #include "backends/gpu/runtime.h"
 #include "base/fail.h"
 
@@ -12,6 +11,25 @@ namespace {
 template <class... Arguments>
 Launch nothing(Arguments... /*arguments*/) {
     return {};
+}
+
+/// Stands for any entry of a KernelTable.
+struct NoKernel {
+    template <class Function>
+    operator Function&() const {  // NOLINT(google-explicit-constructor)
+        return nothing;
+    }
+};
+
+/// The sizes of a segment do not depend on its kernels, so a table without any serves to measure it. A KernelTable
+/// cannot be made until each entry is given, so this adds entries until it can.
+template <class... Entries>
+KernelTable table_without_kernels(const Entries&... entries) {
+    if constexpr (requires { KernelTable{entries...}; }) {
+        return KernelTable{entries...};
+    } else {
+        return table_without_kernels(entries..., NoKernel{});
+    }
 }
 
 class PlanningRuntime final : public Runtime {
@@ -29,9 +47,13 @@ public:
         fmt::format_to_n(card.name, sizeof card.name - 1, "Card{}", index_);
         return card;
     }
-    /// More multiprocessors need more workspace, and few cards have more.
+    /// The traits that need the most workspace. Few cards have more multiprocessors, and any matrix unit will do.
     DeviceTraits traits() const override {
-        return {.multiprocessors = 128, .unit = MatrixUnit::cooperative, .attention_blocks = 4};
+        return {.multiprocessors = 128, .unit = MatrixUnit::mma, .attention_blocks = most_attention_blocks};
+    }
+    const KernelTable& kernels() const override {
+        static const KernelTable table = table_without_kernels(WeightKernels{nothing, nothing, nothing, nothing});
+        return table;
     }
 
     std::shared_ptr<std::byte> allocate(uint64_t /*bytes*/, Memory /*memory*/) override { return nullptr; }
@@ -43,7 +65,7 @@ public:
         return [] {};
     }
 
-    /// CUDA expands a long prompt's weights for cuBLASLt, and the others keep a scaled copy of the input.
+    /// Leaves room for either form: CUDA expands the weights for cuBLASLt, and the others scale a copy of the input.
     void record_gemm(Recording& recording, const GemmProduct& product) override {
         if (product.groups.experts == 0) {
             recording.measure(
@@ -60,38 +82,6 @@ private:
 };
 
 }  // namespace
-
-// The recorder's sizes do not depend on the kernels, so there are none.
-// NOLINTBEGIN(readability-named-parameter)
-// clang-format off
-WeightKernels host_tile_kernels() { return {nullptr, nothing, nothing, nothing, nothing}; }
-Launch scale_rows(const Batch&, const InputRows&, uint16_t*, float*) { return {}; }
-Launch add_splits(const Batch&, const uint16_t*, int32_t, const OutputRows&) { return {}; }
-Launch add_and_norm(const Batch&, const OutputRows&, const float*, const ResidualArgs&) { return {}; }
-Launch reduce(const ReduceArgs&) { return {}; }
-Launch layer_norm(const Batch&, float*, const float*, const RmsNorm&, const float*, const InputRows&) { return {}; }
-Launch activate(const ActivateArgs&) { return {}; }
-Launch head_norm(const Batch&, const float*, const RmsNorm&, float*, const InputRows&) { return {}; }
-Launch join_hidden(const JoinHiddenArgs&) { return {}; }
-Launch carry(const Batch&, const float*, int32_t, float*, int64_t) { return {}; }
-Launch clear(const Batch&, float*, int32_t) { return {}; }
-Launch convert(const Batch&, float*, const InputRows&, const OutputRows&, bool) { return {}; }
-Launch route(const RouteArgs&) { return {}; }
-Launch sort_pairs(const SortedPairs&) { return {}; }
-Launch spread_rows(const SortedPairs&, const InputRows&, uint16_t*) { return {}; }
-Launch mix_experts(const MixExperts&) { return {}; }
-Launch prepare_attention(const AttentionArgs&) { return {}; }
-Launch attend(const AttentionArgs&, const DeviceTraits&) { return {}; }
-Launch finish_attention(const AttentionArgs&) { return {}; }
-Launch delta_recurrence(const DeltaNetArgs&) { return {}; }
-Launch delta_convolve(const DeltaNetArgs&) { return {}; }
-Launch delta_solve(const DeltaNetArgs&, const DeviceTraits&) { return {}; }
-Launch delta_scan(const DeltaNetArgs&, const DeviceTraits&) { return {}; }
-Launch delta_gate(const DeltaNetArgs&) { return {}; }
-Launch adjust_logits(const SampleArgs&) { return {}; }
-Launch sample_tokens(const SampleArgs&) { return {}; }
-// clang-format on
-// NOLINTEND(readability-named-parameter)
 
 }  // namespace quern::gpu
 

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <set>
 
+#include "backends/gpu/shared_kernels.h"
 #include "backends/sycl/platform.h"
 #include "base/error.h"
 #include "base/host_memory.h"
@@ -90,6 +91,7 @@ public:
 
     DeviceInfo info() const override { return describe(queue_.queue.get_device(), index_); }
     DeviceTraits traits() const override { return traits_; }
+    const KernelTable& kernels() const override { return shared_kernels(); }
 
     std::shared_ptr<std::byte> allocate(uint64_t bytes, Memory memory) override {
         const auto kind = memory == Memory::device ? sycl::usm::alloc::device : sycl::usm::alloc::host;

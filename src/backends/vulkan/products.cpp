@@ -133,7 +133,7 @@ Launch gemm(const PackedGemm& product, const DeviceTraits& traits) {
 }  // namespace
 
 WeightKernels host_tile_kernels() {
-    return {nullptr, embed, nullptr, matvec, gemm};
+    return {embed, matvec, gemm};
 }
 
 Launch scale_rows(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales) {

@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstring>
 
-#include "backends/gpu/kernels.h"
+#include "backends/vulkan/kernels.h"
 #include "backends/vulkan/pipelines.h"
 #include "base/fail.h"
 
@@ -84,10 +84,5 @@ inline Grid folded(Grid grid) {
 inline double most_work_in_submission(int32_t multiprocessors) {
     return 5e10 * multiprocessors;
 }
-
-// What Vulkan has beside backends/gpu/kernels.h.
-
-/// In parts that each fit a submission, however deep the context.
-std::vector<Launch> attend_in_parts(const AttentionArgs& attention, const DeviceTraits& traits);
 
 }  // namespace quern::gpu

@@ -1,5 +1,6 @@
 // The launches of the shaders that give each row a block.
 
+#include "backends/gpu/row_args.h"
 #include "backends/vulkan/constants.h"
 
 namespace quern::gpu {
@@ -40,20 +41,19 @@ Launch launch_sample(const char* name, const SampleArgs& sample, bool samples) {
                   {samples ? 1 : sample.runs(), sample.batch.shape.outputs});
 }
 
-}  // namespace
-
-Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const ResidualArgs& residual) {
-    const bool adds = addend.values != nullptr;
-    Launch result = launch(adds ? "add_norm" : "norm", {Shader::add_norm, 256, residual_constants(residual, {})},
-                           Arguments(batch.counts, addend.values, bias, residual.stream, residual.post_norm.weight,
-                                     residual.next_norm.weight, residual.normed.values, residual.normed.runs,
-                                     residual.scale, addend.width, addend.stride, int32_t{addend.small_batch}),
-                           folded({batch.shape.rows}));
-    result.bytes = (adds ? 12.0 : 6.0) * batch.shape.rows * addend.width;
+Launch row_launch(const AddAndNormArgs& args) {
+    const bool adds = args.addend.values != nullptr;
+    Launch result = launch(adds ? "add_norm" : "norm", {Shader::add_norm, 256, residual_constants(args.residual, {})},
+                           Arguments(args.batch.counts, args.addend.values, args.bias, args.residual.stream,
+                                     args.residual.post_norm.weight, args.residual.next_norm.weight,
+                                     args.residual.normed.values, args.residual.normed.runs, args.residual.scale,
+                                     args.addend.width, args.addend.stride, int32_t{args.addend.small_batch}),
+                           folded({args.batch.shape.rows}));
+    result.bytes = (adds ? 12.0 : 6.0) * args.batch.shape.rows * args.addend.width;
     return result;
 }
 
-Launch reduce(const ReduceArgs& args) {
+Launch row_launch(const ReduceArgs& args) {
     const auto& parts = args.parts;
     const ResidualArgs& residual = args.residual;
     return launch("reduce_add_norm", {Shader::reduce, 256, residual_constants(residual, {args.count})},
@@ -63,15 +63,17 @@ Launch reduce(const ReduceArgs& args) {
                   {args.batch.shape.rows});
 }
 
-Launch layer_norm(const Batch& batch, float* residual, const float* shift, const RmsNorm& norm, const float* bias,
-                  const InputRows& output) {
-    return launch_rows(
-        "layer_norm", RowJob::layer_norm, batch,
-        {.plain = residual, .other = shift, .norms = {norm, {bias}}, .input = output, .width = output.width},
-        {batch.shape.rows});
+Launch row_launch(const LayerNormArgs& args) {
+    return launch_rows("layer_norm", RowJob::layer_norm, args.batch,
+                       {.plain = args.residual,
+                        .other = args.shift,
+                        .norms = {args.norm, {args.bias}},
+                        .input = args.output,
+                        .width = args.output.width},
+                       {args.batch.shape.rows});
 }
 
-Launch activate(const ActivateArgs& args) {
+Launch row_launch(const ActivateArgs& args) {
     const auto& biases = args.activation.biases;
     Launch result = launch(args.name(), {Shader::activate, 256, {activation_constant(args.activation.function)}},
                            Arguments(args.batch.counts, args.products.values, biases[0], biases[1], args.expert_blocks,
@@ -82,19 +84,7 @@ Launch activate(const ActivateArgs& args) {
     return result;
 }
 
-Launch head_norm(const Batch& batch, const float* residual, const RmsNorm& norm, float* hidden,
-                 const InputRows& output) {
-    return launch_rows("head_norm", RowJob::head_norm, batch,
-                       {.table = batch.output_rows,
-                        .plain = residual,
-                        .other = hidden,
-                        .norms = {norm},
-                        .input = output,
-                        .width = output.width},
-                       {batch.shape.outputs});
-}
-
-Launch join_hidden(const JoinHiddenArgs& join) {
+Launch row_launch(const JoinHiddenArgs& join) {
     return launch_rows("join_hidden", RowJob::join_hidden, join.batch,
                        {join.batch.rows,
                         join.residual,
@@ -108,25 +98,47 @@ Launch join_hidden(const JoinHiddenArgs& join) {
                        {join.batch.shape.rows, 2});
 }
 
-Launch carry(const Batch& batch, const float* residual, int32_t width, float* carried, int64_t slot_floats) {
-    return launch_rows("carry", RowJob::carry, batch,
-                       {.plain = residual, .carried = carried, .slot_floats = slot_floats, .width = width},
-                       {batch.shape.spans});
+Launch row_launch(const CarryArgs& args) {
+    return launch_rows(
+        "carry", RowJob::carry, args.batch,
+        {.plain = args.residual, .carried = args.carried, .slot_floats = args.slot_floats, .width = args.width},
+        {args.batch.shape.spans});
 }
 
-Launch clear(const Batch& batch, float* plain, int32_t width) {
-    return launch_rows("clear", RowJob::clear, batch, {.plain = plain, .width = width}, {batch.shape.rows});
+Launch row_launch(const ClearArgs& args) {
+    return launch_rows("clear", RowJob::clear, args.batch, {.plain = args.plain, .width = args.width},
+                       {args.batch.shape.rows});
 }
 
-Launch convert(const Batch& batch, float* plain, const InputRows& input, const OutputRows& output, bool packing) {
-    return launch_rows("convert", packing ? RowJob::pack : RowJob::unpack, batch,
-                       {.plain = plain,
-                        .other = input.squares,
-                        .norms = {{nullptr, input.epsilon}},
-                        .input = input,
-                        .output = output,
-                        .width = std::max(input.width, output.width)},
-                       {batch.shape.rows});
+Launch row_launch(const ConvertArgs& args) {
+    return launch_rows("convert", args.packing ? RowJob::pack : RowJob::unpack, args.batch,
+                       {.plain = args.plain,
+                        .other = args.input.squares,
+                        .norms = {{nullptr, args.input.epsilon}},
+                        .input = args.input,
+                        .output = args.output,
+                        .width = std::max(args.input.width, args.output.width)},
+                       {args.batch.shape.rows});
+}
+
+}  // namespace
+
+Launch row_kernel(const RowArgs& args) {
+    Launch result;
+    args.visit([&](const auto& typed) { result = row_launch(typed); });
+    return result;
+}
+
+Launch head_norm(const Batch& batch, const float* residual, const RmsNorm& norm, float* hidden,
+                 const InputRows& output) {
+    return launch_rows("head_norm", RowJob::head_norm, batch,
+                       {.table = batch.output_rows,
+                        .plain = residual,
+                        .other = hidden,
+                        .norms = {norm},
+                        .input = output,
+                        .width = output.width},
+                       {batch.shape.outputs});
 }
 
 Launch adjust_logits(const SampleArgs& sample) {

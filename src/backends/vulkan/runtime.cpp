@@ -38,7 +38,7 @@ public:
                   adapter.shared_bytes(),
                   adapter.tile ? MatrixUnit::cooperative : MatrixUnit::none,
                   options,
-                  4,
+                  most_attention_blocks,
                   adapter.lanes,
                   &adapter_},
           device_(adapter.create_device(), [](VkDevice created) { vkDestroyDevice(created, nullptr); }),
@@ -52,6 +52,7 @@ public:
 
     DeviceInfo info() const override { return adapter_.info(); }
     DeviceTraits traits() const override { return traits_; }
+    const KernelTable& kernels() const override { return vulkan_kernels(); }
 
     std::shared_ptr<std::byte> allocate(uint64_t bytes, Memory memory) override {
         return (memory == Memory::device ? on_device_ : on_host_).allocate(bytes);

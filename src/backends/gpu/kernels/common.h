@@ -21,7 +21,7 @@
 
 #include <cstdint>
 
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/shared_kernels.h"
 
 namespace quern::gpu {
 

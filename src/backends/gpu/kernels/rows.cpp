@@ -2,16 +2,12 @@
 
 #include "backends/gpu/kernels/activation.h"
 #include "backends/gpu/kernels/norms.h"
+#include "backends/gpu/row_args.h"
 
 namespace quern::gpu {
 namespace kernels {
 
-struct AddAndNorm {
-    Batch batch;
-    OutputRows addend;
-    const float* bias;
-    ResidualArgs residual;
-
+struct AddAndNorm : AddAndNormArgs {
     QUERN_DEVICE void operator()(std::byte* shared) const {
         const int row = block_x();
         if (row >= batch.counts->rows) return;
@@ -40,6 +36,31 @@ struct ReduceKernel {
             view<Floats<8>>(args.spent + place) = {};
             return values;
         });
+    }
+};
+
+struct LayerNorm : LayerNormArgs {
+    QUERN_DEVICE void operator()(std::byte* shared) const {
+        const int row = block_x();
+        if (row >= batch.counts->rows) return;
+        const int width = output.width;
+        float* stream_row = residual + int64_t{row} * width;
+        float total = 0;
+        for (int column = 8 * thread_index(); column < width; column += row_step) {
+            Floats<8> values = view<Floats<8>>(stream_row + column);
+            if (shift != nullptr) view<Floats<8>>(stream_row + column) = values = plus(values, shift + column);
+            QUERN_UNROLL
+            for (int i = 0; i < 8; ++i) total += values.at[i];
+        }
+        if (norm.weight == nullptr) return;
+        const float mean = sum_block(total, &view<float>(shared)) / static_cast<float>(width);
+        const auto values_at = normed(width, norm, shared, [&](int column) {
+            Floats<8> values = view<Floats<8>>(stream_row + column);
+            QUERN_UNROLL
+            for (int i = 0; i < 8; ++i) values.at[i] -= mean;
+            return values;
+        });
+        store_row(output, row, 0, width, [&](int column) { return plus(values_at(column), bias + column); });
     }
 };
 
@@ -116,13 +137,7 @@ struct JoinHiddenKernel {
     }
 };
 
-struct Carry {
-    Batch batch;
-    const float* residual;
-    int width;
-    float* carried;
-    int64_t slot_floats;
-
+struct Carry : CarryArgs {
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
         if (block_x() >= batch.counts->spans) return;
         const BatchSpan span = batch.spans[block_x()];
@@ -145,13 +160,7 @@ struct Clear {
     }
 };
 
-struct Convert {
-    Batch batch;
-    float* plain;
-    InputRows input;
-    OutputRows output;
-    bool packing;
-
+struct Convert : ConvertArgs {
     QUERN_DEVICE float input_value(int row, int column) const {
         if (input.runs == nullptr) return low_bf16(input.values[input.offset(row, column)]);
         const QuantisedRun& run = input.runs[row * (input.width / 32) + column / 32];
@@ -183,24 +192,55 @@ struct Convert {
 
 using kernels::row_threads;
 
-Launch add_and_norm(const Batch& batch, const OutputRows& addend, const float* bias, const ResidualArgs& residual) {
-    const bool adds = addend.values != nullptr;
-    Launch result = launch(adds ? "add_norm" : "norm", kernels::AddAndNorm{batch, addend, bias, residual},
-                           {batch.shape.rows}, row_threads, 4 * warp_lanes);
-    result.bytes = (adds ? 12.0 : 6.0) * batch.shape.rows * addend.width;
+namespace {
+
+Launch row_launch(const AddAndNormArgs& args) {
+    const bool adds = args.addend.values != nullptr;
+    Launch result = launch(adds ? "add_norm" : "norm", kernels::AddAndNorm{args}, {args.batch.shape.rows}, row_threads,
+                           4 * warp_lanes);
+    result.bytes = (adds ? 12.0 : 6.0) * args.batch.shape.rows * args.addend.width;
     return result;
 }
 
-Launch reduce(const ReduceArgs& reduce) {
+Launch row_launch(const ReduceArgs& reduce) {
     Launch result = launch("reduce_add_norm", kernels::ReduceKernel{reduce}, {reduce.batch.shape.rows}, row_threads,
                            4 * warp_lanes);
     result.bytes = (14.0 + 4 * reduce.count) * reduce.batch.shape.rows * reduce.residual.normed.width;
     return result;
 }
 
-Launch activate(const ActivateArgs& args) {
+Launch row_launch(const LayerNormArgs& args) {
+    return launch("layer_norm", kernels::LayerNorm{args}, {args.batch.shape.rows}, row_threads, 4 * warp_lanes);
+}
+
+Launch row_launch(const ActivateArgs& args) {
     Launch result = launch(args.name(), kernels::ActivateKernel{args}, {args.batch.shape.rows}, row_threads);
     result.bytes = args.bytes();
+    return result;
+}
+
+Launch row_launch(const JoinHiddenArgs& join) {
+    return launch("join_hidden", kernels::JoinHiddenKernel{join}, {join.batch.shape.rows, 2}, row_threads,
+                  4 * warp_lanes);
+}
+
+Launch row_launch(const CarryArgs& args) {
+    return launch("carry", kernels::Carry{args}, {args.batch.shape.spans}, row_threads);
+}
+
+Launch row_launch(const ClearArgs& args) {
+    return launch("clear", kernels::Clear{args.plain, args.width}, {args.batch.shape.rows}, row_threads);
+}
+
+Launch row_launch(const ConvertArgs& args) {
+    return launch("convert", kernels::Convert{args}, {args.batch.shape.rows}, row_threads);
+}
+
+}  // namespace
+
+Launch row_kernel(const RowArgs& args) {
+    Launch result;
+    args.visit([&](const auto& typed) { result = row_launch(typed); });
     return result;
 }
 
@@ -208,24 +248,6 @@ Launch head_norm(const Batch& batch, const float* residual, const RmsNorm& norm,
                  const InputRows& output) {
     return launch("head_norm", kernels::HeadNorm{batch, residual, norm, hidden, output}, {batch.shape.outputs},
                   row_threads, 4 * warp_lanes);
-}
-
-Launch join_hidden(const JoinHiddenArgs& join) {
-    return launch("join_hidden", kernels::JoinHiddenKernel{join}, {join.batch.shape.rows, 2}, row_threads,
-                  4 * warp_lanes);
-}
-
-Launch carry(const Batch& batch, const float* residual, int32_t width, float* carried, int64_t slot_floats) {
-    return launch("carry", kernels::Carry{batch, residual, width, carried, slot_floats}, {batch.shape.spans},
-                  row_threads);
-}
-
-Launch clear(const Batch& batch, float* plain, int32_t width) {
-    return launch("clear", kernels::Clear{plain, width}, {batch.shape.rows}, row_threads);
-}
-
-Launch convert(const Batch& batch, float* plain, const InputRows& input, const OutputRows& output, bool packing) {
-    return launch("convert", kernels::Convert{batch, plain, input, output, packing}, {batch.shape.rows}, row_threads);
 }
 
 }  // namespace quern::gpu

@@ -70,7 +70,7 @@ Launch expand(const PackedMatrix& matrix, uint16_t* expanded) {
 }  // namespace
 
 WeightKernels panel_kernels() {
-    return {panel_repack, embed, expand, panel_matvec, panel_gemm};
+    return {embed, panel_matvec, panel_gemm, expand, panel_repack};
 }
 
 }  // namespace quern::gpu

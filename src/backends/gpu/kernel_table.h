@@ -1,0 +1,63 @@
+#pragma once
+
+#include "backends/gpu/packed_gemm.h"
+
+/// A back end's kernels, as functions that make launches. The entries are references, so a table that leaves one out
+/// does not compile.
+namespace quern::gpu {
+
+struct RowArgs;
+
+/// The kernels that know how weights are laid out.
+struct WeightKernels {
+    Launch (&embed)(const EmbedArgs& embed);
+    Launch (&matvec)(const Matvec& product, const DeviceTraits& traits);
+    Launch (&gemm)(const PackedGemm& product, const DeviceTraits& traits);
+    /// Into row-major bf16, for a vendor's library. Vulkan has none.
+    Launch (*expand)(const PackedMatrix& matrix, uint16_t* expanded) = nullptr;
+    /// Only for panels: from `destination.rows` rows of GGUF blocks. The host packs host tiles and table types.
+    Launch (*repack)(const std::byte* stored, const PackedMatrix& destination) = nullptr;
+
+    bool uses_panels() const { return repack != nullptr; }
+};
+
+struct KernelTable {
+    WeightKernels host_tiles;
+
+    /// Every RowOperation, and the same kernels where other operations need them.
+    Launch (&row_kernel)(const RowArgs& args);
+    Launch (&head_norm)(const Batch& batch, const float* residual, const RmsNorm& norm, float* hidden,
+                        const InputRows& output);
+
+    /// Converts a GEMM's input from bf16 to f16, scaling each row into range by a power of two; `scales` gets what
+    /// undoes that. The middle two of every four columns change places, since weights decode more cheaply in that
+    /// order.
+    Launch (&scale_rows)(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales);
+    /// sums = the sum of the `splits` parts, which have its stride.
+    Launch (&add_splits)(const Batch& batch, const uint16_t* parts, int32_t splits, const OutputRows& sums);
+
+    Launch (&route)(const RouteArgs& args);
+    Launch (&sort_pairs)(const SortedPairs& pairs);
+    /// Copies each row to the places of its pairs.
+    Launch (&spread_rows)(const SortedPairs& pairs, const InputRows& input, uint16_t* spread);
+    Launch (&mix_experts)(const MixExperts& mix);
+
+    /// Norms, RoPE and rotation; stores keys and values in the KV cache, and queries in the workspace.
+    Launch (&prepare_attention)(const AttentionArgs& attention);
+    Launch (&attend)(const AttentionArgs& attention, const DeviceTraits& traits);
+    /// Joins the splits and applies sinks, the inverse rotation and the gate.
+    Launch (&finish_attention)(const AttentionArgs& attention);
+
+    /// Token by token: for small batches, and for prefill where the chunked form has no matrix unit to run on.
+    Launch (&delta_recurrence)(const DeltaNetArgs& delta_net);
+    // The chunked form, in order.
+    Launch (&delta_convolve)(const DeltaNetArgs& delta_net);
+    Launch (&delta_solve)(const DeltaNetArgs& delta_net, const DeviceTraits& traits);
+    Launch (&delta_scan)(const DeltaNetArgs& delta_net, const DeviceTraits& traits);
+    Launch (&delta_gate)(const DeltaNetArgs& delta_net);
+
+    Launch (&adjust_logits)(const SampleArgs& sample);
+    Launch (&sample_tokens)(const SampleArgs& sample);
+};
+
+}  // namespace quern::gpu

@@ -1,0 +1,149 @@
+#pragma once
+
+#include "backends/gpu/operand_resolver.h"
+
+/// For each RowOperation: its kernel's arguments, and how they follow from the operation.
+namespace quern::gpu {
+
+/// op::Residual for y = addend + bias. The bias is optional. Without values, the addend gives only the width.
+struct AddAndNormArgs {
+    Batch batch;
+    OutputRows addend;
+    const float* bias = nullptr;
+    ResidualArgs residual;
+};
+
+inline AddAndNormArgs args_of(const op::Norm& op, OperandResolver& operands) {
+    const int32_t width = op.residual.normed.width;
+    return {operands.batch,
+            {operands.at<std::byte>(op.addend), width, width, true},
+            nullptr,
+            operands.residual(op.residual)};
+}
+
+struct ReduceArgs {
+    Batch batch;
+    const float* parts[op::max_parts] = {};
+    int32_t count = 0;
+    float* spent = nullptr;
+    ResidualArgs residual;
+};
+
+inline ReduceArgs args_of(const op::Reduce& op, OperandResolver& operands) {
+    ReduceArgs args{operands.batch, {}, op.count, operands.at<float>(op.spent), operands.residual(op.residual)};
+    for (int32_t i = 0; i < op.count; ++i) args.parts[i] = operands.at<float>(op.parts[i]);
+    return args;
+}
+
+struct LayerNormArgs {
+    Batch batch;
+    float* residual = nullptr;
+    const float* shift = nullptr;
+    RmsNorm norm;
+    const float* bias = nullptr;
+    InputRows output;
+};
+
+inline LayerNormArgs args_of(const op::LayerNorm& op, OperandResolver& operands) {
+    return {operands.batch,         operands.at<float>(op.residual), operands.at<float>(op.shift),
+            operands.norm(op.norm), operands.at<float>(op.bias),     operands.produced(op.output)};
+}
+
+/// A row of `products` is the gate's and then the up matrix's, or the up matrix's alone.
+struct ActivateArgs {
+    Batch batch;
+    OutputRows products;
+    ActivationArgs activation;
+    InputRows output;
+    /// If the rows are sorted by expert, these tell whose biases a row takes.
+    const ExpertBlock* expert_blocks = nullptr;
+    int32_t expert_block_count = 0;
+
+    constexpr const char* name() const {
+        return activation.function == op::Activation::swiglu ? "swiglu" : "activation";
+    }
+    constexpr double bytes() const { return 2.0 * batch.shape.rows * (products.width + output.width); }
+};
+
+inline ActivateArgs args_of(const op::Activate& op, OperandResolver& operands) {
+    const float* bias = operands.at<float>(op.bias);
+    const float* up_bias = bias != nullptr && is_gated(op.activation) ? bias + op.output.width : nullptr;
+    return {
+        operands.batch, operands.output_rows(op.input), {op.activation, {bias, up_bias}}, operands.produced(op.output)};
+}
+
+struct JoinHiddenArgs {
+    Batch batch;
+    const float* embedded = nullptr;
+    const float* residual = nullptr;
+    const float* carried = nullptr;
+    int64_t slot_floats = 0;
+    RmsNorm embedded_norm;
+    RmsNorm final_norm;
+    RmsNorm hidden_norm;
+    InputRows output;
+};
+
+inline JoinHiddenArgs args_of(const op::JoinHidden& op, OperandResolver& operands) {
+    return {operands.batch,
+            operands.at<float>(op.embedded),
+            operands.at<float>(op.residual),
+            operands.at<float>(op.carried),
+            static_cast<int64_t>(op.slot_stride / sizeof(float)),
+            operands.norm(op.embedded_norm),
+            operands.norm(op.final_norm),
+            operands.norm(op.hidden_norm),
+            operands.produced(op.output)};
+}
+
+struct CarryArgs {
+    Batch batch;
+    const float* residual = nullptr;
+    int32_t width = 0;
+    float* carried = nullptr;
+    int64_t slot_floats = 0;
+};
+
+inline CarryArgs args_of(const op::Carry& op, OperandResolver& operands) {
+    return {operands.batch, operands.at<float>(op.residual), op.width, operands.at<float>(op.carried),
+            static_cast<int64_t>(op.slot_stride / sizeof(float))};
+}
+
+struct ClearArgs {
+    Batch batch;
+    float* plain = nullptr;
+    int32_t width = 0;
+};
+
+inline ClearArgs args_of(const op::Clear& op, OperandResolver& operands) {
+    return {operands.batch, operands.at<float>(op.plain), op.width};
+}
+
+/// Copies in either direction between plain rows and whichever of the two operands is present.
+struct ConvertArgs {
+    Batch batch;
+    float* plain = nullptr;
+    InputRows input;
+    OutputRows output;
+    bool packing = false;
+};
+
+inline ConvertArgs args_of(const op::Pack& op, OperandResolver& operands) {
+    const bool input = op.role == ActivationRole::input;
+    return {operands.batch, operands.at<float>(op.plain), input ? operands.produced(op.packed) : InputRows{},
+            input ? OutputRows{} : operands.output_rows(op.packed), true};
+}
+
+inline ConvertArgs args_of(const op::Unpack& op, OperandResolver& operands) {
+    const bool input = op.role == ActivationRole::input;
+    return {operands.batch, operands.at<float>(op.plain), input ? operands.consumed(op.packed) : InputRows{},
+            input ? OutputRows{} : operands.output_rows(op.packed), false};
+}
+
+/// kernels/rows.cpp and vulkan/rows.cpp do not compile until they can launch each of these.
+struct RowArgs : OneOf<AddAndNormArgs, ReduceArgs, LayerNormArgs, ActivateArgs, JoinHiddenArgs, CarryArgs, ClearArgs,
+                       ConvertArgs> {
+    using OneOf::OneOf;
+};
+
+}  // namespace quern::gpu

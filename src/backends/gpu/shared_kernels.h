@@ -1,0 +1,57 @@
+#pragma once
+
+#include "backends/gpu/kernel_table.h"
+
+/// The table of the kernels in kernels/, which CUDA, HIP and SYCL each compile.
+namespace quern::gpu {
+
+WeightKernels host_tile_kernels();
+/// Only where there is NVIDIA's matrix unit.
+WeightKernels panel_kernels();
+
+Launch row_kernel(const RowArgs& args);
+Launch head_norm(const Batch& batch, const float* residual, const RmsNorm& norm, float* hidden,
+                 const InputRows& output);
+Launch scale_rows(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales);
+Launch add_splits(const Batch& batch, const uint16_t* parts, int32_t splits, const OutputRows& sums);
+Launch route(const RouteArgs& args);
+Launch sort_pairs(const SortedPairs& pairs);
+Launch spread_rows(const SortedPairs& pairs, const InputRows& input, uint16_t* spread);
+Launch mix_experts(const MixExperts& mix);
+Launch prepare_attention(const AttentionArgs& attention);
+Launch attend(const AttentionArgs& attention, const DeviceTraits& traits);
+Launch finish_attention(const AttentionArgs& attention);
+Launch delta_recurrence(const DeltaNetArgs& delta_net);
+Launch delta_convolve(const DeltaNetArgs& delta_net);
+Launch delta_solve(const DeltaNetArgs& delta_net, const DeviceTraits& traits);
+Launch delta_scan(const DeltaNetArgs& delta_net, const DeviceTraits& traits);
+Launch delta_gate(const DeltaNetArgs& delta_net);
+Launch adjust_logits(const SampleArgs& sample);
+Launch sample_tokens(const SampleArgs& sample);
+
+inline const KernelTable& shared_kernels() {
+    static const KernelTable table{
+        .host_tiles = host_tile_kernels(),
+        .row_kernel = row_kernel,
+        .head_norm = head_norm,
+        .scale_rows = scale_rows,
+        .add_splits = add_splits,
+        .route = route,
+        .sort_pairs = sort_pairs,
+        .spread_rows = spread_rows,
+        .mix_experts = mix_experts,
+        .prepare_attention = prepare_attention,
+        .attend = attend,
+        .finish_attention = finish_attention,
+        .delta_recurrence = delta_recurrence,
+        .delta_convolve = delta_convolve,
+        .delta_solve = delta_solve,
+        .delta_scan = delta_scan,
+        .delta_gate = delta_gate,
+        .adjust_logits = adjust_logits,
+        .sample_tokens = sample_tokens,
+    };
+    return table;
+}
+
+}  // namespace quern::gpu

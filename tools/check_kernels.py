@@ -57,8 +57,8 @@ def hip_kernels(plugin: str, tools: str) -> Iterator[Kernel]:
         fields = r"\.name: +(_Z\w+)\s+\.private_segment_fixed_size: +(\d+)"
         fields += r".*?\.vgpr_count: +(\d+)\s+\.vgpr_spill_count: +(\d+)"
         for name, private_bytes, registers, spills in re.findall(fields, notes, re.S):
-            own_unit = "Rdna4" if target.startswith("gfx12") else "Rdna3"
-            if "Wmma" not in name or own_unit in name:
+            target_unit = "Rdna4" if target.startswith("gfx12") else "Rdna3"
+            if "Wmma" not in name or target_unit in name:
                 yield Kernel(target, short_name(name), int(private_bytes), code[name], int(registers), int(spills))
 
 
@@ -100,9 +100,9 @@ def main() -> int:
     kernels = list((hip_kernels if sys.argv[1] == "hip" else intel_kernels)(*sys.argv[2:]))
     faults = [f"{kernel.target}: {kernel.name} {fault}" for kernel in kernels for fault in faults_of(kernel)]
     for target in sorted({kernel.target for kernel in kernels}):
-        own = [kernel.name for kernel in kernels if kernel.target == target and re.search("Wmma|Dpas", kernel.name)]
-        print(f"{target}: {len(own)} kernels for the matrix unit")
-        faults += [f"{target}: there is no {name}" for name in ("Gemm", "Attend") if name not in "".join(own)]
+        named = [kernel.name for kernel in kernels if kernel.target == target and re.search("Wmma|Dpas", kernel.name)]
+        print(f"{target}: {len(named)} kernels for the matrix unit")
+        faults += [f"{target}: there is no {name}" for name in ("Gemm", "Attend") if name not in "".join(named)]
     print(*faults, sep="\n", end="\n" if faults else "")
     return int(bool(faults) or not kernels)
 

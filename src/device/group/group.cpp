@@ -42,8 +42,7 @@ Group::Group(const std::vector<NamedDevice>& choices, const DeviceWrapper& wrap)
                 workers_.emplace_back([this, index, open] {
                     try {
                         group::work(*mailbox_, index, open);
-                    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it reaches the leader through
-                                                       // the mailbox
+                    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the leader has been told
                     }
                 });
             }

@@ -14,7 +14,7 @@
 #include "doctor/verdict.h"
 #include "doctor/verdict_file.h"
 #include "engine/cache/disk_store.h"
-#include "engine/planned_operations.h"
+#include "engine/planning/planned_operations.h"
 
 namespace quern {
 namespace {
@@ -74,7 +74,7 @@ public:
 
     /// An Error if no GPU is left: the CPU would be a surprise, and tens of times slower.
     void pass_over(const UnusableDevice& unusable) {
-        std::erase_if(gpus_, [&](const DeviceInfo& own) { return device_name(own) == unusable.device.name; });
+        std::erase_if(gpus_, [&](const DeviceInfo& gpu) { return device_name(gpu) == unusable.device.name; });
         if (gpus_.empty()) refuse(unusable);
         const DeviceInfo* next = other_view_of(unusable.device);
         log::warning("{}. Going on {}", unusable.reason,
@@ -117,8 +117,8 @@ private:
     }
 
     const DeviceInfo* other_view_of(const DeviceInfo& device) const {
-        const auto found = std::ranges::find_if(gpus_, [&](const DeviceInfo& own) {
-            return device_name(own) != device.name && may_be_one_card(own, device);
+        const auto found = std::ranges::find_if(gpus_, [&](const DeviceInfo& gpu) {
+            return device_name(gpu) != device.name && may_be_one_card(gpu, device);
         });
         return found != gpus_.end() ? &*found : nullptr;
     }
@@ -141,9 +141,9 @@ std::optional<UnusableDevice> check_model(EngineSettings& engine, const ModelFil
         std::map<int32_t, std::vector<Operation>> operations;
         int32_t prompt_rows = 0;
         {
-            const Lineup lineup(engine);
-            const Group group(lineup.devices);
-            const Plan plan = make_plan(file, engine, lineup, group.devices());
+            const DeviceSet device_set(engine);
+            const Group group(device_set.devices);
+            const Plan plan = make_plan(file, engine, device_set, group.devices());
             for (const auto& [index, device] : gpus)
                 operations[index] = planned_operations(file, engine, plan, index, *group.devices()[index]);
             // An image's patches are one batch, however many.
@@ -166,17 +166,17 @@ std::optional<UnusableDevice> check_model(EngineSettings& engine, const ModelFil
 /// Gives `engine` the kernels for each of its GPUs, and stops at one that cannot run the model.
 std::optional<UnusableDevice> check_devices(EngineSettings& engine, const ModelFile& file,
                                             std::chrono::seconds patience) {
-    Lineup lineup(engine);
+    DeviceSet device_set(engine);
     if (cluster::size() > 1) {
         // The other ranks see to their own.
-        lineup.devices.resize(1);
-        lineup.devices[0].name = device_of_rank(lineup.devices[0].name).name;
-        if (engine.device.empty()) engine.device = lineup.devices[0].name + std::string(cluster::size(), ',');
+        device_set.devices.resize(1);
+        device_set.devices[0].name = device_of_rank(device_set.devices[0].name).name;
+        if (engine.device.empty()) engine.device = device_set.devices[0].name + std::string(cluster::size(), ',');
     }
     bool planned = false;
     std::map<int32_t, DeviceInfo> gpus;
-    for (int32_t index = 0; index < std::ssize(lineup.devices); ++index) {
-        const DeviceInfo device = find_device(lineup.devices[index].name);
+    for (int32_t index = 0; index < std::ssize(device_set.devices); ++index) {
+        const DeviceInfo device = find_device(device_set.devices[index].name);
         if (device.advice[0] != 0) log::warning("{}: {}", device.name, device.advice);
         if (device.kind != DeviceKind::gpu || patience.count() == 0) continue;
         gpus[index] = device;

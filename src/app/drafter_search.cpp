@@ -12,7 +12,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "device/loader.h"
-#include "engine/networks.h"
+#include "engine/planning/networks.h"
 #include "formats/side_files.h"
 #include "models/registry.h"
 

@@ -26,24 +26,24 @@ Plan plan_for(Settings settings, std::span<const uint64_t> card_bytes) {
         names.emplace_back(card->info().name);
         cards[names.back()] = std::move(card);
     }
-    const Lineup lineup(engine, names);
-    std::vector<Device*> devices(lineup.devices.size());
-    std::ranges::transform(lineup.devices, devices.begin(),
-                           [&](const NamedDevice& own) { return cards[own.name].get(); });
-    return make_plan(file, engine, lineup, devices);
+    const DeviceSet device_set(engine, names);
+    std::vector<Device*> devices(device_set.devices.size());
+    std::ranges::transform(device_set.devices, devices.begin(),
+                           [&](const NamedDevice& named) { return cards[named.name].get(); });
+    return make_plan(file, engine, device_set, devices);
 }
 
 Json describe(const Plan& plan) {
     Json devices = Json::array();
-    for (const DevicePlan& own : plan.devices) {
+    for (const DevicePlan& planned : plan.devices) {
         Json breakdown = Json::object();
-        for (const MemoryUse& use : own.uses) breakdown[std::string(use.name)] = use.bytes;
-        devices.push_back({{"name", own.device.name},
-                           {"description", own.device.description},
-                           {"total_bytes", own.device.total_bytes},
-                           {"free_bytes", own.device.free_bytes},
-                           {"budget_bytes", own.budget_bytes},
-                           {"planned_bytes", own.bytes()},
+        for (const MemoryUse& use : planned.uses) breakdown[std::string(use.name)] = use.bytes;
+        devices.push_back({{"name", planned.device.name},
+                           {"description", planned.device.description},
+                           {"total_bytes", planned.device.total_bytes},
+                           {"free_bytes", planned.device.free_bytes},
+                           {"budget_bytes", planned.budget_bytes},
+                           {"planned_bytes", planned.bytes()},
                            {"breakdown", breakdown}});
     }
     const Capacity& capacity = plan.capacity;

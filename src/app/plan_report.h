@@ -4,7 +4,7 @@
 
 #include "app/settings.h"
 #include "base/json.h"
-#include "engine/plan.h"
+#include "engine/planning/plan.h"
 
 namespace quern {
 

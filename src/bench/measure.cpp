@@ -32,19 +32,19 @@ double seconds_of(const auto& action) {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-double time_requests(Engine& engine, const Test& test, const std::vector<int32_t>& held, std::mt19937& generator) {
+double time_requests(Engine& engine, const Test& test, const std::vector<int32_t>& prefix, std::mt19937& generator) {
     // A prompt ends in one draw. Without a prompt, one token starts the generation and is its first step.
     Request request{.max_tokens = test.generated + (test.prompt > 0 ? 1 : 0),
                     .reads_cache = test.depth > 0,
                     .extends_cache = false};
     std::vector<Request> requests(test.streams, request);
-    for (Request& own : requests) {
-        own.prompt = held;
-        append_random(own.prompt, std::max(test.prompt, 1), engine.info().vocabulary, generator);
+    for (Request& request : requests) {
+        request.prompt = prefix;
+        append_random(request.prompt, std::max(test.prompt, 1), engine.info().vocabulary, generator);
     }
     return seconds_of([&] {
         std::list<EventStream> streams;
-        for (Request& own : requests) streams.emplace_back(engine, std::move(own));
+        for (Request& request : requests) streams.emplace_back(engine, std::move(request));
         for (EventStream& stream : streams) {
             if (await(stream).cached_tokens != test.depth) fail("the depth of {} was not kept", test.name());
         }
@@ -85,15 +85,15 @@ std::string Test::name() const {
 
 Measurement measure(Engine& engine, const Test& test, const Method& method) {
     std::mt19937 generator(1);
-    std::vector<int32_t> held;
-    append_random(held, test.depth, engine.info().vocabulary, generator);
+    std::vector<int32_t> prefix;
+    append_random(prefix, test.depth, engine.info().vocabulary, generator);
     if (test.depth > 0) {
-        EventStream stream(engine, {.prompt = held, .max_tokens = 0});
+        EventStream stream(engine, {.prompt = prefix, .max_tokens = 0});
         await(stream);
     }
     const auto once = [&](const Test& part) {
         double seconds = 0;
-        if (part.rows == 1) return time_requests(engine, part, held, generator);
+        if (part.rows == 1) return time_requests(engine, part, prefix, generator);
         engine.with_runner([&](Runner& runner) { seconds = time_rows(runner, part, generator); });
         return seconds;
     };

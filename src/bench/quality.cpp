@@ -10,7 +10,7 @@ namespace quern::bench {
 namespace {
 
 /// Returns the logits of the rows if they are scored.
-std::vector<float> read(Runner& runner, std::span<const int32_t> tokens, int32_t past, RowKind kind, bool scored) {
+std::vector<float> run_rows(Runner& runner, std::span<const int32_t> tokens, int32_t past, RowKind kind, bool scored) {
     const int32_t outputs = scored ? static_cast<int32_t>(tokens.size()) : 0;
     Step step{.kind = kind};
     step.add_span(0, past, tokens, outputs);
@@ -67,13 +67,14 @@ Quality evaluate(Runner& tested, Runner* baseline, std::span<const int32_t> toke
             const bool scored = past >= window / 2;
             const auto rows = tokens.subspan(start + past, std::min(batch, (scored ? window - 1 : window / 2) - past));
             const RowKind kind = scored && method.generated ? RowKind::generated : RowKind::prompt;
-            std::vector<float> own = read(tested, rows, past, kind, scored);
+            std::vector<float> tested_logits = run_rows(tested, rows, past, kind, scored);
             std::vector<float> other =
-                baseline != nullptr ? read(*baseline, rows, past, kind, scored) : std::vector<float>();
+                baseline != nullptr ? run_rows(*baseline, rows, past, kind, scored) : std::vector<float>();
             for (size_t row = 0; scored && row < rows.size(); ++row) {
-                score(sums, tokens[start + past + row + 1], std::span(own).subspan(row * vocabulary, vocabulary),
+                score(sums, tokens[start + past + row + 1],
+                      std::span(tested_logits).subspan(row * vocabulary, vocabulary),
                       other.empty() ? std::span<float>() : std::span(other).subspan(row * vocabulary, vocabulary));
-                if (method.observe) method.observe(std::span(own).subspan(row * vocabulary, vocabulary));
+                if (method.observe) method.observe(std::span(tested_logits).subspan(row * vocabulary, vocabulary));
             }
             past += static_cast<int32_t>(rows.size());
             progress(start + past);

@@ -18,10 +18,11 @@ void print_table(const Plan& plan) {
                capacity.prompt_rows, type_info(capacity.key_type).name, type_info(capacity.value_type).name,
                name_of(plan.drafting.kind));
     for (const std::string& reason : plan.reasons) fmt::print("  {}\n", reason);
-    for (const DevicePlan& own : plan.devices) {
-        fmt::print("\n{} ({})\n", own.device.name, own.device.description);
-        for (const MemoryUse& use : own.uses) fmt::print("  {:<14}{:>12}\n", use.name, format_bytes(use.bytes));
-        fmt::print("  {:<14}{:>12} of {}\n", "planned", format_bytes(own.bytes()), format_bytes(own.budget_bytes));
+    for (const DevicePlan& planned : plan.devices) {
+        fmt::print("\n{} ({})\n", planned.device.name, planned.device.description);
+        for (const MemoryUse& use : planned.uses) fmt::print("  {:<14}{:>12}\n", use.name, format_bytes(use.bytes));
+        fmt::print("  {:<14}{:>12} of {}\n", "planned", format_bytes(planned.bytes()),
+                   format_bytes(planned.budget_bytes));
     }
 }
 

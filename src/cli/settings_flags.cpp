@@ -73,7 +73,7 @@ void note_flag_value(FlagValues& given, const Setting& setting, std::string_view
 }
 
 /// The one that `quern tune` saved for this very model.
-std::string own_preset(const FlagValues& given) {
+std::string preset_of_model(const FlagValues& given) {
     const std::string name = lab::Presets::name_for(given);
     try {
         const auto all = lab::Presets::read().all();
@@ -102,7 +102,7 @@ std::vector<std::string> ServeFlags::parse(Syntax syntax, Arguments arguments, b
     add_settings(syntax.flags, settings, {model, server, compute, speculation, sampling, chat, cache, logging}, &given);
     add_foreign_flags(syntax.flags);
     std::vector<std::string> operands = parse_arguments(syntax, arguments);
-    if (preset.empty() && finds_preset) preset = own_preset(given);
+    if (preset.empty() && finds_preset) preset = preset_of_model(given);
     if (preset == "none") preset.clear();
     if (!preset.empty()) added = lab::Presets::read().get(preset);
     const bool named = given.contains("model") || given.contains("hf-repo");

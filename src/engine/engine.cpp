@@ -254,14 +254,14 @@ RequestId Engine::submit(Request request, Listener listener) {
     }
     for (const TokenBias& bias : request.sampling.biases) check(bias.token);
     int32_t free_from = 0;
-    for (const PromptImage& own : request.images) {
-        if (own.tokens() > info().image_tokens || own.position < std::exchange(free_from, own.end()) ||
-            own.end() >= std::ssize(request.prompt))
-            fail("an image of {} tokens does not fit its place in the prompt, or the encoder", own.tokens());
-        const Digest digest = worker_->projector.extended(std::as_bytes(std::span(&own.digest, 1)));
-        for (int32_t cell = 0; cell < own.tokens(); ++cell) {
+    for (const PromptImage& image : request.images) {
+        if (image.tokens() > info().image_tokens || image.position < std::exchange(free_from, image.end()) ||
+            image.end() >= std::ssize(request.prompt))
+            fail("an image of {} tokens does not fit its place in the prompt, or the encoder", image.tokens());
+        const Digest digest = worker_->projector.extended(std::as_bytes(std::span(&image.digest, 1)));
+        for (int32_t cell = 0; cell < image.tokens(); ++cell) {
             const uint64_t bits = (cell % 2 == 0 ? digest.low : digest.high) >> (cell / 2 % 2 * 32);
-            request.prompt[own.position + cell] = first_image_token + static_cast<int32_t>(bits % first_image_token);
+            request.prompt[image.position + cell] = first_image_token + static_cast<int32_t>(bits % first_image_token);
         }
     }
     return worker_->submit(std::move(request), std::move(listener));

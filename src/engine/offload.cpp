@@ -27,9 +27,9 @@ private:
 
     void add(const op::Project& op) {
         if (!op.matrices[0].on_host) return add<op::Project>(op);
-        op::Project own{input(op.input), {}, op.count, {owner_.output_, op.output.width}};
-        for (int32_t i = 0; i < op.count; ++i) own.matrices[i] = on_cpu(op.matrices[i]);
-        visit_cpu(op.input, op.output.width, {own});
+        op::Project product{input(op.input), {}, op.count, {owner_.output_, op.output.width}};
+        for (int32_t i = 0; i < op.count; ++i) product.matrices[i] = on_cpu(op.matrices[i]);
+        visit_cpu(op.input, op.output.width, {product});
         add(op::Pack{owner_.exchange_, ActivationRole::output, op.output});
     }
 

@@ -48,9 +48,9 @@ bool Step::verifies() const {
 }
 
 Runner::Runner(const ModelFile& file, const EngineSettings& settings)
-    : lineup_(settings),
-      group_(lineup_.devices, settings.split.wrap),
-      plan_(make_plan(file, settings, lineup_, group_.devices())) {
+    : device_set_(settings),
+      group_(device_set_.devices, settings.split.wrap),
+      plan_(make_plan(file, settings, device_set_, group_.devices())) {
     shards_.reserve(group_.size());
     for (int32_t i = 0; i < group_.size(); ++i) shards_.emplace_back(file, settings, plan_, i, group_[i]);
     if (group_.size() > 1) connect(settings.split.transport);

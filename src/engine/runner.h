@@ -12,7 +12,7 @@
 
 #include "device/sampling.h"
 #include "engine/image_encoder.h"
-#include "engine/lineup.h"
+#include "engine/planning/device_set.h"
 
 namespace quern {
 
@@ -131,7 +131,7 @@ private:
     std::vector<float> read_rows(Address rows, uint64_t width, int32_t first, int32_t count);
     Address page_address(const Piece& piece, int32_t page) const;
 
-    Lineup lineup_;
+    DeviceSet device_set_;
     Group group_;
     Plan plan_;
     std::vector<Shard> shards_;

@@ -10,7 +10,7 @@ namespace quern {
 const Shard::Program& Runner::program(Shard& shard, Job job, const BatchShape& shape, const PassKind& kind,
                                       int32_t depth, const std::function<Pass()>& make) {
     const SegmentKey key{
-        shard.model().share.index, job, shape.kind, shape.rows, shape.spans, shape.outputs, kind, depth};
+        shard.model().partition.index, job, shape.kind, shape.rows, shape.spans, shape.outputs, kind, depth};
     if (const auto found = segments_.find(key); found != segments_.end()) return found->second;
     const Address page_tables = job == Job::draft ? shard.memory.draft_page_tables : shard.memory.tables.page_tables;
     return segments_.emplace(key, shard.record(make(), shape, page_tables)).first->second;
@@ -60,11 +60,11 @@ void Runner::embed(Shard& shard) {
     const ForwardMemory& memory = shard.memory.forward;
     run(shard, Job::embed, last_shape_, 0, [&] {
         Pass pass;
-        Builder(pass, memory, memory.own, model().width()).embed(shard.model().embedding);
+        Builder(pass, memory, memory.target, model().width()).embed(shard.model().embedding);
         return pass;
     });
     for (const Cells& cells : std::exchange(cells_, {}))
-        shard.device.write(memory.own.residual + sizeof(float) * model().width() * cells.first_row,
+        shard.device.write(memory.target.residual + sizeof(float) * model().width() * cells.first_row,
                            std::as_bytes(cells.values));
 }
 
@@ -84,7 +84,7 @@ void Runner::pass_along(const Step& step, const PassKind& kind) {
         if (i == 0 && kind.embedded) embed(shard);
         shard.run(forward_program(shard, kind), 0, last_rows_);
         if (i == last) return;
-        send(i, i + 1, bytes, [](const ForwardMemory& memory) { return memory.own.residual; });
+        send(i, i + 1, bytes, [](const ForwardMemory& memory) { return memory.target.residual; });
         if (kind.feeds_drafter && shard.networks->drafter)
             send(i, i + 1, bytes, [](const ForwardMemory& memory) { return memory.drafter.residual; });
     }
@@ -99,8 +99,8 @@ void Runner::pass_together(const Step& step, const PassKind& kind) {
         programs.push_back(&forward_program(shards_[i], kind));
         write_tables(shards_[i], step);
         if (i < last)
-            transfers.push_back({last, i, main().memory.forward.own.residual, shards_[i].memory.forward.own.residual,
-                                 row_bytes * last_rows_});
+            transfers.push_back({last, i, main().memory.forward.target.residual,
+                                 shards_[i].memory.forward.target.residual, row_bytes * last_rows_});
     }
     embed(main());
     group_.exchange(transfers);
@@ -131,12 +131,12 @@ void Runner::pass_together(const Step& step, const PassKind& kind) {
 void Runner::gather_logits(int32_t outputs) {
     const StepMemory& memory = main().memory;
     const auto gathered = [&](const Range& slice) {
-        return memory.sliced_logits + sizeof(float) * capacity().logit_rows * slice.first;
+        return memory.gathered_logits + sizeof(float) * capacity().logit_rows * slice.first;
     };
     std::vector<Transfer> transfers;
     for (int32_t i = 0; i + 1 < group_.size(); ++i) {
         const Range slice = *shards_[i].model().head_slice;
-        transfers.push_back({i, group_.size() - 1, shards_[i].memory.forward.own_logits, gathered(slice),
+        transfers.push_back({i, group_.size() - 1, shards_[i].memory.forward.slice_logits, gathered(slice),
                              sizeof(float) * outputs * slice.count});
     }
     group_.exchange(transfers);

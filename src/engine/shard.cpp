@@ -26,8 +26,9 @@ std::vector<Piece> joined(const SortedPieces& sorted) {
 
 }  // namespace
 
-Shard::Shard(const ModelFile& file, const EngineSettings& settings, const Plan& plan, int32_t index, Device& own_device)
-    : device(own_device) {
+Shard::Shard(const ModelFile& file, const EngineSettings& settings, const Plan& plan, int32_t index,
+             Device& assigned_device)
+    : device(assigned_device) {
     const Arena empty(device.info().largest_buffer_bytes);
     Arena weights = empty;
     Arena host_weights = empty;
@@ -44,7 +45,7 @@ Shard::Shard(const ModelFile& file, const EngineSettings& settings, const Plan& 
     host_weights = host_weights.allocated([&](uint64_t bytes) { return offload_->allocate(bytes); });
     place();
     if (offload_) offload_->prepare(model(), forward_pass(model(), nullptr, memory.forward, {}), memory.exchange);
-    for (const StackMemory* stack : {&memory.forward.own, &memory.forward.drafter})
+    for (const StackMemory* stack : {&memory.forward.target, &memory.forward.drafter})
         std::ranges::copy_if(stack->caches, std::back_inserter(caches),
                              [](const KvCache& cache) { return cache.heads > 0; });
 }
@@ -78,7 +79,7 @@ std::vector<Piece> page_pieces(const std::vector<Shard>& shards) {
         const Model& model = shard.model();
         int32_t cache = 0;
         const auto add = [&](int64_t layer, int64_t head) {
-            sorted[{layer, head}] = {model.share.index, cache, 0, shard.caches[cache].page_bytes()};
+            sorted[{layer, head}] = {model.partition.index, cache, 0, shard.caches[cache].page_bytes()};
             ++cache;
         };
         for (int32_t i = 0; i < std::ssize(model.layers); ++i) {
@@ -100,12 +101,12 @@ std::vector<Piece> state_pieces(const std::vector<Shard>& shards) {
             if (!state) continue;
             for (const Range& heads : state->heads) {
                 const uint64_t bytes = heads.count * state->head_bytes;
-                sorted[{model.first_layer + i, heads.first}] = {model.share.index, 0,
+                sorted[{model.first_layer + i, heads.first}] = {model.partition.index, 0,
                                                                 std::exchange(offset, offset + bytes), bytes};
             }
         }
-        if (model.share.is_main())
-            sorted[{INT32_MAX, 0}] = {model.share.index, 0, offset, shard.memory.state_bytes - offset};
+        if (model.partition.is_main())
+            sorted[{INT32_MAX, 0}] = {model.partition.index, 0, offset, shard.memory.state_bytes - offset};
     }
     return joined(sorted);
 }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "engine/offload.h"
-#include "engine/plan.h"
+#include "engine/planning/plan.h"
 
 namespace quern {
 

@@ -125,7 +125,7 @@ Json Endpoint::probabilities() const {
     return best;
 }
 
-OwnServer::OwnServer(const FlagValues& flag_values)
+ChildServer::ChildServer(const FlagValues& flag_values)
     : endpoint_{.key = random_key()},
       process_(ChildProcess::of_this_program(server_arguments(flag_values), "LLAMA_API_KEY=" + endpoint_.key)) {
     constexpr std::string_view marker = "listening on ";
@@ -140,7 +140,7 @@ OwnServer::OwnServer(const FlagValues& flag_values)
     fail("the server did not start: {}", last);
 }
 
-Json OwnServer::describe() const {
+Json ChildServer::describe() const {
     return endpoint_.post("/api/state", Json::object()).at("model");
 }
 

@@ -25,9 +25,9 @@ struct Endpoint {
 };
 
 /// `quern serve` as a child, with no cache, so that a crash or a hang costs one trial.
-class OwnServer {
+class ChildServer {
 public:
-    explicit OwnServer(const FlagValues& flag_values);
+    explicit ChildServer(const FlagValues& flag_values);
 
     const Endpoint& endpoint() const { return endpoint_; }
     /// What its plan chose.

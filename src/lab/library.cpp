@@ -50,7 +50,7 @@ std::vector<LibraryModel> Library::files_of(const std::vector<GgufRole>& roles) 
     std::map<fs::path, LibraryModel> found;
     for (const fs::path& folder : folders_) {
         std::error_code error;
-        std::map<fs::path, LibraryModel> own;
+        std::map<fs::path, LibraryModel> in_folder;
         fs::recursive_directory_iterator entry(
             folder, fs::directory_options::skip_permission_denied | fs::directory_options::follow_directory_symlink,
             error);
@@ -60,14 +60,14 @@ std::vector<LibraryModel> Library::files_of(const std::vector<GgufRole>& roles) 
             const fs::path& path = entry->path();
             if (!entry->is_regular_file(error)) continue;
             if (std::ranges::count(roles, role_of(path.string())) > 0) {
-                LibraryModel& model = own[path] = {path.string(), path.filename().string()};
+                LibraryModel& model = in_folder[path] = {path.string(), path.filename().string()};
                 for (const fs::path& part : parts_of(path)) model.bytes += fs::file_size(part);
             } else if (path.extension() == ".safetensors" && fs::exists(path.parent_path() / "tokenizer.json")) {
                 const LibraryModel checkpoint{path.parent_path().string(), name_of_checkpoint(path.parent_path())};
-                own.emplace(path.parent_path(), checkpoint).first->second.bytes += entry->file_size();
+                in_folder.emplace(path.parent_path(), checkpoint).first->second.bytes += entry->file_size();
             }
         }
-        found.merge(own);
+        found.merge(in_folder);
     }
     std::vector<LibraryModel> models;
     for (const auto& [path, model] : found) models.push_back(model);

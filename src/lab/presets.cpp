@@ -110,9 +110,10 @@ void Presets::replace(const std::string& name, const FlagValues* flag_values) {
     std::string text;
     for (const Line& line : now.lines_) {
         const bool opens = trim_white_space(line.text).starts_with('[');
-        const bool own = line.section == name && (opens || !line.key.empty());
-        if (!own || (flag_values != nullptr && (opens || is_unchanged(line.key)))) text.append(line.text).append(end);
-        if (!own || !opens || flag_values == nullptr) continue;
+        const bool in_preset = line.section == name && (opens || !line.key.empty());
+        if (!in_preset || (flag_values != nullptr && (opens || is_unchanged(line.key))))
+            text.append(line.text).append(end);
+        if (!in_preset || !opens || flag_values == nullptr) continue;
         for (const auto& [key, value] : *flag_values) {
             if (is_unchanged(key)) continue;
             for (const std::string& one : values_of(key, value))

@@ -97,7 +97,7 @@ Json run_lane(const Lane& lane, FlagValues flag_values, int32_t repetitions) {
         flag_values["ctx-size"] =
             std::to_string(std::max(lane.context, round_up(tokens + lane.output_tokens + template_tokens, 1024)));
     }
-    const OwnServer server(flag_values);
+    const ChildServer server(flag_values);
     return make_run(lane, flag_values, server.describe(), sample(lane, server.endpoint(), repetitions, false));
 }
 
@@ -118,9 +118,9 @@ Json compare_runs(const Json& first, const Json& second) {
         bool repeated = true;
         for (const Json* run : {&first, &second}) {
             const auto count = static_cast<double>(run->at("samples").size());
-            const double own = std::pow(spread_of(run->at("samples"), metric, true).deviation, 2) / count;
-            variance += own;
-            fourth += own * own / std::max(1.0, count - 1);
+            const double variance_of_mean = std::pow(spread_of(run->at("samples"), metric, true).deviation, 2) / count;
+            variance += variance_of_mean;
+            fourth += variance_of_mean * variance_of_mean / std::max(1.0, count - 1);
             repeated = repeated && count > 1;
         }
         const double difference =
@@ -137,7 +137,7 @@ Json localmaxxing_payload(const Json& run) {
     if (!run.contains("plan"))
         fail("run {} was of another server, whose hardware and model are unknown", run.at("id").dump());
     const Json& devices = run["plan"]["devices"];
-    const auto cards = std::ranges::count_if(devices, [](const Json& own) { return own["name"] != "CPU"; });
+    const auto cards = std::ranges::count_if(devices, [](const Json& device) { return device["name"] != "CPU"; });
     const std::string device = devices[0]["name"];
     const std::string repository = run["choices"].value("hf-repo", "");
     const double tokens = run["prompt_tokens"].get<double>();

@@ -10,7 +10,7 @@ namespace quern::lab {
 /// On a server of its own, whose context is the lane's unless the flags give one.
 Json run_lane(const Lane& lane, FlagValues flag_values, int32_t repetitions);
 Json run_lane(const Lane& lane, const Endpoint& endpoint, int32_t repetitions);
-/// `model` is OwnServer::describe.
+/// `model` is ChildServer::describe.
 Json make_run(const Lane& lane, const FlagValues& flag_values, const Json& model, const Json& samples);
 
 /// The second as a multiple of the first, with 95% intervals by Welch's method. Unlike lanes are an Error.

@@ -62,8 +62,8 @@ Axis device_axis() {
 Axis axis_of(const std::vector<const char*>& keys, const std::vector<const char*>& values) {
     Axis axis;
     for (const char* value : values) {
-        FlagValues& own = axis.emplace_back();
-        for (const char* key : keys) own[key] = value;
+        FlagValues& variant = axis.emplace_back();
+        for (const char* key : keys) variant[key] = value;
     }
     return axis;
 }
@@ -162,7 +162,7 @@ private:
         const bool known = !history_.note(kind_, label).is_null();
         const Json result = trial(label, [&] {
             prune(changes);
-            return OwnServer(merged(changes, fixed_))
+            return ChildServer(merged(changes, fixed_))
                 .endpoint()
                 .time_turn(lane_, "", screened_.empty() ? 1e9 : patience * screened_.begin()->first);
         });
@@ -183,7 +183,7 @@ private:
     Json final_run(const FlagValues& changes, const Json* defaults = nullptr) {
         const Json run = trial("final " + label_of(changes), [&] {
             const FlagValues flag_values = merged(changes, fixed_);
-            const OwnServer server(flag_values);
+            const ChildServer server(flag_values);
             const Json probabilities = server.endpoint().probabilities();
             const Json& expected = defaults != nullptr ? (*defaults)["probabilities"] : probabilities;
             for (const auto& token : expected.items()) {
@@ -193,9 +193,9 @@ private:
             }
             Json samples = Json::array();
             for (int32_t i = 0; i < final_repetitions; ++i) samples.push_back(server.endpoint().time_turn(lane_, ""));
-            Json own = make_run(lane_, flag_values, server.describe(), samples);
-            own["probabilities"] = probabilities;
-            return own;
+            Json measured = make_run(lane_, flag_values, server.describe(), samples);
+            measured["probabilities"] = probabilities;
+            return measured;
         });
         const std::string outcome = run.contains("error") ? run["error"].get<std::string>()
                                                           : fmt::format("{:.2f} s", run["seconds"].get<double>());

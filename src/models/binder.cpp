@@ -109,7 +109,7 @@ op::NormWeights Binder::norm(int32_t layer, std::string_view name, std::optional
 
 Range Binder::slice(int32_t layer, int64_t count, int64_t columns,
                     std::initializer_list<std::string_view> outputs) const {
-    if (!weights_.share().by_tensor || layer >= layers_) return {0, count};
+    if (!weights_.partition().by_tensor || layer >= layers_) return {0, count};
     int64_t block = 32;
     for (const std::string_view name : outputs)
         block = std::max<int64_t>(
@@ -118,7 +118,7 @@ Range Binder::slice(int32_t layer, int64_t count, int64_t columns,
     if (count * columns >= 4096 && count * columns % 256 == 0) block = 256;
     const int64_t together = block / std::gcd(block, columns);
     const int64_t unit = count % together == 0 ? together : count;
-    return weights_.share().of(count / unit, layer) * unit;
+    return weights_.partition().of(count / unit, layer) * unit;
 }
 
 bool Binder::mixer_on_host(int32_t layer) const {
@@ -131,7 +131,7 @@ bool Binder::feed_forward_on_host(int32_t layer) const {
 
 void Binder::require_all_bound(int32_t layer) const {
     // A slice leaves out the tensors of which it has no part. The whole model is always bound too, for its plan.
-    if (weights_.share().by_tensor) return;
+    if (weights_.partition().by_tensor) return;
     if (const TensorInfo* left = weights_.find_unbound(tensor_name(layer, "")))
         fail("{} has the tensor {}, which Quern does not support", weights_.file().path(), printable(left->name));
 }

@@ -83,8 +83,8 @@ Builder::StatePlace Builder::recurrent_state(const LayerNeeds::State& state) {
     return place;
 }
 
-void Builder::reduce_among(const Share& share, bool reads_peers) {
-    sliced_ = &share;
+void Builder::reduce_among(const Partition& partition, bool reads_peers) {
+    sliced_ = &partition;
     reads_peers_ = reads_peers;
 }
 

@@ -66,7 +66,7 @@ public:
     // For passes.
 
     /// From now on, the layers are slices.
-    void reduce_among(const Share& share, bool reads_peers);
+    void reduce_among(const Partition& partition, bool reads_peers);
     void embed(const Matrix& table);
     /// Unless `whole`, the last layer ends once it has written its cache or state. `before` is called with each
     /// layer's index in the whole model.
@@ -92,7 +92,7 @@ private:
     int32_t width_;
     bool verifies_;
     bool only_stores_ = false;
-    const Share* sliced_ = nullptr;
+    const Partition* sliced_ = nullptr;
     bool reads_peers_ = false;
 
     size_t next_cache_ = 0;

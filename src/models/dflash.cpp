@@ -53,18 +53,18 @@ public:
         const bool old = weights.file().architecture() == "dflash-draft";
         const auto taps = metadata.integers(binder.key(old ? "dflash.target_layer_ids" : "target_layers"));
         if (taps.empty()) fail("{} does not say which of the model's layers it reads", path);
-        Range own = model.share.layers(static_cast<int32_t>(model.layers.size()));
-        if (model.share.is_main()) ++own.count;
+        Range tapped_layers = model.partition.layers(static_cast<int32_t>(model.layers.size()));
+        if (model.partition.is_main()) ++tapped_layers.count;
         for (size_t i = 0; i < taps.size(); ++i) {
             const int64_t layer = taps[i] + (old && taps[i] < INT32_MAX ? 1 : 0);
             if (layer < 0 || layer > std::ssize(model.layers))
                 fail("{} reads layer {} of a model with {}", path, layer, model.layers.size());
-            if (!own.contains(layer)) continue;
+            if (!tapped_layers.contains(layer)) continue;
             mixers_.emplace(layer, weights.matrix(old ? "dflash_fc.weight" : "fc.weight", width * std::ssize(taps),
                                                   width, {{}, {Range{static_cast<int64_t>(i), 1} * width}}));
         }
         stack.embedding = model.embedding;
-        if (!model.share.is_main()) return;
+        if (!model.partition.is_main()) return;
         needs_last_layer = mixers_.contains(model.layers.size());
         block_rows = binder.size(old ? "dflash.block_size" : "block_size");
         const int64_t mask = metadata.integer(metadata.contains("tokenizer.ggml.mask_token_id") || !old
@@ -99,7 +99,7 @@ public:
         if (layer == 0) pass.emplace_back(op::Clear{memory.drafter.residual, stack.width()});
         const Activations tapped{memory.mixed, stack.width()};
         for (auto [tap, end] = mixers_.equal_range(layer); tap != end; ++tap) {
-            pass.insert(pass.end(), {op::Pack{memory.own.residual, ActivationRole::input, tapped},
+            pass.insert(pass.end(), {op::Pack{memory.target.residual, ActivationRole::input, tapped},
                                      op::ProjectAdd{tapped, {tap->second}, {memory.drafter.residual}}});
         }
     }

@@ -7,28 +7,29 @@ namespace quern {
 Pass forward_pass(const Model& model, const Drafter* drafter, const ForwardMemory& memory, const PassKind& kind) {
     if (!kind.feeds_drafter) drafter = nullptr;
     Pass pass;
-    Builder builder(pass, memory, memory.own, model.width(), kind.verifies);
-    const Share& share = model.share;
-    if (share.by_tensor) builder.reduce_among(share, kind.reads_peers);
-    if (share.embeds() && !kind.embedded) builder.embed(model.embedding);
+    Builder builder(pass, memory, memory.target, model.width(), kind.verifies);
+    const Partition& partition = model.partition;
+    if (partition.by_tensor) builder.reduce_among(partition, kind.reads_peers);
+    if (partition.embeds() && !kind.embedded) builder.embed(model.embedding);
     const auto tap = [&](size_t layer) {
         if (drafter != nullptr) drafter->add_tap(pass, memory, layer);
     };
-    builder.run_layers(model, kind.finishes_layers || !(share.by_tensor || share.is_main()), tap);
-    if (share.is_main() && kind.finishes_layers) tap(model.first_layer + model.layers.size());
+    builder.run_layers(model, kind.finishes_layers || !(partition.by_tensor || partition.is_main()), tap);
+    if (partition.is_main() && kind.finishes_layers) tap(model.first_layer + model.layers.size());
     if (model.head_slice && kind.outputs == Outputs::logits) {
         if (model.head.data)
-            builder.emit(op::Head{memory.own.residual, model.final_norm, model.head, memory.hidden, memory.own_logits});
-    } else if (share.is_main() && kind.outputs != Outputs::none) {
+            builder.emit(
+                op::Head{memory.target.residual, model.final_norm, model.head, memory.hidden, memory.slice_logits});
+    } else if (partition.is_main() && kind.outputs != Outputs::none) {
         builder.head(model.final_norm, model.head.data ? model.head : model.embedding, kind.outputs == Outputs::logits);
     }
-    if (drafter != nullptr && share.is_main()) drafter->add_history(pass, memory, kind.verifies);
+    if (drafter != nullptr && partition.is_main()) drafter->add_history(pass, memory, kind.verifies);
     return pass;
 }
 
 Pass replay_pass(const Model& model, const Drafter* drafter, const ForwardMemory& memory) {
     Pass pass;
-    add_replays(pass, model, memory, memory.own);
+    add_replays(pass, model, memory, memory.target);
     if (drafter != nullptr) drafter->add_replay(pass, memory);
     return pass;
 }

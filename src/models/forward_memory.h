@@ -29,7 +29,8 @@ struct ReduceMemory {
 
 /// Where a forward pass keeps what is not a weight.
 struct ForwardMemory {
-    StackMemory own;
+    /// Of the model itself, as against its drafter.
+    StackMemory target;
     Address normed;     ///< input role, as wide as the model
     Address projected;  ///< output role
     Address mixed;      ///< input role
@@ -37,7 +38,7 @@ struct ForwardMemory {
     Address hidden;
     Address logits;
     /// For a sliced head: the logits of this device's tokens.
-    Address own_logits;
+    Address slice_logits;
     ReduceMemory reduce;
 
     // For speculation.

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "device/operations.h"
-#include "models/share.h"
+#include "models/partition.h"
 
 namespace quern {
 
@@ -52,7 +52,7 @@ struct Layer {
 
 /// As much of a model as one device holds.
 struct Model {
-    Share share;
+    Partition partition;
     int32_t first_layer = 0;
     /// It has its shape even on a device that does not hold it.
     Matrix embedding;

@@ -61,7 +61,7 @@ public:
 
     void add_replay(Pass& pass, const ForwardMemory& memory) const override {
         pass.emplace_back(
-            op::Carry{memory.own.residual, stack.width(), memory.drafter.states, memory.drafter.slot_stride});
+            op::Carry{memory.target.residual, stack.width(), memory.drafter.states, memory.drafter.slot_stride});
     }
 
     Pass draft_pass(const ForwardMemory& memory, bool first) const override {
@@ -84,7 +84,7 @@ private:
         const Address residual = memory.drafter.residual;
         const Activations joined{memory.mixed, joiner_.columns};
         builder.embed(stack.embedding);
-        builder.emit(op::JoinHidden{residual, embedded_norm_, memory.own.residual, carried, stride, final_norm,
+        builder.emit(op::JoinHidden{residual, embedded_norm_, memory.target.residual, carried, stride, final_norm,
                                     hidden_norm_, joined});
         builder.emit(op::Clear{residual, stack.width()});
         builder.add(op::ProjectAdd{joined, {joiner_}});

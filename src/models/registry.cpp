@@ -45,20 +45,20 @@ void require_supported_options(Binder& binder) {
 
 void bind_embedding_and_head(Binder& binder, Model& model) {
     Weights& weights = binder.weights();
-    const Share& share = model.share;
+    const Partition& partition = model.partition;
     const int32_t width = binder.width();
     const int64_t vocabulary = weights.file().tensor("token_embd.weight").rows();
     const bool tied = !weights.has("output.weight");
     model.embedding = {.rows = static_cast<int32_t>(vocabulary), .columns = width};
-    if (share.embeds() || (share.is_main() && (tied || share.lends_embedding)))
+    if (partition.embeds() || (partition.is_main() && (tied || partition.lends_embedding)))
         model.embedding = weights.matrix("token_embd.weight", width, vocabulary);
     model.final_norm = binder.norm("output_norm");
-    if (share.by_tensor && !tied && !share.lends_head) {
-        Range tokens = share.of(ceil_div(vocabulary, 64)) * 64;
+    if (partition.by_tensor && !tied && !partition.lends_head) {
+        Range tokens = partition.of(ceil_div(vocabulary, 64)) * 64;
         tokens.count = std::max<int64_t>(0, std::min(tokens.end(), vocabulary) - tokens.first);
         model.head_slice = tokens;
         if (tokens.count > 0) model.head = weights.matrix("output.weight", width, vocabulary, {{tokens}});
-    } else if (share.is_main()) {
+    } else if (partition.is_main()) {
         model.head = tied ? model.embedding : weights.matrix("output.weight", width, vocabulary);
     }
 }
@@ -90,8 +90,8 @@ Model bind_model(Weights& weights) {
     const Architecture& architecture = architecture_of(weights.file());
     Binder binder(weights);
     require_supported_options(binder);
-    const Range held = weights.share().layers(binder.layers());
-    Model model{.share = weights.share(), .first_layer = static_cast<int32_t>(held.first)};
+    const Range held = weights.partition().layers(binder.layers());
+    Model model{.partition = weights.partition(), .first_layer = static_cast<int32_t>(held.first)};
     bind_embedding_and_head(binder, model);
     model.trained_context = binder.size("context_length");
     for (int32_t index = model.first_layer; index < held.end(); ++index) {

@@ -9,7 +9,7 @@
 #include "device/arena.h"
 #include "device/device.h"
 #include "formats/model_file.h"
-#include "models/share.h"
+#include "models/partition.h"
 
 namespace quern {
 
@@ -34,18 +34,18 @@ struct Part {
 class Weights {
 public:
     Weights(const ModelFile& file, const Device& device, Arena& arena, Arena& host_arena, Placement placement = {},
-            Share share = {})
+            Partition partition = {})
         : file_(file),
           device_(device),
           arena_(arena),
           host_arena_(host_arena),
           placement_(placement),
-          share_(std::move(share)) {}
+          partition_(std::move(partition)) {}
 
     const ModelFile& file() const { return file_; }
     const Placement& placement() const { return placement_; }
     const Device& device() const { return device_; }
-    const Share& share() const { return share_; }
+    const Partition& partition() const { return partition_; }
     bool has(const std::string& name) const { return file_.find(name) != nullptr; }
     /// A tensor whose name starts so, and which nothing has asked for. Null if there is none.
     const TensorInfo* find_unbound(std::string_view prefix) const;
@@ -91,7 +91,7 @@ private:
     Arena& arena_;
     Arena& host_arena_;
     Placement placement_;
-    Share share_;
+    Partition partition_;
     std::set<const TensorInfo*> bound_;
     std::vector<PlacedMatrix> matrices_;
     std::vector<PlacedFloats> floats_;

@@ -49,8 +49,8 @@ struct Generation {
     Json best() const {
         Json all = Json::array();
         for (const GeneratedToken& step : steps) {
-            Json& own = all.emplace_back(Json::array());
-            for (size_t i = 0; i < 4; ++i) own.push_back({step.top[i].token, step.top[i].log_probability});
+            Json& entries = all.emplace_back(Json::array());
+            for (size_t i = 0; i < 4; ++i) entries.push_back({step.top[i].token, step.top[i].log_probability});
         }
         return all;
     }

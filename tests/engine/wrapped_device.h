@@ -60,7 +60,7 @@ public:
     Segment record(const SegmentSpec& spec) override {
         std::vector<Operation> kept(spec.operations, spec.operations + spec.operation_count);
         if (meddling_.skips)
-            std::erase_if(kept, [&](const Operation& own) { return meddling_.skips(own, spec.shape); });
+            std::erase_if(kept, [&](const Operation& operation) { return meddling_.skips(operation, spec.shape); });
         const Segment segment =
             inner_->record({spec.shape, spec.tables, spec.workspace, kept.data(), static_cast<uint32_t>(kept.size())});
         for (const Operation& operation : std::span(spec.operations, spec.operation_count))

@@ -27,10 +27,10 @@ using SharedBytes = std::shared_ptr<const Bytes>;
 
 /// Precedes a page or a recurrent state, in the disk tier and in a saved slot. Little-endian.
 struct EntryHeader {
-    static constexpr std::array<char, 8> own_magic{'Q', 'U', 'E', 'R', 'N', 'K', 'V', '\0'};
+    static constexpr std::array<char, 8> expected_magic{'Q', 'U', 'E', 'R', 'N', 'K', 'V', '\0'};
     static constexpr uint32_t current_version = 1;
 
-    std::array<char, 8> magic = own_magic;
+    std::array<char, 8> magic = expected_magic;
     uint32_t version = current_version;
     uint32_t is_state = 0;
     /// Of the model and every token before these.
@@ -43,9 +43,9 @@ struct EntryHeader {
     Digest checksum;
 
     bool well_formed() const {
-        return magic == own_magic && version == current_version && token_count > 0 && token_count <= page_tokens;
+        return magic == expected_magic && version == current_version && token_count > 0 && token_count <= page_tokens;
     }
-    std::span<const int32_t> own_tokens() const { return std::span(tokens).first(token_count); }
+    std::span<const int32_t> used_tokens() const { return std::span(tokens).first(token_count); }
 
     Digest checksum_with(std::span<const std::byte> payload) const {
         return Digest{}

@@ -99,8 +99,8 @@ CacheIdentity::CacheIdentity(const ModelFile& file, const EngineSettings& settin
                                      asked_for_lossy_products, model, drafter));
     };
     const DraftingChoice& drafting = runner.drafting();
-    own_ = identity_with(types, drafter_text(drafting.kind, runner.networks().sparse_history) +
-                                    (drafting.file ? description_of(*drafting.file) : ""));
+    current_ = identity_with(types, drafter_text(drafting.kind, runner.networks().sparse_history) +
+                                        (drafting.file ? description_of(*drafting.file) : ""));
     std::vector<std::string> drafters{drafter_text(DrafterKind::none, false)};
     // The plan may have left this one out, or run it with other KV types or another history.
     const DraftingChoice wanted = drafting_choices(file, settings.speculation).front();
@@ -114,7 +114,7 @@ CacheIdentity::CacheIdentity(const ModelFile& file, const EngineSettings& settin
                 convertible_.emplace(identity_with({keys, values}, drafter), KvTypes{keys, values});
         }
     }
-    convertible_.erase(own_);
+    convertible_.erase(current_);
 }
 
 std::vector<Digest> CacheIdentity::convertible() const {

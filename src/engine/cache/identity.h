@@ -21,7 +21,7 @@ public:
 
     /// Covers the files of the model and its drafter as they are now, the KV types, and lossy products that were asked
     /// for. The digests of a sequence's pages start from it.
-    const Digest& own() const { return own_; }
+    const Digest& current() const { return current_; }
     /// The same with no drafter, the model's own MTP layer or the settings' drafter file, and with each KV type that
     /// the plan can choose.
     std::vector<Digest> convertible() const;
@@ -36,7 +36,7 @@ private:
         TensorType values;
     };
 
-    Digest own_;
+    Digest current_;
     std::map<Digest, KvTypes> convertible_;
     /// The model's, in the order in which a stored page has them, before the drafter's.
     std::vector<KvCache> caches_;

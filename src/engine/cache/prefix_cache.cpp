@@ -24,7 +24,7 @@ PrefixCache::PrefixCache(Runner& runner, const CacheSettings& settings, const Ca
     : runner_(runner),
       checkpoints_(settings.checkpoints),
       identity_(identity),
-      tree_(identity.own()),
+      tree_(identity.current()),
       tiers_(runner, tree_, settings, identity_),
       prune_at_(tree_.nodes().size() + nodes_between_prunings) {}
 

@@ -72,12 +72,12 @@ SlotTransfer PrefixCache::import_sequence(const std::string& path, std::vector<i
         if (payload.size() != (is_state ? runner_.state_bytes() : runner_.page_bytes())) return nullptr;
         return std::make_shared<Bytes>(payload.begin(), payload.end());
     };
-    Digest expected = converts ? first : identity_.own();
+    Digest expected = converts ? first : identity_.current();
     bool fits = !entries.empty() && fitted(state, true) && fitted(entries[0].payload, false);
     for (const Entry& entry : entries) {
         fits = fits && entry.header.parent == expected && entry.payload.size() == entries[0].payload.size() &&
                (entry.header.token_count == page_tokens || &entry == &entries.back());
-        expected = expected.extended(std::as_bytes(entry.header.own_tokens()));
+        expected = expected.extended(std::as_bytes(entry.header.used_tokens()));
     }
     if (!fits) fail("{} was saved with another model file, drafter file or KV type", path);
     if (std::ssize(entries) > tiers_.lendable()) fail("the context has no room for {}", path);
@@ -86,7 +86,7 @@ SlotTransfer PrefixCache::import_sequence(const std::string& path, std::vector<i
     std::vector<int32_t> pages;
     tokens.clear();
     for (const Entry& entry : entries) {
-        node = &tree_.child(*node, entry.header.own_tokens());
+        node = &tree_.child(*node, entry.header.used_tokens());
         tiers_.adopt(*node, false, *fitted(entry.payload, false));
         pages.push_back(tiers_.lend(*node));
         tokens.insert(tokens.end(), node->tokens.begin(), node->tokens.end());

@@ -29,7 +29,7 @@ CacheTiers::CacheTiers(Runner& runner, CacheTree& tree, const CacheSettings& set
 
 void CacheTiers::load_disk_index() {
     std::vector<Digest> identities = identity_.convertible();
-    identities.insert(identities.begin(), identity_.own());
+    identities.insert(identities.begin(), identity_.current());
     const std::vector<EntryHeader> headers = disk_->read_headers(identities);
     std::multimap<Digest, size_t> by_parent;
     for (size_t i = 0; i < headers.size(); ++i) by_parent.emplace(headers[i].parent, i);
@@ -47,8 +47,8 @@ void CacheTiers::load_disk_index() {
             for (auto [entry, last] = by_parent.equal_range(parent.digests[i]); entry != last; ++entry) {
                 const EntryHeader& header = headers[entry->second];
                 const bool is_state = header.is_state != 0;
-                Parent child{&tree_.child(*parent.node, header.own_tokens()), parent.digests};
-                for (Digest& digest : child.digests) digest = digest.extended(std::as_bytes(header.own_tokens()));
+                Parent child{&tree_.child(*parent.node, header.used_tokens()), parent.digests};
+                for (Digest& digest : child.digests) digest = digest.extended(std::as_bytes(header.used_tokens()));
                 nodes[entry->second] = child.node;
                 if (i > 0) disk_->stand_in(child.node->digest, is_state, identities[i], child.digests[i]);
                 if (is_state) child.node->kind = header.kind;

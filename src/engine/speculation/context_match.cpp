@@ -43,15 +43,15 @@ void ContextMatch::search(std::span<const int32_t> tokens) {
 std::vector<double> ContextMatch::chances(int32_t count) const {
     std::vector<double> all;
     for (int32_t i = 0; i < count && length_ > 0; ++i) {
-        const size_t own = class_of(length_ + i);
-        all.push_back((all.empty() ? 1 : all.back()) * acceptance_[own].rate(priors[own]));
+        const size_t length_class = class_of(length_ + i);
+        all.push_back((all.empty() ? 1 : all.back()) * acceptance_[length_class].rate(priors[length_class]));
     }
     return all;
 }
 
 std::vector<int32_t> ContextMatch::drafts(std::span<const int32_t> tokens, int32_t count) const {
     std::vector<int32_t> all;
-    // A match that runs into the end goes on into its own drafts, as a repeating text does.
+    // A match that runs into the end goes on into its length_class drafts, as a repeating text does.
     for (size_t i = source_; i < source_ + count; ++i)
         all.push_back(i < tokens.size() ? tokens[i] : all[i - tokens.size()]);
     // No image is ever generated, so any token is as wrong as its cells.

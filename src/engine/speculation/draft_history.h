@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/plan.h"
+#include "engine/planning/plan.h"
 
 namespace quern {
 

@@ -29,9 +29,9 @@ inline Ranges operator*(Ranges ranges, int64_t size) {
     return ranges;
 }
 
-/// One device's part of a model: some layers, or a slice of every layer. The last device is the main one, which draws
+/// One device's part of a model: some layers, or a slice of every layer. The last device is the main one, which samples
 /// the tokens and runs the drafter.
-struct Share {
+struct Partition {
     int32_t index = 0;
     bool by_tensor = false;
     /// Device i has the part from cuts[i] to cuts[i + 1].

@@ -1,4 +1,4 @@
-#include "engine/lineup.h"
+#include "engine/planning/device_set.h"
 
 #include <algorithm>
 #include <chrono>
@@ -58,9 +58,9 @@ double copy_rate(Device& device) {
 
 }  // namespace
 
-Lineup::Lineup(const EngineSettings& settings) : Lineup(settings, names_of(settings.device)) {}
+DeviceSet::DeviceSet(const EngineSettings& settings) : DeviceSet(settings, names_of(settings.device)) {}
 
-Lineup::Lineup(const EngineSettings& settings, const std::vector<std::string>& names) {
+DeviceSet::DeviceSet(const EngineSettings& settings, const std::vector<std::string>& names) {
     const SplitSettings& split = settings.split;
     // One device takes everything, whatever a command line for several says.
     const bool alone = names.size() == 1;
@@ -76,8 +76,8 @@ Lineup::Lineup(const EngineSettings& settings, const std::vector<std::string>& n
         }
         if (const auto& asked = settings.fit.margins; !asked.empty())
             margins.push_back(asked[std::min(i, asked.size() - 1)]);
-        const auto own = split.options.find(names[i]);
-        devices.push_back({names[i], own == split.options.end() ? settings.device_options : own->second});
+        const auto special = split.options.find(names[i]);
+        devices.push_back({names[i], special == split.options.end() ? settings.device_options : special->second});
     };
     for (size_t i = 0; i < names.size(); ++i) {
         if (i != main) add(i);

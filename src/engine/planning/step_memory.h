@@ -5,7 +5,7 @@
 
 #include "device/arena.h"
 #include "device/device.h"
-#include "engine/networks.h"
+#include "engine/planning/networks.h"
 
 namespace quern {
 
@@ -49,7 +49,7 @@ struct StepMemory {
     Address draft_page_tables;
     Address exchange;  ///< for Offload
     /// For a sliced head: room for all the slices, each after the other.
-    Address sliced_logits;
+    Address gathered_logits;
     uint64_t workspace_bytes = 0;
     uint64_t page_bytes = 0;
 };

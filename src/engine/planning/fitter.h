@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/plan.h"
+#include "engine/planning/plan.h"
 
 namespace quern {
 
@@ -33,7 +33,7 @@ struct Attempt : Plan {
 /// Finds the capacity that an arrangement leaves room for, and balances the devices.
 class Fitter {
 public:
-    Fitter(const ModelFile& file, const EngineSettings& settings, const Lineup& lineup,
+    Fitter(const ModelFile& file, const EngineSettings& settings, const DeviceSet& device_set,
            std::span<Device* const> devices, const std::vector<double>& speeds);
 
     /// Its cuts are chosen here. Each prompt batch carries all the host's weights over the bus, so with those a batch
@@ -42,7 +42,7 @@ public:
     /// They take half of what is left over.
     void add_caches(Attempt& attempt) const;
 
-    static bool has_own_memory(const DeviceInfo& device) {
+    static bool has_dedicated_memory(const DeviceInfo& device) {
         return device.kind == DeviceKind::gpu && !device.integrated;
     }
     /// Absent where the system does not tell.
@@ -65,7 +65,7 @@ private:
 
     const ModelFile& file_;
     const EngineSettings& settings_;
-    const Lineup& lineup_;
+    const DeviceSet& device_set_;
     std::span<Device* const> devices_;
     std::vector<double> shares_;
     DeviceInfo host_;

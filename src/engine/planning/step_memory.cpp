@@ -1,4 +1,4 @@
-#include "engine/step_memory.h"
+#include "engine/planning/step_memory.h"
 
 #include <algorithm>
 #include <bit>
@@ -19,7 +19,7 @@ uint64_t workspace_bytes(const Networks& networks, const Device& device, const S
                          const BatchShape& shape) {
     const Drafter* drafter = networks.drafter.get();
     Pass pass = forward_pass(networks.model, drafter, memory.forward, {});
-    const bool main = networks.model.share.is_main();
+    const bool main = networks.model.partition.is_main();
     if (main && shape.outputs <= max_generated_rows) pass.emplace_back(memory.sample);
     if (main && drafter != nullptr && shape.kind == RowKind::generated) {
         for (const Operation& operation : drafter->draft_pass(memory.forward, true)) pass.push_back(operation);
@@ -34,7 +34,7 @@ void lay_out_vision(const VisionEncoder& encoder, int32_t patches, Arena& arena,
     memory.vision = {
         {arena.take(sizeof(BatchCounts)), arena.take(sizeof(BatchSpan)), arena.take(sizeof(BatchRow) * patches),
          memory.tables.output_rows, arena.take(sizeof(int32_t) * pages), pages},
-        forward.own.residual,
+        forward.target.residual,
         forward.normed,
         forward.projected,
         forward.mixed,
@@ -84,8 +84,8 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
                                generated_outputs};
     const BatchShape prompt{RowKind::prompt, capacity.prompt_rows, capacity.slots, capacity.hidden_rows()};
     const uint64_t rows = std::max(generated.rows, prompt.rows);
-    const Share& share = model.share;
-    const uint64_t vocabulary = share.is_main() ? model.vocabulary() : 0;
+    const Partition& partition = model.partition;
+    const uint64_t vocabulary = partition.is_main() ? model.vocabulary() : 0;
     const auto activation_bytes = [&](ActivationRole role, int32_t width) {
         return std::max(device.activation_bytes(generated, role, width), device.activation_bytes(prompt, role, width));
     };
@@ -115,7 +115,7 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
     ForwardMemory& forward = memory.forward;
     const int32_t width = std::max(model.width(), drafting.width());
     const int32_t projected_width = std::max(model.projected_width(), drafting.projected_width());
-    forward.own.residual =
+    forward.target.residual =
         arena.take(sizeof(float) * std::max(rows * model.width(), uint64_t{1} * patches * patch_width));
     forward.normed =
         arena.take(std::max(activation_bytes(ActivationRole::input, width), image_bytes(ActivationRole::input, false)));
@@ -132,8 +132,8 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
         std::max({activation_bytes(ActivationRole::output, projected_width), image_bytes(ActivationRole::output, true),
                   forward.log_stride * (1 + model.recurrent_layers() + drafting.recurrent_layers())}));
     if (vision) lay_out_vision(*vision, patches, arena, memory);
-    forward.own.log = forward.projected + forward.log_stride;
-    forward.drafter.log = forward.own.log + forward.log_stride * model.recurrent_layers();
+    forward.target.log = forward.projected + forward.log_stride;
+    forward.drafter.log = forward.target.log + forward.log_stride * model.recurrent_layers();
     if (networks.drafts) forward.drafts = arena.take(draft_bytes);
     if (networks.drafter) {
         forward.drafter.residual = arena.take(rows * drafting.width() * sizeof(float));
@@ -143,16 +143,16 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
     if (networks.offloads) memory.exchange = arena.take(Offload::exchange_bytes(model));
     forward.hidden = arena.take(sizeof(float) * capacity.hidden_rows() * width);
     forward.logits = arena.take(sizeof(float) * capacity.logit_rows * vocabulary);
-    if (const std::optional<Range>& own = model.head_slice) {
+    if (const std::optional<Range>& slice = model.head_slice) {
         const uint64_t token_bytes = sizeof(float) * capacity.logit_rows;
-        memory.sliced_logits = arena.take(token_bytes * (share.is_main() ? vocabulary : own->count));
-        forward.own_logits = memory.sliced_logits + (share.is_main() ? token_bytes * own->first : 0);
+        memory.gathered_logits = arena.take(token_bytes * (partition.is_main() ? vocabulary : slice->count));
+        forward.slice_logits = memory.gathered_logits + (partition.is_main() ? token_bytes * slice->first : 0);
     }
-    if (share.by_tensor) {
+    if (partition.by_tensor) {
         const uint64_t bytes = rows * model.width() * sizeof(float);
         for (Address& partial : forward.reduce.partials) partial = arena.take(bytes);
-        for (int32_t other = 0; other < share.count(); ++other) {
-            if (other != share.index) forward.reduce.inbox[other] = arena.take(bytes);
+        for (int32_t other = 0; other < partition.count(); ++other) {
+            if (other != partition.index) forward.reduce.inbox[other] = arena.take(bytes);
         }
     }
 
@@ -163,15 +163,15 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
     sample.masks = arena.take(generated_outputs * ceil_div(vocabulary, 32) * sizeof(uint32_t));
     sample.tokens = arena.take(generated_outputs * sizeof(int32_t));
 
-    const uint64_t state = forward.own.slot_stride = forward.drafter.slot_stride = memory.state_bytes =
+    const uint64_t state = forward.target.slot_stride = forward.drafter.slot_stride = memory.state_bytes =
         state_bytes(networks);
-    forward.own.states = arena.take(state * capacity.slots);
-    forward.drafter.states = forward.own.states + model.state_bytes();
-    for (int32_t slot = 0; slot < capacity.slots; ++slot) memory.states.push_back(forward.own.states + slot * state);
+    forward.target.states = arena.take(state * capacity.slots);
+    forward.drafter.states = forward.target.states + model.state_bytes();
+    for (int32_t slot = 0; slot < capacity.slots; ++slot) memory.states.push_back(forward.target.states + slot * state);
     for (int32_t i = 0; i < capacity.snapshots; ++i) memory.states.push_back(arena.take(state));
-    forward.own.caches = model.caches();
+    forward.target.caches = model.caches();
     forward.drafter.caches = drafting.caches();
-    for (StackMemory* stack : {&forward.own, &forward.drafter}) {
+    for (StackMemory* stack : {&forward.target, &forward.drafter}) {
         for (KvCache& cache : stack->caches) {
             cache.key_type = capacity.key_type;
             cache.value_type = capacity.value_type;

@@ -1,4 +1,4 @@
-#include "engine/fitter.h"
+#include "engine/planning/fitter.h"
 
 #include <algorithm>
 #include <bit>
@@ -30,9 +30,9 @@ std::vector<double> levelled_shares(const Attempt& attempt) {
     const size_t count = attempt.cuts.size() - 1;
     std::vector<double> shares;
     double movable = 0;
-    for (const DevicePlan& own : attempt.devices) {
-        shares.push_back(static_cast<double>(own.budget_bytes) - static_cast<double>(own.bytes()));
-        for (const MemoryUse& use : own.uses)
+    for (const DevicePlan& planned : attempt.devices) {
+        shares.push_back(static_cast<double>(planned.budget_bytes) - static_cast<double>(planned.bytes()));
+        for (const MemoryUse& use : planned.uses)
             movable += use.name == "weights" || use.name == "kv_cache" || use.name == "states"
                            ? static_cast<double>(use.bytes)
                            : 0;
@@ -55,20 +55,22 @@ uint64_t Fitter::default_margin(const DeviceInfo& device) {
     return std::min<uint64_t>((has_display(device).value_or(true) ? 1024 : 256) * mebibyte, device.total_bytes / 4);
 }
 
-Fitter::Fitter(const ModelFile& file, const EngineSettings& settings, const Lineup& lineup,
+Fitter::Fitter(const ModelFile& file, const EngineSettings& settings, const DeviceSet& device_set,
                std::span<Device* const> devices, const std::vector<double>& speeds)
     : outline(outline_of(file, *devices.back())),
       file_(file),
       settings_(settings),
-      lineup_(lineup),
+      device_set_(device_set),
       devices_(devices),
-      shares_(lineup.shares.empty() ? speeds : lineup.shares),
+      shares_(device_set.shares.empty() ? speeds : device_set.shares),
       host_(find_device("CPU")) {
     wanted_context = settings.context > 0 ? settings.context : outline.trained_context;
     comfortable = settings.context > 0 ? wanted_context : std::min(wanted_context, comfortable_context);
     for (const Device* device : devices) budgets.push_back({device->info()});
     const FitSettings& fit = settings.fit;
-    const auto takes_host = [](const DeviceInfo& device) { return !has_own_memory(device) && !is_remote(device); };
+    const auto takes_host = [](const DeviceInfo& device) {
+        return !has_dedicated_memory(device) && !is_remote(device);
+    };
     const auto give_back = [&](DeviceInfo& info) {
         const auto freed = fit.freed_bytes.find(info.name);
         info.free_bytes += info.taken_overhead_bytes + (freed == fit.freed_bytes.end() ? 0 : freed->second);
@@ -84,9 +86,9 @@ Fitter::Fitter(const ModelFile& file, const EngineSettings& settings, const Line
         info.free_bytes /= std::ranges::count_if(budgets, [&](const DevicePlan& other) {
             return takes_host(info) ? takes_host(other.device) : std::string_view(other.device.name) == info.name;
         });
-        budgets[i].budget_bytes = lineup.margins.empty()
+        budgets[i].budget_bytes = device_set.margins.empty()
                                       ? std::min(left_of(info.free_bytes, default_margin(info)), fit.limit_bytes)
-                                      : left_of(std::min(info.free_bytes, fit.limit_bytes), lineup.margins[i]);
+                                      : left_of(std::min(info.free_bytes, fit.limit_bytes), device_set.margins[i]);
     }
     give_back(host_);
 }
@@ -100,10 +102,10 @@ std::vector<double> Fitter::cuts_of(std::vector<double> shares) const {
 
 Attempt Fitter::attempt(Arrangement arrangement, TensorType kv_type, bool last_resort) const {
     const int32_t least_rows = arrangement.placement.offloads() && !last_resort ? 2048 : 512;
-    arrangement.by_tensor = lineup_.by_tensor;
+    arrangement.by_tensor = device_set_.by_tensor;
     arrangement.cuts = cuts_of(shares_);
     Attempt best = attempt_as_cut(arrangement, kv_type, least_rows);
-    if (devices_.size() == 1 || !lineup_.shares.empty()) return best;
+    if (devices_.size() == 1 || !device_set_.shares.empty()) return best;
     Attempt last = best;
     for (int32_t round = 0; round < levelling_rounds && (best.reach < wanted_context || best.shrunk); ++round) {
         arrangement.cuts = cuts_of(levelled_shares(last));
@@ -142,11 +144,11 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
     std::vector<Arena> weights(count);
     for (size_t i = 0; i < count; ++i) {
         Arena host_weights;
-        const Networks& own =
+        const Networks& placed =
             networks.emplace_back(file_, arrangement, settings_.speculation, i, *devices_[i], weights[i], host_weights);
         result.host_weight_bytes += host_weights.used();
-        if (own.offloads) result.program_bytes += 64 * mebibyte + 2 * Offload::exchange_bytes(own.model);
-        result.state_bytes.push_back(settings_.cache.checkpoints > 0 ? state_bytes(own) : 0);
+        if (placed.offloads) result.program_bytes += 64 * mebibyte + 2 * Offload::exchange_bytes(placed.model);
+        result.state_bytes.push_back(settings_.cache.checkpoints > 0 ? state_bytes(placed) : 0);
     }
     Capacity& capacity = result.capacity = first_capacity(result, kv_type);
     std::vector<uint64_t> workspaces(count);
@@ -165,14 +167,14 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
             workspaces[i] = memory.workspace_bytes;
             const uint64_t pages = memory.page_bytes * capacity.pages();
             const uint64_t states = memory.state_bytes * memory.states.size();
-            DevicePlan& own = result.devices[i];
-            own.uses = {{"weights", weights[i].used()},
-                        {"kv_cache", pages},
-                        {"states", states},
-                        {"scratch", arena.used() - pages - states},
-                        {"driver", own.device.overhead_bytes}};
-            if (i == host_index_) add_host_uses(result, own);
-            all = all && own.bytes() <= limits[i].budget_bytes;
+            DevicePlan& planned = result.devices[i];
+            planned.uses = {{"weights", weights[i].used()},
+                            {"kv_cache", pages},
+                            {"states", states},
+                            {"scratch", arena.used() - pages - states},
+                            {"driver", planned.device.overhead_bytes}};
+            if (i == host_index_) add_host_uses(result, planned);
+            all = all && planned.bytes() <= limits[i].budget_bytes;
         }
         return all;
     };
@@ -187,7 +189,7 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
     // The host's memory is shared with everything else that runs, so a default takes only half of what is left.
     std::vector<DevicePlan> rooms = result.devices;
     for (DevicePlan& room : rooms)
-        room.budget_bytes -= has_own_memory(room.device) ? 0 : left_of(room.budget_bytes, room.bytes()) / 2;
+        room.budget_bytes -= has_dedicated_memory(room.device) ? 0 : left_of(room.budget_bytes, room.bytes()) / 2;
     const int32_t least = std::min(least_context, wanted_context);
     const int32_t most = largest_that(least, wanted_context, [&](int32_t context) {
         capacity.context = context;
@@ -208,24 +210,26 @@ bool Fitter::shrink(Capacity& capacity, int32_t least_rows) const {
     return lessened != nullptr;
 }
 
-void Fitter::add_host_uses(const Attempt& own, DevicePlan& host) const {
-    if (own.placement.offloads()) host.uses.push_back({"host_weights", own.host_weight_bytes});
-    if (own.projector) host.uses.push_back({"images", ImageEncoder::host_bytes(outline, own.capacity.image_tokens)});
-    host.uses.push_back({"program", own.program_bytes});
+void Fitter::add_host_uses(const Attempt& attempt, DevicePlan& host) const {
+    if (attempt.placement.offloads()) host.uses.push_back({"host_weights", attempt.host_weight_bytes});
+    if (attempt.projector)
+        host.uses.push_back({"images", ImageEncoder::host_bytes(outline, attempt.capacity.image_tokens)});
+    host.uses.push_back({"program", attempt.program_bytes});
 }
 
-void Fitter::add_caches(Attempt& own) const {
-    if (std::ranges::all_of(budgets, has_own_memory, &DevicePlan::device) && own.capacity.snapshots > 0) {
-        uint64_t more = 32 - own.capacity.snapshots;
+void Fitter::add_caches(Attempt& attempt) const {
+    if (std::ranges::all_of(budgets, has_dedicated_memory, &DevicePlan::device) && attempt.capacity.snapshots > 0) {
+        uint64_t more = 32 - attempt.capacity.snapshots;
         for (size_t i = 0; i < budgets.size(); ++i)
-            more = std::min(more, left_of(budgets[i].budget_bytes, own.devices[i].bytes()) / 2 /
-                                      std::max<uint64_t>(own.state_bytes[i], 1));
-        own.capacity.snapshots += static_cast<int32_t>(more);
+            more = std::min(more, left_of(budgets[i].budget_bytes, attempt.devices[i].bytes()) / 2 /
+                                      std::max<uint64_t>(attempt.state_bytes[i], 1));
+        attempt.capacity.snapshots += static_cast<int32_t>(more);
         for (size_t i = 0; i < budgets.size(); ++i)
-            std::ranges::find(own.devices[i].uses, "states", &MemoryUse::name)->bytes += more * own.state_bytes[i];
+            std::ranges::find(attempt.devices[i].uses, "states", &MemoryUse::name)->bytes +=
+                more * attempt.state_bytes[i];
     }
-    if (!host_index_) add_host_uses(own, own.devices.emplace_back(DevicePlan{host_, host_.free_bytes}));
-    DevicePlan& host = own.devices[host_index_.value_or(budgets.size())];
+    if (!host_index_) add_host_uses(attempt, attempt.devices.emplace_back(DevicePlan{host_, host_.free_bytes}));
+    DevicePlan& host = attempt.devices[host_index_.value_or(budgets.size())];
     if (host.bytes() > host.budget_bytes) {
         fail("the weights that {} has no room for need {} on the host, which has {} free; a smaller file would fit",
              budgets[0].device.name, format_bytes(host.bytes()), format_bytes(host.budget_bytes));
@@ -233,10 +237,10 @@ void Fitter::add_caches(Attempt& own) const {
     const CacheSettings& cache = settings_.cache;
     const uint64_t spare = left_of(std::min(host.budget_bytes, settings_.fit.limit_bytes), host.bytes());
     const uint64_t asked = cache.checkpoints > 0 ? cache.host_bytes : 0;
-    own.host_cache_bytes = cache.insists_on_host_bytes ? asked : std::min(asked, spare / 2);
-    host.uses.push_back({"prompt_cache", std::min(own.host_cache_bytes, spare)});
-    if (own.host_cache_bytes > spare)
-        own.reasons.push_back(
+    attempt.host_cache_bytes = cache.insists_on_host_bytes ? asked : std::min(asked, spare / 2);
+    host.uses.push_back({"prompt_cache", std::min(attempt.host_cache_bytes, spare)});
+    if (attempt.host_cache_bytes > spare)
+        attempt.reasons.push_back(
             fmt::format("--cache-ram allows more than the {} that the host can spare", format_bytes(spare)));
 }
 

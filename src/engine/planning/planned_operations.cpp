@@ -1,4 +1,4 @@
-#include "engine/planned_operations.h"
+#include "engine/planning/planned_operations.h"
 
 #include "base/fail.h"
 

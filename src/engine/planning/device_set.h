@@ -9,11 +9,11 @@
 namespace quern {
 
 /// The devices that the settings name, in the order in which a batch passes them. The main one is last.
-struct Lineup {
-    Lineup() = default;
-    explicit Lineup(const EngineSettings& settings);
+struct DeviceSet {
+    DeviceSet() = default;
+    explicit DeviceSet(const EngineSettings& settings);
     /// Of these devices, whichever the settings name.
-    Lineup(const EngineSettings& settings, const std::vector<std::string>& names);
+    DeviceSet(const EngineSettings& settings, const std::vector<std::string>& names);
 
     std::vector<NamedDevice> devices;
     /// Empty where the plan is to balance them.

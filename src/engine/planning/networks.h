@@ -31,7 +31,7 @@ struct Arrangement {
     std::optional<ModelFile> projector;
     Placement placement;
     bool by_tensor = false;
-    std::vector<double> cuts{0, 1};  ///< as in Share
+    std::vector<double> cuts{0, 1};  ///< as in Partition
 };
 
 /// One device's share of the model, its drafter and its vision encoder, with places for their weights.

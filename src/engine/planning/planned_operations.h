@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "engine/plan.h"
+#include "engine/planning/plan.h"
 
 namespace quern {
 

@@ -1,11 +1,11 @@
-#include "engine/plan.h"
+#include "engine/planning/plan.h"
 
 #include <algorithm>
 
 #include "base/fail.h"
 #include "base/system.h"
 #include "base/units.h"
-#include "engine/fitter.h"
+#include "engine/planning/fitter.h"
 #include "formats/projector.h"
 
 namespace quern {
@@ -16,15 +16,15 @@ constexpr int32_t tolerable_context = 16384;
 
 class Planner {
 public:
-    Planner(const ModelFile& file, const EngineSettings& settings, const Lineup& lineup,
+    Planner(const ModelFile& file, const EngineSettings& settings, const DeviceSet& device_set,
             std::span<Device* const> devices, const std::vector<double>& speeds)
         : file_(file),
           settings_(settings),
           fit_(settings.fit),
-          lineup_(lineup),
+          device_set_(device_set),
           devices_(devices),
           speeds_(speeds),
-          fitter_(file, settings, lineup, devices, speeds),
+          fitter_(file, settings, device_set, devices, speeds),
           first_(fitter_.budgets[0].device),
           layers_(static_cast<int32_t>(fitter_.outline.layers.size())),
           has_experts_(fitter_.outline.choices() > 0),
@@ -57,12 +57,14 @@ private:
     }
 
     bool suffices(const Attempt& attempt) const { return attempt.reach >= (settings_.context > 0 ? wanted_ : 1); }
-    bool on_cards() const { return std::ranges::all_of(fitter_.budgets, Fitter::has_own_memory, &DevicePlan::device); }
+    bool on_cards() const {
+        return std::ranges::all_of(fitter_.budgets, Fitter::has_dedicated_memory, &DevicePlan::device);
+    }
 
     /// A GPU that runs on the CPU follows the flags too, for tests.
     bool can_offload() const {
-        return std::ranges::none_of(fitter_.budgets, [](const DevicePlan& own) {
-            return own.device.kind == DeviceKind::cpu || std::string_view(own.device.name) == "Reference";
+        return std::ranges::none_of(fitter_.budgets, [](const DevicePlan& budget) {
+            return budget.device.kind == DeviceKind::cpu || std::string_view(budget.device.name) == "Reference";
         });
     }
 
@@ -74,7 +76,7 @@ private:
         if (!can_offload()) return {};
         const int32_t whole = std::max(0, layers_ - fit_.gpu_layers.value_or(layers_));
         const Placement asked{std::max(whole, std::min(layers_, asked_host_layers().value_or(0))), whole};
-        if (asked.offloads() && lineup_.by_tensor)
+        if (asked.offloads() && device_set_.by_tensor)
             fail("-sm tensor keeps no weights on the host; leave out -ngl and --cpu-moe, or split by layer");
         return asked;
     }
@@ -95,12 +97,12 @@ private:
                 if (best.reach >= fitter_.comfortable) return best;
             }
         }
-        const bool placed = fit_.gpu_layers || asked_host_layers() || !fit_.may_offload || lineup_.by_tensor;
+        const bool placed = fit_.gpu_layers || asked_host_layers() || !fit_.may_offload || device_set_.by_tensor;
         if (settings_.context == 0 && best.reach >= std::min(wanted_, tolerable_context)) return best;
         if (placed || !on_cards()) return fitter_.attempt(arrangement, TensorType::q8_0, true);
         // Drafts gain most where a step is slow.
         arrangement.drafting =
-            *std::find_if(draftings_.begin(), draftings_.end(), [](auto& own) { return !own.coarse_head; });
+            *std::find_if(draftings_.begin(), draftings_.end(), [](auto& choice) { return !choice.coarse_head; });
         Attempt least = least_offloaded(arrangement, false);
         arrangement.drafting = draftings_.back();
         for (const bool last_resort : {false, true}) {
@@ -125,70 +127,71 @@ private:
         const auto consider = [&](bool applies, const char* remedy, const auto& change) {
             EngineSettings changed = settings_;
             change(changed);
-            if (applies && suffices(Planner(file_, changed, lineup_, devices_, speeds_).choose()))
+            if (applies && suffices(Planner(file_, changed, device_set_, devices_, speeds_).choose()))
                 remedies.emplace_back(remedy);
         };
         consider(settings_.key_type || settings_.value_type, "-ctk q8_0 -ctv q8_0",
-                 [](EngineSettings& own) { own.key_type = own.value_type = std::nullopt; });
+                 [](EngineSettings& trial) { trial.key_type = trial.value_type = std::nullopt; });
         consider(settings_.slots > 0 || settings_.prompt_rows > 0, "leaving out -np and -ub",
-                 [](EngineSettings& own) { own.slots = own.prompt_rows = 0; });
-        consider(best.projector.has_value(), "--no-mmproj", [](EngineSettings& own) { own.vision.path.clear(); });
-        consider(on_cards(), "leaving it to Quern to keep weights on the host", [](EngineSettings& own) {
-            own.fit = {.margins = own.fit.margins, .limit_bytes = own.fit.limit_bytes};
+                 [](EngineSettings& trial) { trial.slots = trial.prompt_rows = 0; });
+        consider(best.projector.has_value(), "--no-mmproj", [](EngineSettings& trial) { trial.vision.path.clear(); });
+        consider(on_cards(), "leaving it to Quern to keep weights on the host", [](EngineSettings& trial) {
+            trial.fit = {.margins = trial.fit.margins, .limit_bytes = trial.fit.limit_bytes};
         });
         std::string advice = remedies.empty() ? "try a smaller file" : remedies[0] + " fits";
         for (size_t i = 1; i < remedies.size(); ++i) advice += ", and so does " + remedies[i];
-        const DevicePlan& tightest = *std::ranges::max_element(best.devices, {}, [](const DevicePlan& own) {
-            return static_cast<int64_t>(own.bytes() - own.budget_bytes);
+        const DevicePlan& tightest = *std::ranges::max_element(best.devices, {}, [](const DevicePlan& planned) {
+            return static_cast<int64_t>(planned.bytes() - planned.budget_bytes);
         });
         fail("{} needs {} on {}, which has {} to give; {}",
              settings_.context > 0 ? fmt::format("a context of {} tokens", wanted_) : "the model",
              format_bytes(tightest.bytes()), tightest.device.name, format_bytes(tightest.budget_bytes), advice);
     }
 
-    std::string describe_split(const Attempt& own) const {
+    std::string describe_split(const Attempt& chosen) const {
         std::string parts;
         for (int32_t i = 0; i < std::ssize(devices_); ++i) {
-            const std::string part = own.by_tensor ? fmt::format("{:.0f}%", 100 * (own.cuts[i + 1] - own.cuts[i]))
-                                                   : std::to_string(Share{i, false, own.cuts}.layers(layers_).count);
-            parts += fmt::format("{}{} on {}", i > 0 ? ", " : "", part, own.devices[i].device.name);
+            const std::string part = chosen.by_tensor
+                                         ? fmt::format("{:.0f}%", 100 * (chosen.cuts[i + 1] - chosen.cuts[i]))
+                                         : std::to_string(Partition{i, false, chosen.cuts}.layers(layers_).count);
+            parts += fmt::format("{}{} on {}", i > 0 ? ", " : "", part, chosen.devices[i].device.name);
         }
-        return fmt::format("{} {}: {}", own.by_tensor ? "of each layer," : "of the layers,", parts,
-                           !lineup_.shares.empty() ? "as asked"
-                           : own.levelled          ? "to leave each as much room"
-                                                   : "by their speed");
+        return fmt::format("{} {}: {}", chosen.by_tensor ? "of each layer," : "of the layers,", parts,
+                           !device_set_.shares.empty() ? "as asked"
+                           : chosen.levelled           ? "to leave each as much room"
+                                                       : "by their speed");
     }
 
-    void explain(Attempt& own) const {
-        const Capacity& capacity = own.capacity;
+    void explain(Attempt& chosen) const {
+        const Capacity& capacity = chosen.capacity;
         const auto say = [&](bool applies, std::string reason) {
-            if (applies) own.reasons.push_back(std::move(reason));
+            if (applies) chosen.reasons.push_back(std::move(reason));
         };
         const bool all = capacity.context == wanted_;
         say(settings_.context == 0, fmt::format("a context of {} tokens: {}", capacity.context,
                                                 all          ? "the model's own"
                                                 : on_cards() ? "the most that fits"
                                                              : "more would crowd the host's memory"));
-        const TensorType chosen = settings_.key_type ? capacity.value_type : capacity.key_type;
-        say(!settings_.key_type || !settings_.value_type, chosen == TensorType::f16
+        const TensorType chosen_type = settings_.key_type ? capacity.value_type : capacity.key_type;
+        say(!settings_.key_type || !settings_.value_type, chosen_type == TensorType::f16
                                                               ? "KV in f16: there is room"
                                                               : "KV in q8_0: f16 would take room from the context");
         say(settings_.slots == 0 || settings_.prompt_rows == 0,
             fmt::format("{} slots and batches of {}: {}", capacity.slots, capacity.prompt_rows,
-                        own.shrunk ? "no more leave room for the context" : "what suits the device"));
-        say(own.drafting.kind != draftings_.front().kind, "the drafter is left out, to make room for the context");
+                        chosen.shrunk ? "no more leave room for the context" : "what suits the device"));
+        say(chosen.drafting.kind != draftings_.front().kind, "the drafter is left out, to make room for the context");
         say(projector_ && !settings_.vision.required,
-            own.projector ? fmt::format("images through {}: it belongs to the model", settings_.vision.path)
-                          : "images are left out, to make room for the context; --mmproj insists");
+            chosen.projector ? fmt::format("images through {}: it belongs to the model", settings_.vision.path)
+                             : "images are left out, to make room for the context; --mmproj insists");
         say(!projector_fault_.empty(), "images are left out: " + projector_fault_);
-        say(own.placement.offloads(),
+        say(chosen.placement.offloads(),
             fmt::format(
                 "{} of weights on the host, which slows every token: the {} of {} layers and the mixers of {}, {}",
-                format_bytes(own.host_weight_bytes), has_experts_ ? "experts" : "feed-forward matrices",
-                own.placement.feed_forward_layers, own.placement.mixer_layers,
+                format_bytes(chosen.host_weight_bytes), has_experts_ ? "experts" : "feed-forward matrices",
+                chosen.placement.feed_forward_layers, chosen.placement.mixer_layers,
                 asked_placement().offloads() ? "as asked" : "to make room"));
-        say(devices_.size() > 1, describe_split(own));
-        say(devices_.size() == 1 && on_cards() && !own.placement.offloads(),
+        say(devices_.size() > 1, describe_split(chosen));
+        say(devices_.size() == 1 && on_cards() && !chosen.placement.offloads(),
             fmt::format("all weights on {}: they fit", first_.name));
         for (const DevicePlan& card : fitter_.budgets) {
             const uint64_t margin = Fitter::default_margin(card.device);
@@ -208,7 +211,7 @@ private:
     const ModelFile& file_;
     const EngineSettings& settings_;
     const FitSettings& fit_;
-    const Lineup& lineup_;
+    const DeviceSet& device_set_;
     std::span<Device* const> devices_;
     const std::vector<double>& speeds_;
     Fitter fitter_;
@@ -229,15 +232,15 @@ uint64_t DevicePlan::bytes() const {
     return sum;
 }
 
-Plan make_plan(const ModelFile& file, const EngineSettings& settings, const Lineup& lineup,
+Plan make_plan(const ModelFile& file, const EngineSettings& settings, const DeviceSet& device_set,
                std::span<Device* const> devices) {
-    const std::vector<double> speeds = lineup.shares.empty() ? relative_speeds(devices) : lineup.shares;
-    return Planner(file, settings, lineup, devices, speeds).plan();
+    const std::vector<double> speeds = device_set.shares.empty() ? relative_speeds(devices) : device_set.shares;
+    return Planner(file, settings, device_set, devices, speeds).plan();
 }
 
 Plan make_plan(const ModelFile& file, const EngineSettings& settings) {
-    const Lineup lineup(settings);
-    return make_plan(file, settings, lineup, Group(lineup.devices).devices());
+    const DeviceSet device_set(settings);
+    return make_plan(file, settings, device_set, Group(device_set.devices).devices());
 }
 
 }  // namespace quern

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/lineup.h"
-#include "engine/step_memory.h"
+#include "engine/planning/device_set.h"
+#include "engine/planning/step_memory.h"
 
 namespace quern {
 
@@ -37,7 +37,7 @@ struct Plan : Arrangement {
 
 /// It reads no weight. It measures with the code that then allocates, so the two cannot disagree.
 /// If the settings do not fit, the Error says what would.
-Plan make_plan(const ModelFile& file, const EngineSettings& settings, const Lineup& lineup,
+Plan make_plan(const ModelFile& file, const EngineSettings& settings, const DeviceSet& device_set,
                std::span<Device* const> devices);
 /// The same on the devices that the settings name.
 Plan make_plan(const ModelFile& file, const EngineSettings& settings);

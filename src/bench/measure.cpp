@@ -7,7 +7,7 @@
 
 #include "base/fail.h"
 #include "engine/event_stream.h"
-#include "engine/runner.h"
+#include "engine/kv_store.h"
 
 namespace quern::bench {
 namespace {
@@ -38,33 +38,31 @@ double time_requests(Engine& engine, const Test& test, const std::vector<int32_t
                     .reads_cache = test.depth > 0,
                     .extends_cache = false};
     std::vector<Request> requests(test.streams, request);
-    for (Request& request : requests) {
-        request.prompt = prefix;
-        append_random(request.prompt, std::max(test.prompt, 1), engine.info().vocabulary, generator);
+    for (Request& stream_request : requests) {
+        stream_request.prompt = prefix;
+        append_random(stream_request.prompt, std::max(test.prompt, 1), engine.info().vocabulary, generator);
     }
     return seconds_of([&] {
         std::list<EventStream> streams;
-        for (Request& request : requests) streams.emplace_back(engine, std::move(request));
+        for (Request& stream_request : requests) streams.emplace_back(engine, std::move(stream_request));
         for (EventStream& stream : streams) {
             if (await(stream).cached_tokens != test.depth) fail("the depth of {} was not kept", test.name());
         }
     });
 }
 
-/// Bare steps without drafting or replay, so they go to the runner directly.
-double time_rows(Runner& runner, const Test& test, std::mt19937& generator) {
-    std::vector<int32_t> pages(ceil_div(test.generated * test.rows, page_tokens));
-    std::iota(pages.begin(), pages.end(), 0);
-    runner.map_pages(0, 0, pages);
-    const Draws draws{.requests = std::vector<SampleRequest>(test.rows)};
+/// Bare steps without drafting or replay, so they go to the executor directly.
+double time_rows(Executor& executor, const Test& test, std::mt19937& generator) {
+    KvStore(executor).map_first_pages(int64_t{test.generated} * test.rows);
+    const SampleBatch samples{.requests = std::vector<SampleRequest>(test.rows)};
     return seconds_of([&] {
         for (int32_t i = 0; i < test.generated; ++i) {
             std::vector<int32_t> tokens;
-            append_random(tokens, test.rows, runner.model().vocabulary(), generator);
+            append_random(tokens, test.rows, executor.model().vocabulary(), generator);
             Step step;
             step.add_span(0, i * test.rows, tokens, test.rows);
-            runner.submit(step);
-            runner.draw(draws);
+            executor.submit(step);
+            executor.sample(samples);
         }
     });
 }
@@ -94,7 +92,7 @@ Measurement measure(Engine& engine, const Test& test, const Method& method) {
     const auto once = [&](const Test& part) {
         double seconds = 0;
         if (part.rows == 1) return time_requests(engine, part, prefix, generator);
-        engine.with_runner([&](Runner& runner) { seconds = time_rows(runner, part, generator); });
+        engine.with_executor([&](Executor& executor) { seconds = time_rows(executor, part, generator); });
         return seconds;
     };
 
@@ -109,9 +107,9 @@ Measurement measure(Engine& engine, const Test& test, const Method& method) {
     measurement.drafted_tokens = after.drafted_tokens - before.drafted_tokens;
     measurement.accepted_drafts = after.accepted_drafts - before.accepted_drafts;
     if (method.trace) {
-        engine.with_runner([](Runner& runner) { runner.start_trace(); });
+        engine.with_executor([](Executor& executor) { executor.start_trace(); });
         measurement.traced_seconds = once(test);
-        engine.with_runner([&](Runner& runner) { measurement.kernels = runner.finish_trace(); });
+        engine.with_executor([&](Executor& executor) { measurement.kernels = executor.finish_trace(); });
     }
     return measurement;
 }

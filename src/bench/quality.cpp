@@ -5,17 +5,19 @@
 #include <numeric>
 
 #include "base/fail.h"
+#include "engine/kv_store.h"
 
 namespace quern::bench {
 namespace {
 
 /// Returns the logits of the rows if they are scored.
-std::vector<float> run_rows(Runner& runner, std::span<const int32_t> tokens, int32_t past, RowKind kind, bool scored) {
+std::vector<float> run_rows(Executor& executor, std::span<const int32_t> tokens, int32_t past, RowKind kind,
+                            bool scored) {
     const int32_t outputs = scored ? static_cast<int32_t>(tokens.size()) : 0;
     Step step{.kind = kind};
     step.add_span(0, past, tokens, outputs);
-    runner.submit(step);
-    return runner.logits(0, outputs);
+    executor.submit(step);
+    return executor.logits(0, outputs);
 }
 
 void to_log_probabilities(std::span<float> logits) {
@@ -45,20 +47,18 @@ void score(Quality& sums, int32_t next, std::span<float> tested, std::span<float
 
 }  // namespace
 
-Quality evaluate(Runner& tested, Runner* baseline, std::span<const int32_t> tokens, const QualityMethod& method,
+Quality evaluate(Executor& tested, Executor* baseline, std::span<const int32_t> tokens, const QualityMethod& method,
                  const std::function<void(size_t)>& progress) {
     const size_t vocabulary = tested.model().vocabulary();
     if (baseline != nullptr && baseline->model().vocabulary() != tested.model().vocabulary())
         fail("the two models have different vocabularies");
     const int32_t window = static_cast<int32_t>(std::min<size_t>(method.window, tokens.size()));
     if (window < 4) fail("the text has only {} tokens", tokens.size());
-    std::vector<int32_t> pages(ceil_div(window, page_tokens));
-    std::iota(pages.begin(), pages.end(), 0);
     int32_t batch = method.generated ? max_generated_rows : window;
-    for (Runner* runner : {&tested, baseline}) {
-        if (runner == nullptr) continue;
-        runner->map_pages(0, 0, pages);
-        batch = std::min({batch, runner->capacity().prompt_rows, runner->capacity().logit_rows});
+    for (Executor* executor : {&tested, baseline}) {
+        if (executor == nullptr) continue;
+        KvStore(*executor).map_first_pages(window);
+        batch = std::min({batch, executor->capacity().prompt_rows, executor->capacity().logit_rows});
     }
 
     Quality sums;

@@ -4,7 +4,7 @@
 #include <functional>
 #include <span>
 
-#include "engine/runner.h"
+#include "engine/executor.h"
 
 namespace quern::bench {
 
@@ -27,8 +27,8 @@ struct QualityMethod {
     std::function<void(std::span<const float>)> observe;
 };
 
-/// The runners need a context of a window. `progress` gets the number of tokens read.
-Quality evaluate(Runner& tested, Runner* baseline, std::span<const int32_t> tokens, const QualityMethod& method,
+/// The executors need a context of a window. `progress` gets the number of tokens read.
+Quality evaluate(Executor& tested, Executor* baseline, std::span<const int32_t> tokens, const QualityMethod& method,
                  const std::function<void(size_t)>& progress);
 
 }  // namespace quern::bench

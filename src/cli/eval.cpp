@@ -15,7 +15,7 @@ namespace {
 
 constexpr int32_t scored_rows = 256;
 
-std::unique_ptr<Runner> load(const ModelFile& file, const Settings& settings, int32_t window) {
+std::unique_ptr<Executor> load(const ModelFile& file, const Settings& settings, int32_t window) {
     EngineSettings engine = engine_settings(settings, file);
     engine.context = window;
     engine.vision = {};
@@ -25,7 +25,7 @@ std::unique_ptr<Runner> load(const ModelFile& file, const Settings& settings, in
     engine.logit_rows = scored_rows;
     if (engine.prompt_rows == 0) engine.prompt_rows = scored_rows;
     engine.cache.checkpoints = 0;
-    return std::make_unique<Runner>(file, engine);
+    return std::make_unique<Executor>(file, engine);
 }
 
 }  // namespace
@@ -62,8 +62,8 @@ int eval_command(Arguments arguments) {
     tokens.resize(std::min<size_t>(tokens.size(), windows * method.window));
     for (size_t start = 0; tokenizer.adds_bos() && start < tokens.size(); start += method.window)
         tokens[start] = tokenizer.bos();
-    const auto runner = load(file, tested, method.window);
-    if (tokenizer.size() > runner->model().vocabulary())
+    const auto executor = load(file, tested, method.window);
+    if (tokenizer.size() > executor->model().vocabulary())
         fail("the tokenizer has more tokens than the model has embeddings");
     const auto baseline = against != arguments.end() ? load(open_model(settings), settings, method.window) : nullptr;
 
@@ -71,7 +71,7 @@ int eval_command(Arguments arguments) {
     bench::Quality quality;
     {
         ProgressBar bar("reading", tokens.size(), [](uint64_t count) { return std::to_string(count); });
-        quality = bench::evaluate(*runner, baseline.get(), tokens, method, [&](size_t done) { bar.show(done); });
+        quality = bench::evaluate(*executor, baseline.get(), tokens, method, [&](size_t done) { bar.show(done); });
     }
     if (saved) saved->commit();
     fmt::print("tokens scored: {}\nperplexity: {:.4f}\n", quality.tokens, quality.perplexity);

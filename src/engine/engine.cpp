@@ -10,6 +10,7 @@
 #include "base/fail.h"
 #include "base/log.h"
 #include "base/units.h"
+#include "engine/cache/saved_slot.h"
 #include "engine/scheduler.h"
 #include "formats/model_file.h"
 
@@ -28,18 +29,16 @@ CacheSettings planned_cache(CacheSettings settings, const Plan& plan) {
 }
 
 /// Records and runs the commonest shapes, which also loads their kernels.
-void warm_up(Runner& runner) {
-    const Capacity& capacity = runner.capacity();
-    const bool gpu = runner.device().info().kind == DeviceKind::gpu;
+void warm_up(Executor& executor, KvStore& store) {
+    const Capacity& capacity = executor.capacity();
+    const bool gpu = executor.device().info().kind == DeviceKind::gpu;
     const std::vector<int32_t> tokens(std::min({capacity.prompt_rows, capacity.context - 1, gpu ? 128 : 2}));
-    std::vector<int32_t> pages(ceil_div(tokens.size() + 1, page_tokens));
-    for (size_t i = 0; i < pages.size(); ++i) pages[i] = static_cast<int32_t>(i);
-    runner.map_pages(0, 0, pages);
+    store.map_first_pages(std::ssize(tokens) + 1);
     for (const RowKind kind : {RowKind::prompt, RowKind::generated}) {
         Step step{.kind = kind};
         step.add_span(0, 0, std::span(tokens).first(kind == RowKind::prompt ? tokens.size() : 1), 1);
-        runner.submit(step);
-        runner.draw({.requests = {SampleRequest{}}});
+        executor.submit(step);
+        executor.sample({.requests = {SampleRequest{}}});
     }
 }
 
@@ -53,36 +52,38 @@ std::string_view name_of(CacheMiss::Reason reason) {
 class Engine::Worker {
 public:
     Worker(const ModelFile& file, const EngineSettings& settings, Clock::time_point start)
-        : runner(file, settings),
-          cache(runner, planned_cache(settings.cache, runner.plan()), CacheIdentity(file, settings, runner)),
-          scheduler(runner, cache, settings.speculation) {
-        const Capacity& capacity = runner.capacity();
+        : executor(file, settings),
+          store(executor),
+          cache(store, planned_cache(settings.cache, executor.plan()), CacheIdentity(file, settings, executor, store)),
+          decoder(executor, store, settings.speculation),
+          scheduler(executor, store, cache, decoder) {
+        const Capacity& capacity = executor.capacity();
         if (capacity.context < 2) fail("a context needs at least 2 tokens");
-        if (settings.warm_up) warm_up(runner);
-        if (runner.drafting().kind == DrafterKind::none &&
+        if (settings.warm_up) warm_up(executor, store);
+        if (executor.drafting().kind == DrafterKind::none &&
             drafting_choices(file, settings.speculation).front().kind != DrafterKind::none)
             log::warning("the drafter is left out for room, which slows generating; a smaller -c or file may keep it");
-        info = {.device = runner.device().info(),
+        info = {.device = executor.device().info(),
                 .architecture = std::string(file.architecture()),
-                .vocabulary = runner.model().vocabulary(),
-                .width = runner.model().width(),
-                .trained_context = runner.model().trained_context,
+                .vocabulary = executor.model().vocabulary(),
+                .width = executor.model().width(),
+                .trained_context = executor.model().trained_context,
                 .parameters = file.weight_count(),
                 .weight_bytes = file.weight_bytes(),
                 .context = capacity.context,
                 .slots = capacity.slots,
                 .prompt_rows = capacity.prompt_rows,
-                .device_bytes = runner.allocated_bytes(),
+                .device_bytes = executor.allocated_bytes(),
                 .load_seconds = seconds_since(start),
-                .speculation = name_of(runner.drafting().kind),
-                .choices = runner.plan().reasons,
-                .host_layers = runner.plan().placement.feed_forward_layers,
-                .by_tensor = runner.plan().by_tensor,
+                .speculation = name_of(executor.drafting().kind),
+                .choices = executor.plan().reasons,
+                .host_layers = executor.plan().placement.feed_forward_layers,
+                .by_tensor = executor.plan().by_tensor,
                 .image_tokens = capacity.image_tokens};
-        info.plan = std::make_shared<Plan>(runner.plan());
-        if (runner.plan().projector) projector = file_identity(*runner.plan().projector);
-        if (runner.networks().speculates && settings.speculation.from_context) {
-            info.speculation = runner.networks().drafter ? info.speculation + ",ngram-simple" : "ngram-simple";
+        info.plan = std::make_shared<Plan>(executor.plan());
+        if (executor.plan().projector) projector = file_identity(*executor.plan().projector);
+        if (executor.networks().speculates && settings.speculation.from_context) {
+            info.speculation = executor.networks().drafter ? info.speculation + ",ngram-simple" : "ngram-simple";
         }
         note_memory();
         for (const DeviceInfo& device : memory_)
@@ -141,16 +142,18 @@ public:
 
     EngineInfo info;
     Digest projector;
-    // These three belong to the engine's thread.
-    Runner runner;
+    // These belong to the engine's thread.
+    Executor executor;
+    KvStore store;
     PrefixCache cache;
+    Decoder decoder;
     Scheduler scheduler;
 
 private:
     void note_memory() {
-        memory_.resize(runner.group().size());
-        for (int32_t i = 0; i < runner.group().size(); ++i) {
-            const DeviceInfo now = runner.group()[i].info();
+        memory_.resize(executor.group().size());
+        for (int32_t i = 0; i < executor.group().size(); ++i) {
+            const DeviceInfo now = executor.group()[i].info();
             if (std::exchange(memory_[i], now).spilled_bytes > 0 || now.spilled_bytes == 0) continue;
             log::warning(
                 "{} of {}'s memory has spilled to the host, which is many times slower; close what else uses the card, "
@@ -274,7 +277,7 @@ void Engine::cancel(RequestId request) {
 SlotTransfer Engine::save_slot(int32_t slot, const std::string& path) {
     const auto start = Clock::now();
     SlotTransfer transfer;
-    worker_->call([&] { transfer = worker_->cache.export_sequence(worker_->scheduler.last_tokens(slot), path); });
+    worker_->call([&] { transfer = export_sequence(worker_->cache, worker_->scheduler.last_tokens(slot), path); });
     transfer.seconds = seconds_since(start);
     return transfer;
 }
@@ -282,7 +285,7 @@ SlotTransfer Engine::save_slot(int32_t slot, const std::string& path) {
 SlotTransfer Engine::restore_slot(int32_t slot, const std::string& path) {
     const auto start = Clock::now();
     SlotTransfer transfer;
-    worker_->call([&] { transfer = worker_->cache.import_sequence(path, worker_->scheduler.last_tokens(slot)); });
+    worker_->call([&] { transfer = import_sequence(worker_->cache, path, worker_->scheduler.last_tokens(slot)); });
     transfer.seconds = seconds_since(start);
     return transfer;
 }
@@ -296,8 +299,8 @@ int32_t Engine::erase_slot(int32_t slot) {
     return static_cast<int32_t>(tokens.size());
 }
 
-void Engine::with_runner(const std::function<void(Runner&)>& action) {
-    worker_->call([&] { action(worker_->runner); });
+void Engine::with_executor(const std::function<void(Executor&)>& action) {
+    worker_->call([&] { action(worker_->executor); });
 }
 
 }  // namespace quern

@@ -13,7 +13,7 @@
 namespace quern {
 
 class ModelFile;
-class Runner;
+class Executor;
 struct Plan;
 
 /// Fixed once the model is loaded.
@@ -50,7 +50,7 @@ struct SlotStatus {
     RequestId request = RequestId::none;  ///< none while it is free
     /// Of its request, or else of its last one.
     int32_t prompt_tokens = 0;
-    int32_t held_tokens = 0;
+    int32_t computed_tokens = 0;
     int32_t generated_tokens = 0;
 };
 
@@ -107,8 +107,8 @@ public:
     /// Throws an Error, and sends no event, for a request that cannot run: an empty prompt, one that is not shorter
     /// than the context, a token outside the vocabulary. The queue has no limit of its own.
     RequestId submit(Request request, Listener listener);
-    /// The request ends within a batch, and what it had read stays cached. From its own listener, no further token is
-    /// drawn, which suits stop strings. A finished request is ignored.
+    /// The request ends within a batch, and what it had computed stays cached. From its own listener, no further token
+    /// is sampled, which suits stop strings. A finished request is ignored.
     void cancel(RequestId request);
 
     // llama-server's slot actions. Each waits for the engine's thread, so a listener must not call it.
@@ -119,8 +119,8 @@ public:
     /// Forgets the sequence that the slot last finished, and returns its length.
     int32_t erase_slot(int32_t slot);
 
-    /// Lends the runner on the engine's thread, between steps, for tracing and for timing bare steps.
-    void with_runner(const std::function<void(Runner&)>& action);
+    /// Lends the executor on the engine's thread, between steps, for tracing and for timing bare steps.
+    void with_executor(const std::function<void(Executor&)>& action);
 
 private:
     class Worker;

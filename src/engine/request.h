@@ -99,16 +99,16 @@ enum class Pooling : uint8_t { none, last, mean };
 
 struct Request {
     std::vector<int32_t> prompt;
-    /// 0 only reads the prompt into the cache; -1 goes on until an end token or the end of the context.
+    /// 0 only prefills the prompt into the cache; -1 goes on until an end token or the end of the context.
     int32_t max_tokens = -1;
     Sampling sampling;
-    /// Drawing one of these ends the reply.
+    /// Sampling one of these ends the reply.
     std::vector<int32_t> end_tokens;
     /// Bans the end tokens.
     bool ignore_end = false;
     /// If 0 or more, each token comes with its own log probability and this many of the best.
     int32_t top_probabilities = -1;
-    /// Called on the engine's thread while the device computes.
+    /// Its masks are computed on a thread of their own, while the device computes.
     std::shared_ptr<TokenConstraint> constraint;
     Reasoning reasoning;
 
@@ -117,10 +117,10 @@ struct Request {
     std::vector<Boundary> boundaries;    ///< ascending
     std::vector<MessageOrigin> origins;  ///< ascending
 
-    /// Reads the prompt into the cache in small steps while nothing else runs. Any other request cancels it; what it
-    /// had read is kept. It draws no token.
+    /// Prefills the prompt into the cache in small steps while nothing else runs. Any other request cancels it; what it
+    /// had computed is kept. It samples no token.
     bool idle = false;
-    /// Other than none: draws no token, and finishes with the prompt's embedding, not normalised.
+    /// Other than none: samples no token, and finishes with the prompt's embedding, not normalised.
     Pooling pooling = Pooling::none;
     std::vector<PromptImage> images;  ///< ascending
 };

@@ -69,7 +69,7 @@ struct SplitSettings {
     Mode mode = Mode::automatic;
     /// One for each device, in any unit.
     std::vector<double> shares;
-    /// The device that draws the tokens and runs the drafter, by its place in the list or by name.
+    /// The device that samples the tokens and runs the drafter, by its place in the list or by name.
     std::optional<int32_t> main_index;
     std::string main_name;
     Transport transport = Transport::automatic;

@@ -30,11 +30,8 @@ void require_plain_backbone(const Binder& binder) {
 block::AttentionOptions attention_options(const Binder& binder, int32_t layer) {
     const Metadata& metadata = binder.metadata();
     block::AttentionOptions options{.head_norms = true,
+                                    .window = block::sliding_window_of(binder, layer),
                                     .causal = metadata.find_flag(binder.key("attention.causal")).value_or(false)};
-    const int64_t window = metadata.find_integer(binder.key("attention.sliding_window")).value_or(0);
-    const auto windowed = metadata.integers(binder.key("attention.sliding_window_pattern"));
-    if (window > 0 && layer < std::ssize(windowed) && windowed[layer] != 0)
-        options.window = binder.size("attention.sliding_window");
     if (const double scale = metadata.find_number(binder.key("attention.scale")).value_or(0); scale != 0)
         options.scale = static_cast<float>(scale);
     return options;

@@ -82,10 +82,17 @@ uint64_t Model::state_bytes() const {
     return bytes;
 }
 
-std::vector<KvCache> Model::caches() const {
-    std::vector<KvCache> all;
+std::set<CacheGroup> Model::cache_groups() const {
+    std::set<CacheGroup> groups;
+    for (const LayerNeeds::Cache& cache : caches()) groups.insert(cache.group);
+    if (recurrent_layers() > 0) groups.insert({CacheGroup::Kind::recurrent});
+    return groups;
+}
+
+std::vector<LayerNeeds::Cache> Model::caches() const {
+    std::vector<LayerNeeds::Cache> all;
     for (const Layer& layer : layers) {
-        if (const auto& cache = layer.needs.cache) all.push_back(cache->shape);
+        if (const auto& cache = layer.needs.cache) all.push_back(*cache);
     }
     return all;
 }

@@ -2,9 +2,11 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "device/operations.h"
+#include "models/cache_group.h"
 #include "models/partition.h"
 
 namespace quern {
@@ -21,6 +23,7 @@ struct LayerNeeds {
         KvCache shape;
         /// Counted among the KV heads of the whole layer.
         int64_t first_head = 0;
+        CacheGroup group;
     };
     struct State {
         /// Counted among the heads of the whole layer.
@@ -72,8 +75,10 @@ struct Model {
     int32_t recurrent_layers() const;
     /// Of one sequence; 0 if the model has attention only.
     uint64_t state_bytes() const;
-    /// One for each attention layer, without pages or types yet.
-    std::vector<KvCache> caches() const;
+    /// One for each attention layer.
+    std::vector<LayerNeeds::Cache> caches() const;
+    /// The groups of all its layers, in order and each once.
+    std::set<CacheGroup> cache_groups() const;
 
     int32_t width() const { return embedding.columns; }
     int32_t vocabulary() const { return embedding.rows; }

@@ -80,7 +80,7 @@ void slots(const Call& call) {
                         {"is_processing", busy},
                         {"id_task", busy ? static_cast<int64_t>(slot.request) : -1},
                         {"n_prompt_tokens", slot.prompt_tokens},
-                        {"n_past", slot.held_tokens},
+                        {"n_past", slot.computed_tokens},
                         {"next_token", Json::array({Json{{"n_decoded", slot.generated_tokens}}})}});
     }
     call.respond(list);

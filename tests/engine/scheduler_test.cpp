@@ -2,6 +2,7 @@
 #include <fstream>
 #include <future>
 #include <list>
+#include <thread>
 
 #include "engine/generation.h"
 
@@ -65,6 +66,44 @@ TEST(Scheduler, ShortDemandForPagesPreemptsAndResumes) {
     // The younger is the one that waited.
     expect_close(replies[1], cold(engine, requests[1]).best());
     EXPECT_EQ(replies[0].steps.size(), 4);
+}
+
+/// Allows every token. Its first mask is slow, and its second is not ready until `released`.
+class StalledGrammar final : public TokenConstraint {
+public:
+    explicit StalledGrammar(std::shared_future<void> released) : released_(std::move(released)) {}
+
+    void fill_mask(std::span<uint32_t> mask) override {
+        if (masks_++ == 0) {
+            std::this_thread::sleep_for(std::chrono::milliseconds(20));
+        } else {
+            released_.wait();
+        }
+        std::fill(mask.begin(), mask.end(), ~0U);
+    }
+    bool accept(int32_t /*token*/) override { return true; }
+    std::unique_ptr<TokenConstraint> clone() const override { return std::make_unique<StalledGrammar>(*this); }
+
+private:
+    std::shared_future<void> released_;
+    int32_t masks_ = 0;
+};
+
+TEST(Scheduler, ShortReplyEndsWhileAnotherAwaitsItsGrammar) {
+    Engine engine = tiny_engine(settings_without_drafts(256));
+    std::promise<void> released;
+    Request stalled = greedy(text_tokens(0, 1), 3);
+    stalled.constraint = std::make_shared<StalledGrammar>(released.get_future().share());
+    std::promise<void> submitted;
+    const auto hold = [both = submitted.get_future().share()](const Event& /*event*/) { both.wait(); };
+    engine.cancel(engine.submit({.prompt = {1}, .max_tokens = 1, .extends_cache = false}, hold));
+    EventStream waiting(engine, stalled);
+    EventStream unconstrained(engine, greedy(text_tokens(1, 1), 4));
+    submitted.set_value();
+    EXPECT_EQ(Generation(unconstrained).steps.size(), 4);
+    released.set_value();
+    const Generation reply(waiting);
+    EXPECT_EQ(reply.bits(), cold(engine, greedy(text_tokens(0, 1), 3)).bits());
 }
 
 TEST(PrefixCache, ShortPromptResumesFromTheDeviceTheHostAndAFile) {

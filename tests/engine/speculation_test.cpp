@@ -2,8 +2,8 @@
 #include <map>
 
 #include "engine/drafter_files.h"
+#include "engine/executor.h"
 #include "engine/generation.h"
-#include "engine/runner.h"
 
 namespace quern::test {
 namespace {
@@ -123,12 +123,12 @@ TEST_P(EveryDrafter, LargeConversationGoesOnFromItsEndTokenAfterARestart) {
         std::optional<Engine> engine(std::in_place, ModelFile::open(tiny_model), settings);
         Request second = first;
         for (const GeneratedToken& step : generate(*engine, first).steps) second.prompt.push_back(step.token);
-        const auto held = static_cast<int32_t>(second.prompt.size()) - 1;
+        const auto computed = static_cast<int32_t>(second.prompt.size()) - 1;
         second.prompt.insert(second.prompt.end(), padding.begin(), padding.begin() + 50);
         second.max_tokens = 30;
         if (restarts) engine.emplace(ModelFile::open(tiny_model), settings);
         Generation result = generate(*engine, second);
-        EXPECT_EQ(result.finish.timings.cached_tokens, held);
+        EXPECT_EQ(result.finish.timings.cached_tokens, computed);
         return result;
     };
     const Generation restored = second_turn(drafting(GetParam(), 5), true);
@@ -189,10 +189,10 @@ TEST(Speculation, DeepPromptKeepsItsTailInASparseHistory) {
         settings.prompt_rows = 500;
         settings.speculation.history = history;
         Engine engine = tiny_engine(settings);
-        engine.with_runner([](Runner& runner) { runner.device().start_trace(); });
+        engine.with_executor([](Executor& executor) { executor.device().start_trace(); });
         const Generation cold = generate(engine, request);
-        engine.with_runner([&](Runner& runner) {
-            for (const KernelTrace& kernel : runner.device().finish_trace()) {
+        engine.with_executor([&](Executor& executor) {
+            for (const KernelTrace& kernel : executor.device().finish_trace()) {
                 // The steps from 4,500 to 5,500 are left out, and each draft is one more.
                 if (std::string_view(kernel.name) != "join_hidden") continue;
                 EXPECT_EQ(engine.stats().steps + cold.finish.timings.drafted_tokens - kernel.launches,
@@ -205,11 +205,44 @@ TEST(Speculation, DeepPromptKeepsItsTailInASparseHistory) {
     EXPECT_GE(timings[History::sparse].accepted_drafts, 0.9 * timings[History::full].accepted_drafts);
 }
 
+TEST(Speculation, DeepPromptFillsTheGapsThatAnotherLeftInItsPages) {
+    const Scratch scratch;
+    Request request = renaming();
+    for (int32_t i = 0; i < 5; ++i) {
+        const std::vector<int32_t> padding = text_tokens(0, 1000);
+        request.prompt.insert(request.prompt.begin(), padding.begin(), padding.end());
+    }
+    request.max_tokens = 60;
+    // The drafter skips the place where the shorter prompt ends, and needs just that for the shorter one's reply.
+    Request longer = greedy(request.prompt, 1);
+    const std::vector<int32_t> more = text_tokens(0, 1000);
+    longer.prompt.insert(longer.prompt.end(), more.begin(), more.end());
+    EngineSettings settings = drafting(DrafterKind::mtp, 3, plain_settings(16384));
+    settings.prompt_rows = 500;
+    settings.speculation.history = History::sparse;
+    settings.cache.disk_folder = scratch.folder();
+
+    std::optional<Engine> engine(std::in_place, ModelFile::open(tiny_model), settings);
+    generate(*engine, longer);
+    engine.emplace(ModelFile::open(tiny_model), settings);
+    // This brings its pages back from the disk.
+    EXPECT_GT(generate(*engine, longer).finish.timings.cached_tokens, request.prompt.size());
+    const Timings first = generate(*engine, request).finish.timings;
+    EXPECT_LT(first.cached_tokens, 4500);
+    for (const bool restarts : {false, true}) {
+        if (restarts) engine.emplace(ModelFile::open(tiny_model), settings);
+        const Timings resumed = generate(*engine, request).finish.timings;
+        EXPECT_EQ(resumed.cached_tokens, request.prompt.size() - 1);
+        EXPECT_EQ(resumed.accepted_drafts, first.accepted_drafts) << restarts;
+        EXPECT_EQ(resumed.drafted_tokens, first.drafted_tokens) << restarts;
+    }
+}
+
 TEST(Speculation, LargeSampleOfDraftedTokensFollowsTheModel) {
     Engine engine = tiny_engine(drafting(DrafterKind::mtp, 2));
-    // A draw's place within the model's cumulative distribution is uniform, whatever the context.
+    // A sample's place within the model's cumulative distribution is uniform, whatever the context.
     std::array<double, 10> tenths{};
-    double draws = 0;
+    double samples = 0;
     std::mt19937 generator(1);
     for (uint64_t seed = 0; seed < 30; ++seed) {
         Request request = greedy(text_tokens(0, 40), 60);
@@ -219,12 +252,12 @@ TEST(Speculation, LargeSampleOfDraftedTokensFollowsTheModel) {
             double place = std::exp(step.log_probability) * std::generate_canonical<double, 32>(generator);
             for (size_t i = 0; step.top[i].token != step.token; ++i) place += std::exp(step.top[i].log_probability);
             tenths[std::min<size_t>(9, static_cast<size_t>(10 * place))] += 1;
-            draws += 1;
+            samples += 1;
         }
     }
     double chi_squared = 0;
-    for (const double count : tenths) chi_squared += std::pow(count - draws / 10, 2) / (draws / 10);
-    EXPECT_GT(engine.stats().accepted_drafts, 0.2 * draws);
+    for (const double count : tenths) chi_squared += std::pow(count - samples / 10, 2) / (samples / 10);
+    EXPECT_GT(engine.stats().accepted_drafts, 0.2 * samples);
     // The 99.9th percentile with nine degrees of freedom.
     EXPECT_LT(chi_squared, 27.9);
 }

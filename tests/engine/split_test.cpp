@@ -5,7 +5,7 @@
 
 #include "engine/drafter_files.h"
 #include "engine/generation.h"
-#include "engine/runner.h"
+#include "engine/kv_store.h"
 #include "engine/wrapped_device.h"
 
 namespace quern::test {
@@ -91,25 +91,25 @@ TEST(Split, LargeRunsHaveTheSameBitsOnEveryTransportAndUnderDelays) {
 TEST(Split, LargeDamagedPeerCopiesAreNoticed) {
     EngineSettings settings = split_settings(tensor, {1, 1});
     const bool has_peers = !settings.device.starts_with("Vulkan");
-    EXPECT_EQ(Runner(ModelFile::open(tiny_model), settings).group().transport(),
+    EXPECT_EQ(Executor(ModelFile::open(tiny_model), settings).group().transport(),
               has_peers ? Transport::peer : Transport::relayed);
     settings.split.wrap = meddle({.damages_peer_copies = true});
-    EXPECT_EQ(Runner(ModelFile::open(tiny_model), settings).group().transport(),
+    EXPECT_EQ(Executor(ModelFile::open(tiny_model), settings).group().transport(),
               has_peers ? Transport::staged : Transport::relayed);
     expect_case(settings, 2);
 }
 
 TEST(Split, EachLayerHasTwoFusedReductions) {
-    Runner runner(ModelFile::open(tiny_model), split_settings(tensor, {1, 1}));
-    runner.map_pages(0, 0, std::vector{0});
+    Executor executor(ModelFile::open(tiny_model), split_settings(tensor, {1, 1}));
+    KvStore(executor).map_first_pages(page_tokens);
     Step step;
     step.add_span(0, 0, std::vector{5}, 1);
-    runner.start_trace();
-    runner.submit(step);
-    runner.finish();
+    executor.start_trace();
+    executor.submit(step);
+    executor.finish();
     std::map<std::string, uint64_t> launches;
-    for (const KernelTrace& kernel : runner.finish_trace()) launches[kernel.name] = kernel.launches;
-    EXPECT_EQ(launches["reduce_add_norm"], 2 * 2 * runner.model().layers.size());
+    for (const KernelTrace& kernel : executor.finish_trace()) launches[kernel.name] = kernel.launches;
+    EXPECT_EQ(launches["reduce_add_norm"], 2 * 2 * executor.model().layers.size());
     // Only the first layer's.
     EXPECT_EQ(launches["norm"], 2U);
 }

@@ -1,6 +1,6 @@
 #include "base/files.h"
+#include "engine/executor.h"
 #include "engine/generation.h"
-#include "engine/runner.h"
 
 namespace quern::test {
 namespace {
@@ -25,14 +25,14 @@ Request question() {
 }
 
 TEST(Vision, EmbeddingsAgreeWithTransformers) {
-    Runner runner(ModelFile::open(tiny_model), seeing_settings());
-    const std::vector<float> values = *runner.image_encoder()->embeddings(shapes());
+    Executor executor(ModelFile::open(tiny_model), seeing_settings());
+    const std::vector<float> values = *executor.image_encoder()->embeddings(shapes());
     const Json& rows = expected()["vision"][0]["embedding_first_4_columns"];
-    ASSERT_EQ(values.size(), rows.size() * runner.model().width());
+    ASSERT_EQ(values.size(), rows.size() * executor.model().width());
     double largest = 0;
     for (size_t i = 0; i < 4 * rows.size(); ++i)
-        largest = std::max(largest,
-                           std::abs(values[i / 4 * runner.model().width() + i % 4] - rows[i / 4][i % 4].get<double>()));
+        largest = std::max(
+            largest, std::abs(values[i / 4 * executor.model().width() + i % 4] - rows[i / 4][i % 4].get<double>()));
     std::printf("largest error %.4f\n", largest);
     EXPECT_LE(largest, 0.015);
 }

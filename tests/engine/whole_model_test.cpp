@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
 #include "engine/generation.h"
-#include "engine/runner.h"
+#include "engine/kv_store.h"
 
 namespace quern::test {
 namespace {
@@ -81,15 +81,15 @@ TEST(WholeModel, LargePromptsGiveTheSameBitsOnAnyNumberOfThreads) {
 TEST(WholeModel, StepsUseTheirFastKernels) {
     EngineSettings settings = small_settings();
     settings.speculation = SpeculationSettings::none();
-    Runner runner(ModelFile::open(tiny_model), settings);
+    Executor executor(ModelFile::open(tiny_model), settings);
     const auto kernels_of = [&](RowKind kind, int32_t rows) {
-        runner.map_pages(0, 0, std::vector{0, 1});
+        KvStore(executor).map_first_pages(128);
         Step step{.kind = kind};
         step.add_span(0, 0, text_tokens(0, rows), 1);
-        runner.device().start_trace();
-        runner.submit(step);
+        executor.device().start_trace();
+        executor.submit(step);
         std::string names;
-        for (const KernelTrace& kernel : runner.device().finish_trace())
+        for (const KernelTrace& kernel : executor.device().finish_trace())
             names += fmt::format("{}*{} ", kernel.name, kernel.launches);
         return names;
     };
@@ -103,8 +103,8 @@ TEST(WholeModel, StepsUseTheirFastKernels) {
     }
     // SYCL has no matrix unit on a CPU.
     const bool plain = chosen_device().options.lowest_level() == KernelLevel::plain ||
-                       std::string_view(runner.device().info().driver).ends_with("no matrices") ||
-                       (device.starts_with("SYCL") && runner.device().info().kind == DeviceKind::emulated);
+                       std::string_view(executor.device().info().driver).ends_with("no matrices") ||
+                       (device.starts_with("SYCL") && executor.device().info().kind == DeviceKind::emulated);
     EXPECT_EQ(generated, std::string(plain ? "attend_plain" : "attend_narrow") +
                              "*2 delta_recurrence*6 embed*1 finish_attention*2 head_norm*1 matvec*8 matvec_add*16 "
                              "matvec_head*1 matvec_swiglu*8 norm*1 prepare_attention*2 ");

@@ -123,6 +123,53 @@ def test_experts_agree_under_both_splits(tmp_path, name):
     expect_agreement(tmp_path, model, tokens, "-dev", ",".join(["CPU"] * 5), "-sm", "tensor")
 
 
+def write_sliding_checkpoint(folder, name):
+    layers = ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"]
+    sizes = dict(num_key_value_heads=2, use_sliding_window=True, sliding_window=100, layer_types=layers)
+    model, _ = write_checkpoint(folder, name, **sizes)
+    return model, np.random.default_rng(1).integers(2, 290, 900).tolist()
+
+
+def expect_resumed(server, model, tokens, cached):
+    request = {"prompt": tokens, "n_predict": 8, "n_probs": 8, "return_tokens": True, "ignore_eos": True}
+    reply = server.post("/completion", request)
+    assert reply["timings"]["cache_n"] == cached and len(reply["completion_probabilities"]) == 8
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens + reply["tokens"]])).logits[0].log_softmax(-1)
+    for position, step in enumerate(reply["completion_probabilities"], len(tokens) - 1):
+        for entry in step["top_logprobs"]:
+            assert entry["logprob"] == pytest.approx(float(expected[position, entry["id"]]), abs=2e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+def test_a_sliding_window_goes_round_its_ring_and_resumes_from_snapshots(tmp_path, name):
+    model, tokens = write_sliding_checkpoint(tmp_path, name)
+    (tmp_path / "slots").mkdir()
+    # A ring is then four pages, so these prompts go round it several times.
+    flags = ("-ctk", "f32", "-ctv", "f32", "-c", "1024", "-ub", "64", "--slot-save-path", tmp_path / "slots")
+    with Server(*flags, model=tmp_path) as server:
+        expect_resumed(server, model, tokens[:550], 0)
+        expect_resumed(server, model, tokens[:800], 549)
+        expect_resumed(server, model, tokens[:700], 549)
+        server.post("/completion", {"prompt": tokens[:820], "n_predict": 1})
+        server.post("/slots/0?action=save", {"filename": "saved"})
+    for split in ("layer", "tensor"):
+        with Server(*flags, "-dev", "CPU,CPU", "-sm", split, model=tmp_path) as server:
+            server.post("/slots/0?action=restore", {"filename": "saved"})
+            expect_resumed(server, model, tokens, 820)
+
+
+def test_a_sliding_window_takes_no_memory_for_the_rest_of_the_context(tmp_path):
+    write_sliding_checkpoint(tmp_path, "qwen3")
+
+    def kv_bytes(context):
+        plan = json.loads(quern("fit", "-m", tmp_path, "-c", str(context), "-ctk", "f16", "-ctv", "f16", "-o", "json").stdout)
+        return plan["devices"][0]["breakdown"]["kv_cache"]
+
+    # One layer of the four has full attention: keys and values of 2 heads of 128, in 2 bytes each.
+    assert kv_bytes(8192) - kv_bytes(4096) == 4096 * 2 * 2 * 128 * 2
+
+
 def test_expert_weights_that_are_not_renormalised(tmp_path):
     expect_agreement(tmp_path, *write_checkpoint(tmp_path, "qwen3moe", norm_topk_prob=False))
 

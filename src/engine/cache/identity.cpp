@@ -10,7 +10,7 @@
 #include <set>
 
 #include "device/kv_tile.h"
-#include "engine/runner.h"
+#include "engine/kv_store.h"
 #include "formats/gguf_reader.h"
 #include "formats/model_file.h"
 
@@ -80,15 +80,23 @@ void convert_tile(int32_t head_size, TileFormat from, const std::byte* source, T
 
 }  // namespace
 
-CacheIdentity::CacheIdentity(const ModelFile& file, const EngineSettings& settings, const Runner& runner)
-    : page_bytes_(runner.page_bytes()), state_bytes_(runner.state_bytes()) {
-    const KvTypes types{runner.capacity().key_type, runner.capacity().value_type};
-    const Model whole = outline_of(file, runner.group()[runner.group().size() - 1]);
+CacheIdentity::CacheIdentity(const ModelFile& file, const EngineSettings& settings, Executor& executor,
+                             const KvStore& store)
+    : types_{store.capacity().key_type, store.capacity().value_type},
+      page_bytes_(store.page_bytes()),
+      state_bytes_(store.snapshot_bytes()) {
+    const Model whole = outline_of(file, executor.device());
     models_state_bytes_ = whole.state_bytes();
-    caches_ = whole.caches();
-    for (KvCache& cache : caches_) {
-        cache.key_type = types.keys;
-        cache.value_type = types.values;
+    for (const CacheGroup& group : whole.cache_groups()) {
+        std::vector<KvCache> layers;
+        for (const LayerNeeds::Cache& cache : whole.caches()) {
+            if (cache.group == group)
+                layers.push_back({{}, types_.keys, types_.values, cache.shape.heads, cache.shape.head_size});
+        }
+        if (group.kind == CacheGroup::Kind::full) page_caches_ = layers;
+        if (group.kind != CacheGroup::Kind::window) continue;
+        for (int32_t page = 0; page < snapshot_pages(group.window); ++page)
+            window_caches_.insert(window_caches_.end(), layers.begin(), layers.end());
     }
 
     // Products that Quern chooses by itself must stay out of this, or a new default would lose the cache.
@@ -98,9 +106,9 @@ CacheIdentity::CacheIdentity(const ModelFile& file, const EngineSettings& settin
         return digest_of(fmt::format("{} {} {}\n{}{}", type_info(kv.keys).name, type_info(kv.values).name,
                                      asked_for_lossy_products, model, drafter));
     };
-    const DraftingChoice& drafting = runner.drafting();
-    current_ = identity_with(types, drafter_text(drafting.kind, runner.networks().sparse_history) +
-                                        (drafting.file ? description_of(*drafting.file) : ""));
+    const DraftingChoice& drafting = executor.drafting();
+    current_ = identity_with(types_, drafter_text(drafting.kind, executor.networks().sparse_history) +
+                                         (drafting.file ? description_of(*drafting.file) : ""));
     std::vector<std::string> drafters{drafter_text(DrafterKind::none, false)};
     // The plan may have left this one out, or run it with other KV types or another history.
     const DraftingChoice wanted = drafting_choices(file, settings.speculation).front();
@@ -124,27 +132,41 @@ std::vector<Digest> CacheIdentity::convertible() const {
     return identities;
 }
 
-SharedBytes CacheIdentity::converted(const Digest& identity, std::span<const std::byte> payload, bool is_state) const {
-    auto bytes = std::make_shared<Bytes>(is_state ? state_bytes_ : page_bytes_);
-    if (is_state) {
-        if (payload.size() < models_state_bytes_) return nullptr;
-        std::copy_n(payload.begin(), models_state_bytes_, bytes->begin());
-        return bytes;
-    }
-    const KvTypes types = convertible_.at(identity);
-    std::byte* next = bytes->data();
-    for (const KvCache& to : caches_) {
-        const KvCache from{{}, types.keys, types.values, to.heads, to.head_size};
-        if (payload.size() < from.page_bytes()) return nullptr;
+uint64_t CacheIdentity::bytes_with(std::span<const KvCache> caches, KvTypes types) {
+    uint64_t bytes = 0;
+    for (const KvCache& cache : caches)
+        bytes += KvCache{{}, types.keys, types.values, cache.heads, cache.head_size}.page_bytes();
+    return bytes;
+}
+
+void CacheIdentity::convert_pages(std::span<const KvCache> caches, KvTypes stored, const std::byte* source,
+                                  std::byte* destination) {
+    for (const KvCache& to : caches) {
+        const KvCache from{{}, stored.keys, stored.values, to.heads, to.head_size};
         for (int32_t head = 0; head < to.heads; ++head) {
-            convert_tile(to.head_size, {from.key_type, from.key_rotation()}, payload.data(),
-                         {to.key_type, to.key_rotation()}, next);
-            convert_tile(to.head_size, {from.value_type, from.value_rotation()}, payload.data() + from.key_tile_bytes(),
-                         {to.value_type, to.value_rotation()}, next + to.key_tile_bytes());
-            payload = payload.subspan(from.head_bytes());
-            next += to.head_bytes();
+            convert_tile(to.head_size, {from.key_type, from.key_rotation()}, source, {to.key_type, to.key_rotation()},
+                         destination);
+            convert_tile(to.head_size, {from.value_type, from.value_rotation()}, source + from.key_tile_bytes(),
+                         {to.value_type, to.value_rotation()}, destination + to.key_tile_bytes());
+            source += from.head_bytes();
+            destination += to.head_bytes();
         }
     }
+}
+
+SharedBytes CacheIdentity::converted(const Digest& identity, std::span<const std::byte> payload, bool is_state) const {
+    const KvTypes stored = convertible_.at(identity);
+    auto bytes = std::make_shared<Bytes>(is_state ? state_bytes_ : page_bytes_);
+    if (!is_state) {
+        if (payload.size() < bytes_with(page_caches_, stored)) return nullptr;
+        convert_pages(page_caches_, stored, payload.data(), bytes->data());
+        return bytes;
+    }
+    const uint64_t window_bytes = bytes_with(window_caches_, stored);
+    if (payload.size() < models_state_bytes_ + window_bytes) return nullptr;
+    std::copy_n(payload.begin(), models_state_bytes_, bytes->begin());
+    convert_pages(window_caches_, stored, payload.last(window_bytes).data(),
+                  std::span(*bytes).last(bytes_with(window_caches_, types_)).data());
     return bytes;
 }
 

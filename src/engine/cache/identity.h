@@ -9,7 +9,8 @@
 namespace quern {
 
 class ModelFile;
-class Runner;
+class Executor;
+class KvStore;
 
 /// Which stored pages and states a loaded model can take.
 ///
@@ -17,7 +18,7 @@ class Runner;
 /// What it stored before is then converted.
 class CacheIdentity {
 public:
-    CacheIdentity(const ModelFile& file, const EngineSettings& settings, const Runner& runner);
+    CacheIdentity(const ModelFile& file, const EngineSettings& settings, Executor& executor, const KvStore& store);
 
     /// Covers the files of the model and its drafter as they are now, the KV types, and lossy products that were asked
     /// for. The digests of a sequence's pages start from it.
@@ -36,10 +37,18 @@ private:
         TensorType values;
     };
 
+    /// Of one page of each of these layers, with those types.
+    static uint64_t bytes_with(std::span<const KvCache> caches, KvTypes types);
+    static void convert_pages(std::span<const KvCache> caches, KvTypes stored, const std::byte* source,
+                              std::byte* destination);
+
     Digest current_;
+    KvTypes types_;
     std::map<Digest, KvTypes> convertible_;
-    /// The model's, in the order in which a stored page has them, before the drafter's.
-    std::vector<KvCache> caches_;
+    /// The model's layers, in the order in which a stored page has them, before the drafter's.
+    std::vector<KvCache> page_caches_;
+    /// The same for the pages at the end of a stored snapshot, one after the other.
+    std::vector<KvCache> window_caches_;
     uint64_t page_bytes_;
     uint64_t state_bytes_;
     uint64_t models_state_bytes_ = 0;

@@ -20,12 +20,12 @@ std::vector<CacheNode*> chain_to(CacheNode* node) {
     return chain;
 }
 
-PrefixCache::PrefixCache(Runner& runner, const CacheSettings& settings, const CacheIdentity& identity)
-    : runner_(runner),
+PrefixCache::PrefixCache(KvStore& kv_store, const CacheSettings& settings, const CacheIdentity& identity)
+    : kv_store_(kv_store),
       checkpoints_(settings.checkpoints),
       identity_(identity),
       tree_(identity.current()),
-      tiers_(runner, tree_, settings, identity_),
+      tiers_(kv_store, tree_, settings, identity_),
       prune_at_(tree_.nodes().size() + nodes_between_prunings) {}
 
 PrefixCache::Start PrefixCache::best_start(std::span<const int32_t> tokens, const CachePath& path, int32_t limit) {
@@ -50,6 +50,10 @@ PrefixCache::Start PrefixCache::best_start(std::span<const int32_t> tokens, cons
     return best;
 }
 
+CacheNode* PrefixCache::resumable_end(std::span<const int32_t> tokens) {
+    return best_start(tokens, tree_.find(tokens), static_cast<int32_t>(tokens.size())).node;
+}
+
 std::optional<CacheMiss> PrefixCache::explain(const CachePath& path, int32_t position, int32_t limit) {
     using enum CacheMiss::Reason;
     if (position == 0 && path.shared < least_related_tokens) return CacheMiss{cold, 0};
@@ -71,18 +75,18 @@ std::optional<CacheMiss> PrefixCache::explain(const CachePath& path, int32_t pos
     return std::nullopt;
 }
 
-bool PrefixCache::restore(const Start& start, int32_t slot, std::vector<int32_t>& pages) {
+bool PrefixCache::restore(const Start& start, int32_t slot, std::vector<PageSet>& pages) {
     if (start.node == nullptr) return true;
     tiers_.touch(*start.node, true);
     if (needs_snapshots() && !tiers_.restore_state(*start.node, slot)) return false;
     for (CacheNode* node : chain_to(start.node)) {
-        const int32_t page = tiers_.lend(*node);
-        if (page < 0) return false;
-        pages.push_back(page);
+        const std::optional<PageSet> page = tiers_.lend(*node);
+        if (!page) return false;
+        pages.push_back(*page);
     }
     if (start.position % page_tokens != 0) {
-        const int32_t shared = std::exchange(pages.back(), tiers_.lend_new());
-        runner_.copy_page(pages.back(), shared);
+        const PageSet shared = std::exchange(pages.back(), tiers_.lend_new());
+        kv_store_.copy_page(pages.back(), shared);
         tiers_.take_back({&shared, 1});
     }
     return true;
@@ -96,11 +100,11 @@ std::optional<Resumption> PrefixCache::resume(std::span<const int32_t> tokens, i
         const Start start = best_start(tokens, path, limit);
         int32_t needed = page_count + spare_pages + (start.position % page_tokens != 0 ? 1 : 0);
         for (const CacheNode* node : chain_to(start.node)) {
-            if (node->page.device >= 0 && tiers_.is_lent(node->page.device)) --needed;
+            if (tiers_.is_lent(*node)) --needed;
         }
         if (needed > tiers_.lendable()) return std::nullopt;
 
-        Resumption resumption{.held = start.position, .miss = explain(path, start.position, limit)};
+        Resumption resumption{.computed = start.position, .miss = explain(path, start.position, limit)};
         if (!restore(start, slot, resumption.pages)) {
             // What was lost is no longer held, so the next start is an earlier one.
             tiers_.take_back(resumption.pages);
@@ -112,7 +116,7 @@ std::optional<Resumption> PrefixCache::resume(std::span<const int32_t> tokens, i
     }
 }
 
-void PrefixCache::store(std::span<const int32_t> tokens, std::span<const int32_t> pages, int32_t slot,
+void PrefixCache::store(std::span<const int32_t> tokens, std::span<const PageSet> pages, int32_t slot,
                         SnapshotKind kind) {
     if (!enabled() || tokens.empty()) return;
     CacheNode* node = &tree_.root();

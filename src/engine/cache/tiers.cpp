@@ -9,13 +9,13 @@
 
 namespace quern {
 
-CacheTiers::CacheTiers(Runner& runner, CacheTree& tree, const CacheSettings& settings, const CacheIdentity& identity)
-    : runner_(runner),
+CacheTiers::CacheTiers(KvStore& store, CacheTree& tree, const CacheSettings& settings, const CacheIdentity& identity)
+    : store_(store),
       tree_(tree),
       identity_(identity),
-      pages_(0, runner.capacity().pages()),
-      states_(runner.capacity().slots, runner.capacity().snapshots),
-      borrowers_(pages_.size()),
+      model_pages_(0, store.capacity().pages()),
+      drafter_pages_(0, store.has_drafter_pages() ? model_pages_.size() : 0),
+      states_(store.capacity().slots, store.capacity().snapshots),
       host_budget_(std::min(settings.host_bytes, host_memory_size().available_bytes / 2)) {
     if (settings.checkpoints == 0 || settings.disk_folder.empty() || settings.disk_bytes == 0) return;
     try {
@@ -77,20 +77,29 @@ std::vector<CacheTiers::Item> CacheTiers::by_age(Predicate wanted) {
     return items;
 }
 
-int32_t CacheTiers::take(bool is_state) {
-    Pool& pool = is_state ? states_ : pages_;
+int32_t CacheTiers::place_in(const Pool& pool, Item item) const {
+    if (item.is_state != (&pool == &states_)) return -1;
+    return &pool == &drafter_pages_ ? item.node->drafter_page : item.holding().device;
+}
+
+int32_t CacheTiers::take(Pool& pool) {
     if (pool.free() > 0) return pool.take();
     // Several pages at a time, so that the search is shared among them.
-    const int32_t wanted = is_state ? 1 : std::max(1, pool.size() / 128);
-    const auto evictable = [&](Item item) {
-        const int32_t place = item.holding().device;
-        return item.is_state == is_state && place >= 0 && (is_state || !is_lent(place));
-    };
+    const int32_t wanted = &pool == &states_ ? 1 : std::max(1, pool.size() / 128);
+    const auto evictable = [&](Item item) { return place_in(pool, item) >= 0 && !pool.is_lent(place_in(pool, item)); };
     for (const Item item : by_age(evictable)) {
         demote(item);
         if (pool.free() >= wanted) break;
     }
     return pool.take();
+}
+
+void CacheTiers::release_device(Item item) {
+    for (Pool* pool : {&model_pages_, &drafter_pages_, &states_}) {
+        if (const int32_t place = place_in(*pool, item); place >= 0) pool->release(place);
+    }
+    item.holding().device = -1;
+    if (!item.is_state) item.node->drafter_page = no_page;
 }
 
 void CacheTiers::demote(Item item) {
@@ -99,7 +108,7 @@ void CacheTiers::demote(Item item) {
         holding.host = fetch(*item.node, item.is_state);
         host_bytes_ += holding.host->size();
     }
-    (item.is_state ? states_ : pages_).release(std::exchange(holding.device, -1));
+    release_device(item);
     if (item.is_state) item.node->state_evicted = true;
 }
 
@@ -119,28 +128,36 @@ void CacheTiers::release_host(Holding& holding) {
     holding.host.reset();
 }
 
-int32_t CacheTiers::borrow(int32_t page) {
-    if (borrowers_[page]++ == 0) ++lent_;
+int32_t CacheTiers::lendable() const {
+    return store_.has_drafter_pages() ? std::min(model_pages_.lendable(), drafter_pages_.lendable())
+                                      : model_pages_.lendable();
+}
+
+bool CacheTiers::is_lent(const CacheNode& node) const {
+    return node.page.device >= 0 && model_pages_.is_lent(node.page.device) &&
+           (node.drafter_page == no_page || drafter_pages_.is_lent(node.drafter_page));
+}
+
+PageSet CacheTiers::lend_new() {
+    PageSet page{.model = model_pages_.lend(take(model_pages_))};
+    if (store_.has_drafter_pages()) page.drafter = drafter_pages_.lend(take(drafter_pages_));
     return page;
 }
 
-int32_t CacheTiers::lend_new() {
-    return borrow(take(false));
-}
-
-int32_t CacheTiers::lend(CacheNode& node) {
+std::optional<PageSet> CacheTiers::lend(CacheNode& node) {
     if (node.page.device < 0) {
         const SharedBytes bytes = fetch(node, false);
-        if (!bytes) return -1;
+        if (!bytes) return std::nullopt;
         adopt(node, false, *bytes);
     }
-    return borrow(pages_.share(node.page.device));
+    if (node.drafter_page != no_page) drafter_pages_.lend(drafter_pages_.share(node.drafter_page));
+    return PageSet{model_pages_.lend(model_pages_.share(node.page.device)), node.drafter_page};
 }
 
-void CacheTiers::take_back(std::span<const int32_t> pages) {
+void CacheTiers::take_back(std::span<const PageSet> pages) {
     for (auto page = pages.rbegin(); page != pages.rend(); ++page) {
-        if (--borrowers_[*page] == 0) --lent_;
-        pages_.release(*page);
+        model_pages_.take_back(page->model);
+        if (page->drafter != no_page) drafter_pages_.take_back(page->drafter);
     }
 }
 
@@ -159,37 +176,48 @@ void CacheTiers::touch(CacheNode& node, bool with_state) {
     }
 }
 
-void CacheTiers::keep_page(CacheNode& node, int32_t page) {
-    if (node.page.device >= 0) return;
-    node.page.device = pages_.share(page);
-    release_host(node.page);
+void CacheTiers::keep_page(CacheNode& node, PageSet page) {
+    if (node.page.device < 0) {
+        node.page.device = model_pages_.share(page.model);
+        release_host(node.page);
+    }
+    if (node.drafter_page != no_page || page.drafter == no_page) return;
+    node.drafter_page = drafter_pages_.share(page.drafter);
+    node.disk_lacks_drafter =
+        store_.has_sparse_history() && disk_ && disk_->contains(disk_->name_of(node.digest, false));
 }
 
 void CacheTiers::keep_state(CacheNode& node, int32_t slot) {
     if (node.state.device >= 0 || node.state.host) return;
-    node.state.device = take(true);
-    runner_.copy_state(node.state.device, slot);
+    node.state.device = take(states_);
+    store_.copy_state(node.state.device, slot, node.end);
 }
 
 void CacheTiers::adopt(CacheNode& node, bool is_state, std::span<const std::byte> bytes) {
     Holding& holding = node.holding(is_state);
     if (holding.device >= 0) return;
     release_host(holding);
-    holding.device = take(is_state);
     if (is_state) {
-        runner_.write_state(holding.device, bytes);
-    } else {
-        runner_.write_page(holding.device, bytes);
+        holding.device = take(states_);
+        store_.write_state(holding.device, node.end, bytes);
+        return;
     }
+    const auto is_zero = [](std::byte value) { return value == std::byte{}; };
+    const bool skipped = store_.has_sparse_history() && std::ranges::all_of(store_.drafter_part(bytes), is_zero);
+    PageSet page{.model = take(model_pages_)};
+    if (store_.has_drafter_pages() && !skipped) page.drafter = take(drafter_pages_);
+    holding.device = page.model;
+    node.drafter_page = page.drafter;
+    store_.write_page(page, bytes);
 }
 
 bool CacheTiers::restore_state(CacheNode& node, int32_t slot) {
     if (node.state.device >= 0) {
-        runner_.copy_state(slot, node.state.device);
+        store_.copy_state(slot, node.state.device, node.end);
         return true;
     }
     const SharedBytes bytes = fetch(node, true);
-    if (bytes) runner_.write_state(slot, *bytes);
+    if (bytes) store_.write_state(slot, node.end, *bytes);
     return bytes != nullptr;
 }
 
@@ -209,25 +237,26 @@ SharedBytes CacheTiers::fetch(CacheNode& node, bool is_state) {
     if (holding.device < 0) return disk_ ? read_from_disk(node, is_state) : nullptr;
     auto bytes = std::make_shared<Bytes>(size_of(is_state));
     if (is_state) {
-        runner_.read_state(holding.device, *bytes);
+        store_.read_state(holding.device, node.end, *bytes);
     } else {
-        runner_.read_page(holding.device, *bytes);
+        store_.read_page({holding.device, node.drafter_page}, *bytes);
     }
     return bytes;
 }
 
 void CacheTiers::drop(CacheNode& node, bool is_state) {
-    Holding& holding = node.holding(is_state);
-    if (holding.device >= 0) (is_state ? states_ : pages_).release(std::exchange(holding.device, -1));
-    release_host(holding);
+    release_device({&node, is_state});
+    release_host(node.holding(is_state));
     if (disk_) disk_->remove(disk_->name_of(node.digest, is_state));
 }
 
 bool CacheTiers::save(CacheNode& node, bool is_state) {
     const std::string name = disk_->name_of(node.digest, is_state);
-    if (disk_->contains(name)) return false;
+    const bool outdated = !is_state && std::exchange(node.disk_lacks_drafter, false);
+    if (disk_->contains(name) && !outdated) return false;
     SharedBytes bytes = fetch(node, is_state);
     if (!bytes) return false;
+    if (outdated) disk_->remove(name);
     disk_->write(name, header_of(node, is_state), std::move(bytes));
     return true;
 }

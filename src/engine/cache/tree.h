@@ -26,7 +26,11 @@ struct CacheNode {
     Digest digest;
 
     Holding page;
-    Holding state;  ///< after the last token
+    /// In the drafter's pool, while `page` is on the device. A sparse history may have none.
+    int32_t drafter_page = -1;
+    /// Whether the page on disk was saved before a later sequence gave the drafter these tokens.
+    bool disk_lacks_drafter = false;
+    Holding state;  ///< the snapshot after the last token
     SnapshotKind kind = SnapshotKind::interval;
     bool state_evicted = false;
 

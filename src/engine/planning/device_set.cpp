@@ -84,7 +84,9 @@ DeviceSet::DeviceSet(const EngineSettings& settings, const std::vector<std::stri
     }
     add(main);
     if (cluster::size() > 1 && (devices.size() != names.size() || main + 1 != names.size()))
-        fail("under MPI every rank takes part, and the last draws the tokens; leave out -sm none, -mg and shares of 0");
+        fail(
+            "under MPI every rank takes part, and the last samples the tokens; leave out -sm none, -mg and shares of "
+            "0");
     by_tensor = split.mode == SplitSettings::Mode::tensor && devices.size() > 1;
     const auto cpus = static_cast<int32_t>(std::ranges::count(devices, "CPU", &NamedDevice::name));
     for (NamedDevice& device : devices) {

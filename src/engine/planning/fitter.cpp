@@ -126,9 +126,9 @@ Capacity Fitter::first_capacity(const Attempt& attempt, TensorType kv_type) cons
             .slots = settings_.slots > 0 ? settings_.slots
                      : gpu               ? 8
                                          : 4,
-            .snapshots = std::ranges::max(attempt.state_bytes) == 0 ? 0
-                         : gpu                                      ? 4
-                                                                    : 2,
+            .snapshots = !attempt.takes_snapshots ? 0
+                         : gpu                    ? 4
+                                                  : 2,
             .prompt_rows = settings_.prompt_rows > 0 ? settings_.prompt_rows : rows,
             .key_type = settings_.key_type.value_or(kv_type),
             .value_type = settings_.value_type.value_or(kv_type),
@@ -148,10 +148,11 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
             networks.emplace_back(file_, arrangement, settings_.speculation, i, *devices_[i], weights[i], host_weights);
         result.host_weight_bytes += host_weights.used();
         if (placed.offloads) result.program_bytes += 64 * mebibyte + 2 * Offload::exchange_bytes(placed.model);
-        result.state_bytes.push_back(settings_.cache.checkpoints > 0 ? state_bytes(placed) : 0);
+        result.takes_snapshots |= settings_.cache.checkpoints > 0 && needs_snapshots(placed);
     }
     Capacity& capacity = result.capacity = first_capacity(result, kv_type);
     std::vector<uint64_t> workspaces(count);
+    result.snapshot_bytes.resize(count);
     const auto fits = [&](const std::vector<DevicePlan>& limits) {
         const auto rows = [&](int32_t each) {
             return std::min<int32_t>(static_cast<int32_t>(std::bit_ceil(1U * capacity.slots * each)),
@@ -165,8 +166,9 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
             Arena arena;
             const StepMemory memory = lay_out(networks[i], *devices_[i], capacity, arena, workspaces[i]);
             workspaces[i] = memory.workspace_bytes;
-            const uint64_t pages = memory.page_bytes * capacity.pages();
-            const uint64_t states = memory.state_bytes * memory.states.size();
+            const uint64_t pages = memory.kv_bytes(capacity);
+            result.snapshot_bytes[i] = memory.snapshot_bytes();
+            const uint64_t states = memory.state_bytes * capacity.slots + memory.snapshot_bytes() * capacity.snapshots;
             DevicePlan& planned = result.devices[i];
             planned.uses = {{"weights", weights[i].used()},
                             {"kv_cache", pages},
@@ -222,11 +224,11 @@ void Fitter::add_caches(Attempt& attempt) const {
         uint64_t more = 32 - attempt.capacity.snapshots;
         for (size_t i = 0; i < budgets.size(); ++i)
             more = std::min(more, left_of(budgets[i].budget_bytes, attempt.devices[i].bytes()) / 2 /
-                                      std::max<uint64_t>(attempt.state_bytes[i], 1));
+                                      std::max<uint64_t>(attempt.snapshot_bytes[i], 1));
         attempt.capacity.snapshots += static_cast<int32_t>(more);
         for (size_t i = 0; i < budgets.size(); ++i)
             std::ranges::find(attempt.devices[i].uses, "states", &MemoryUse::name)->bytes +=
-                more * attempt.state_bytes[i];
+                more * attempt.snapshot_bytes[i];
     }
     if (!host_index_) add_host_uses(attempt, attempt.devices.emplace_back(DevicePlan{host_, host_.free_bytes}));
     DevicePlan& host = attempt.devices[host_index_.value_or(budgets.size())];

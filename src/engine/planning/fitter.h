@@ -24,8 +24,9 @@ struct Attempt : Plan {
     uint64_t host_weight_bytes = 0;
     /// The host's, beside weights and caches.
     uint64_t program_bytes = 0;
-    /// Of a snapshot, on each device.
-    std::vector<uint64_t> state_bytes;
+    bool takes_snapshots = false;
+    /// Of one snapshot, on each device.
+    std::vector<uint64_t> snapshot_bytes;
     bool shrunk = false;
     bool levelled = false;
 };

@@ -51,11 +51,65 @@ uint64_t vision_workspace_bytes(const VisionEncoder& encoder, const Device& devi
                     needs(encoder.cell_pass(memory), patches / cell_patches));
 }
 
-}  // namespace
-
 uint64_t state_bytes(const Networks& networks) {
     return networks.model.state_bytes() + (networks.drafter ? networks.drafter->state_bytes : 0) +
            (networks.sparse_history ? history_mark_bytes : 0);
+}
+
+/// Gives a layer its pages in the group's pool, and starts that pool if this is its first layer.
+KvCache lay_out_cache(KvCache cache, const CacheGroup& group, const Capacity& capacity, Arena& arena,
+                      StepMemory& memory) {
+    PagePool& pool = memory.pools[group];
+    if (pool.pages == 0) {
+        pool.pages = group.kind != CacheGroup::Kind::window ? capacity.pages()
+                                                            : capacity.slots * capacity.ring_pages(group.window) +
+                                                                  capacity.snapshots * snapshot_pages(group.window);
+        pool.page_tables = group.kind == CacheGroup::Kind::full
+                               ? memory.tables.page_tables
+                               : arena.take(sizeof(int32_t) * capacity.slots * capacity.pages());
+    }
+    cache.key_type = capacity.key_type;
+    cache.value_type = capacity.value_type;
+    cache.pages = arena.take(cache.page_bytes() * pool.pages);
+    cache.page_tables = pool.page_tables;
+    pool.page_bytes += cache.page_bytes();
+    return cache;
+}
+
+}  // namespace
+
+bool needs_snapshots(const Networks& networks) {
+    const auto resumes_anywhere = [](const CacheGroup& group) { return group.kind == CacheGroup::Kind::full; };
+    return state_bytes(networks) > 0 || !std::ranges::all_of(networks.model.cache_groups(), resumes_anywhere);
+}
+
+uint64_t StepMemory::kv_bytes(const Capacity& capacity) const {
+    uint64_t bytes = 0;
+    for (const auto& [group, pool] : pools) {
+        const bool rings = group.kind == CacheGroup::Kind::window;
+        bytes += pool.page_bytes * (rings ? capacity.slots * capacity.ring_pages(group.window) : pool.pages);
+    }
+    return bytes;
+}
+
+uint64_t StepMemory::snapshot_bytes() const {
+    uint64_t bytes = state_bytes;
+    for (const auto& [group, pool] : pools) {
+        if (group.kind == CacheGroup::Kind::window) bytes += pool.page_bytes * snapshot_pages(group.window);
+    }
+    return bytes;
+}
+
+ForwardMemory StepMemory::for_drafting() const {
+    ForwardMemory drafting = forward;
+    if (draft_page_tables) {
+        for (KvCache& cache : drafting.drafter.caches) cache.page_tables = draft_page_tables;
+    }
+    return drafting;
+}
+
+int32_t Capacity::ring_pages(int32_t window) const {
+    return snapshot_pages(window) + ceil_div(std::max(prompt_rows, max_generated_rows), page_tokens);
 }
 
 int32_t Capacity::hidden_rows() const {
@@ -110,7 +164,7 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
     tables.pages_per_slot = capacity.pages();
     const uint64_t table_bytes = sizeof(int32_t) * capacity.slots * tables.pages_per_slot;
     tables.page_tables = arena.take(table_bytes);
-    memory.draft_page_tables = networks.sparse_history ? arena.take(table_bytes) : tables.page_tables;
+    if (networks.sparse_history) memory.draft_page_tables = arena.take(table_bytes);
 
     ForwardMemory& forward = memory.forward;
     const int32_t width = std::max(model.width(), drafting.width());
@@ -169,16 +223,11 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
     forward.drafter.states = forward.target.states + model.state_bytes();
     for (int32_t slot = 0; slot < capacity.slots; ++slot) memory.states.push_back(forward.target.states + slot * state);
     for (int32_t i = 0; i < capacity.snapshots; ++i) memory.states.push_back(arena.take(state));
-    forward.target.caches = model.caches();
-    forward.drafter.caches = drafting.caches();
-    for (StackMemory* stack : {&forward.target, &forward.drafter}) {
-        for (KvCache& cache : stack->caches) {
-            cache.key_type = capacity.key_type;
-            cache.value_type = capacity.value_type;
-            memory.page_bytes += cache.page_bytes();
-            cache.pages = arena.take(cache.page_bytes() * capacity.pages());
-        }
-    }
+    for (const LayerNeeds::Cache& cache : model.caches())
+        forward.target.caches.push_back(lay_out_cache(cache.shape, cache.group, capacity, arena, memory));
+    for (const LayerNeeds::Cache& cache : drafting.caches())
+        forward.drafter.caches.push_back(
+            lay_out_cache(cache.shape, {CacheGroup::Kind::drafter}, capacity, arena, memory));
     memory.workspace_bytes =
         known_workspace_bytes > 0
             ? known_workspace_bytes

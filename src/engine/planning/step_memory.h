@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "device/arena.h"
@@ -13,7 +14,7 @@ namespace quern {
 struct Capacity {
     int32_t context = 0;
     int32_t slots = 0;
-    /// Recurrent states kept on the device for the prefix cache. They follow the slots' own.
+    /// Of the recurrent and window groups, kept on the device for the prefix cache.
     int32_t snapshots = 0;
     int32_t prompt_rows = 0;
     int32_t logit_rows = 0;
@@ -28,6 +29,22 @@ struct Capacity {
     /// One more than the context fills, for the copy of a shared last page.
     int32_t pages() const { return (context - 1) / page_tokens + 2; }
     int32_t hidden_rows() const;
+    /// Of one slot in a window group: the window, and the rows of one step ahead of it.
+    int32_t ring_pages(int32_t window) const;
+};
+
+/// Of one snapshot in a window group. A window seldom starts where a page does, so it touches one more.
+constexpr int32_t snapshot_pages(int32_t window) {
+    return (window - 1) / page_tokens + 2;
+}
+
+/// The KV pages of one cache group on one device. A window group has the slots' rings first, and then the snapshots.
+struct PagePool {
+    int32_t pages = 0;
+    /// As BatchTables::page_tables.
+    Address page_tables;
+    /// Of a page in all the group's layers.
+    uint64_t page_bytes = 0;
 };
 
 /// A bit for each page of a sparse history, whatever the context.
@@ -42,19 +59,27 @@ struct StepMemory {
     BatchTables tables;
     op::Sample sample;
     Address workspace;
-    std::vector<Address> states;  ///< the slots' own, and then the snapshots
+    std::map<CacheGroup, PagePool> pools;
+    std::vector<Address> states;  ///< the recurrent group's pool: the slots' states, and then the snapshots'
     /// A state is the model's, then the drafter's, and then the marks of a sparse history.
     uint64_t state_bytes = 0;
-    /// As BatchTables::page_tables, with only the pages that the drafter has seen.
+    /// For a sparse history: the drafter's page tables without the pages that it has not seen.
     Address draft_page_tables;
     Address exchange;  ///< for Offload
     /// For a sliced head: room for all the slices, each after the other.
     Address gathered_logits;
     uint64_t workspace_bytes = 0;
-    uint64_t page_bytes = 0;
+
+    /// Of all pools, without the snapshots in them.
+    uint64_t kv_bytes(const Capacity& capacity) const;
+    /// Of one snapshot, in all groups.
+    uint64_t snapshot_bytes() const;
+    /// As `forward`, but the drafter attends only to the pages that it has seen.
+    ForwardMemory for_drafting() const;
 };
 
-uint64_t state_bytes(const Networks& networks);
+/// Whether a sequence can only resume where a snapshot was taken.
+bool needs_snapshots(const Networks& networks);
 
 /// Measuring the workspace takes most of the time. It does not depend on the context, so it may be known already.
 StepMemory lay_out(const Networks& networks, const Device& device, const Capacity& capacity, Arena& arena,

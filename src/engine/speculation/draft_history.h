@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/planning/plan.h"
+#include "engine/kv_store.h"
 
 namespace quern {
 
@@ -26,16 +26,26 @@ public:
             marks.at(page / 8) |= 1U << page % 8;
     }
 
-    /// Of the sequence's pages, those that the drafter attends to. That of token `held` is always among them.
-    std::vector<int32_t> visible(std::span<const int32_t> pages, int32_t held) const {
-        std::vector<int32_t> own;
+    bool has_gap(int32_t page) const { return !marks.empty() && (marks.at(page / 8) >> page % 8 & 1U) != 0; }
+
+    /// Of the drafter's pages, those that it attends to. That of the next token is always among them.
+    std::vector<int32_t> visible(std::span<const PageSet> pages, int32_t computed) const {
+        std::vector<int32_t> seen;
         for (int32_t page = 0; page < std::ssize(pages); ++page) {
-            if (page >= held / page_tokens || (marks.at(page / 8) >> page % 8 & 1U) == 0) own.push_back(pages[page]);
+            if (page >= computed / page_tokens || !has_gap(page)) seen.push_back(pages[page].drafter);
         }
-        return own;
+        return seen;
     }
 
-    /// A bit for each page with a gap. Snapshots hold them.
+    /// The sequence's pages as others may share them: without the drafter's where it has a gap.
+    std::vector<PageSet> without_gaps(std::vector<PageSet> pages) const {
+        for (int32_t page = 0; page < std::ssize(pages); ++page) {
+            if (has_gap(page)) pages[page].drafter = no_page;
+        }
+        return pages;
+    }
+
+    /// A bit for each page with a gap. Snapshots hold them. Empty for a full history.
     std::vector<uint8_t> marks;
     /// What the device's table holds.
     std::vector<int32_t> mapped;

@@ -13,18 +13,19 @@ int32_t reference_to(int32_t pass, size_t output) {
 
 }  // namespace
 
-Speculator::Speculator(Runner& runner, const SpeculationSettings& settings)
-    : runner_(runner),
+Speculator::Speculator(Executor& executor, KvStore& store, const SpeculationSettings& settings)
+    : executor_(executor),
+      store_(store),
       settings_(settings),
-      drafter_(runner.networks().drafter.get()),
-      sparse_(runner.networks().sparse_history),
-      controller_({runner.capacity().verified_rows, settings.least_drafts,
+      drafter_(executor.networks().drafter.get()),
+      sparse_(executor.networks().sparse_history),
+      controller_({executor.capacity().verified_rows, settings.least_drafts,
                    drafter_ != nullptr && drafter_->block_rows > 0,
-                   runner.device().info().kind == DeviceKind::gpu ? 0.01 : 0.1}),
+                   executor.device().info().kind == DeviceKind::gpu ? 0.01 : 0.1}),
       fetched_(size_t{most_draft_tokens} * max_generated_rows) {}
 
 int32_t Speculator::reach() const {
-    if (!runner_.networks().speculates) return 0;
+    if (!executor_.networks().speculates) return 0;
     return std::clamp(drafter_ != nullptr ? drafter_->block_rows - 1 : 0, settings_.most_drafts, most_draft_tokens);
 }
 
@@ -49,7 +50,7 @@ DraftOffer Speculator::offer_of(Round::Member& member) const {
 }
 
 void Speculator::draft(Round& round) {
-    if (!runner_.networks().speculates) return;
+    if (!executor_.networks().speculates) return;
     std::vector<DraftOffer> offers;
     for (Round::Member& member : round.members) offers.push_back(offer_of(member));
     const std::vector<DraftOrder> orders = controller_.choose(offers);
@@ -64,31 +65,32 @@ void Speculator::draft(Round& round) {
             by_network.push_back(&member);
         }
     }
-    round.recordings = runner_.recordings();
+    round.recordings = executor_.recordings();
     if (by_network.empty()) return;
 
     const bool timed = controller_.wants_draft_time();
-    if (timed) runner_.finish();
+    if (timed) executor_.finish();
     const auto start = Clock::now();
     round.passes = drafter_->block_rows > 0 ? draft_in_blocks(by_network) : draft_in_turn(by_network);
-    round.drafts_fetched = runner_.fetch_drafts(std::span(fetched_).first(size_t{max_generated_rows} * round.passes));
+    round.drafts_fetched = executor_.fetch_drafts(std::span(fetched_).first(size_t{max_generated_rows} * round.passes));
     if (!timed) return;
-    runner_.finish();
-    if (runner_.recordings() == round.recordings) controller_.record_draft_pass(seconds_since(start) / round.passes);
+    executor_.finish();
+    if (executor_.recordings() == round.recordings) controller_.record_draft_pass(seconds_since(start) / round.passes);
 }
 
 int32_t Speculator::draft_past(Sequence& sequence) {
-    if (!sparse_) return sequence.held;
-    std::vector<int32_t> visible = sequence.history.visible(sequence.pages, sequence.held);
-    if (visible != sequence.history.mapped) runner_.map_draft_pages(sequence.slot, visible);
+    if (!sparse_) return sequence.computed;
+    std::vector<int32_t> visible = sequence.history.visible(sequence.pages, sequence.computed);
+    if (visible != sequence.history.mapped) store_.map_draft_pages(sequence.slot, visible);
     sequence.history.mapped = std::move(visible);
-    return sequence.held - page_tokens * static_cast<int32_t>(sequence.pages.size() - sequence.history.mapped.size());
+    return sequence.computed -
+           page_tokens * static_cast<int32_t>(sequence.pages.size() - sequence.history.mapped.size());
 }
 
 int32_t Speculator::draft_in_turn(std::span<Round::Member* const> members) {
     std::vector<int32_t> pasts;
     for (const Round::Member* member : members) {
-        runner_.prepare_drafts(member->sequence->slot);
+        executor_.prepare_drafts(member->sequence->slot);
         pasts.push_back(draft_past(*member->sequence));
     }
     for (int32_t depth = 0;; ++depth) {
@@ -98,14 +100,14 @@ int32_t Speculator::draft_in_turn(std::span<Round::Member* const> members) {
             std::vector<int32_t>& drafts = members[i]->drafts;
             const Sequence& sequence = *members[i]->sequence;
             if (depth >= std::ssize(drafts)) continue;
-            step.add_span(sequence.slot, sequence.held + depth,
+            step.add_span(sequence.slot, sequence.computed + depth,
                           {depth == 0 ? &sequence.tokens.back() : &drafts[depth - 1], 1}, 1);
             step.spans.back().past = pasts[i] + depth;
             drafts[depth] = reference_to(depth, requests.size());
-            requests.push_back(sequence.drawing.request_at(sequence.size() + depth));
+            requests.push_back(sequence.sampler.request_at(sequence.size() + depth));
         }
         if (requests.empty()) return depth;
-        runner_.draft(step, depth, requests);
+        executor_.draft(step, depth, requests);
     }
 }
 
@@ -122,27 +124,27 @@ int32_t Speculator::draft_in_blocks(std::span<Round::Member* const> members) {
         std::vector<int32_t> block(std::min({drafter_->block_rows, 1 + member->room, 1 + count + share}),
                                    drafter_->mask_token);
         block[0] = sequence.tokens.back();
-        step.add_span(sequence.slot, sequence.held, block, 0);
+        step.add_span(sequence.slot, sequence.computed, block, 0);
         for (int32_t i = 0; i < count; ++i) {
             step.output_rows.push_back(step.spans.back().first_row + 1 + i);
             member->drafts[i] = reference_to(0, requests.size());
-            requests.push_back(sequence.drawing.request_at(sequence.size() + i));
+            requests.push_back(sequence.sampler.request_at(sequence.size() + i));
         }
     }
-    runner_.draft(step, 0, requests);
+    executor_.draft(step, 0, requests);
     return 1;
 }
 
 void Speculator::resolve(Round& round) {
     if (!round.drafts_fetched) return;
-    runner_.device().wait(*std::exchange(round.drafts_fetched, {}));
+    executor_.device().wait(*std::exchange(round.drafts_fetched, {}));
     for (Round::Member& member : round.members) {
         for (int32_t& draft : member.drafts) draft = BatchRow{draft}.token_among(fetched_.data());
     }
 }
 
 void Speculator::learn(const Round& round) {
-    if (!runner_.networks().speculates) return;
+    if (!executor_.networks().speculates) return;
     int32_t rows = 0;
     for (const Round::Member& member : round.members) {
         const auto count = static_cast<int32_t>(member.drafts.size());
@@ -152,25 +154,32 @@ void Speculator::learn(const Round& round) {
         for (int32_t i = 0; i < tried; ++i) acceptance[std::min(i, 1)].observe(i < member.accepted);
         for (int32_t kind = tried; kind < 2; ++kind) acceptance[kind].fade(0.98);
     }
-    if (runner_.recordings() == round.recordings)
+    if (executor_.recordings() == round.recordings)
         controller_.record_round(rows, round.passes, seconds_since(round.start));
 }
 
 void Speculator::resume(Sequence& sequence) {
     if (!sparse_) return;
-    sequence.history = {sequence.held > 0 ? runner_.read_history_marks(sequence.slot)
-                                          : std::vector<uint8_t>(history_mark_bytes)};
+    sequence.history = {sequence.computed > 0 ? store_.read_history_marks(sequence.slot)
+                                              : std::vector<uint8_t>(history_mark_bytes)};
+    // The pages of a cached prefix may come from another sequence than its snapshot, one that skipped more.
+    for (int32_t page = 0; page < std::ssize(sequence.pages); ++page) {
+        if (sequence.pages[page].drafter == no_page)
+            sequence.history.skip(page * page_tokens, (page + 1) * page_tokens);
+    }
 }
 
 void Speculator::before_snapshot(const Sequence& sequence) {
-    if (sparse_) runner_.write_history_marks(sequence.slot, sequence.history.marks);
+    if (sparse_) store_.write_history_marks(sequence.slot, sequence.history.marks);
 }
 
 bool Speculator::takes(const Step& step, std::span<Sequence* const> sequences) const {
     for (size_t i = 0; i < sequences.size(); ++i) {
-        if (!sparse_ || DraftHistory::wants(step.spans[i].past, sequences[i]->held, sequences[i]->size())) return true;
+        if (!sparse_ || DraftHistory::wants(step.spans[i].past, sequences[i]->computed, sequences[i]->size()))
+            return true;
     }
-    for (size_t i = 0; i < sequences.size(); ++i) sequences[i]->history.skip(step.spans[i].past, sequences[i]->held);
+    for (size_t i = 0; i < sequences.size(); ++i)
+        sequences[i]->history.skip(step.spans[i].past, sequences[i]->computed);
     return false;
 }
 

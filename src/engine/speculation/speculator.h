@@ -1,9 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
-#include "engine/runner.h"
+#include "engine/kv_store.h"
 #include "engine/sequence.h"
 #include "engine/speculation/controller.h"
 
@@ -19,6 +21,11 @@ struct Round {
         /// A network's are references (see BatchRow::token) until Speculator::resolve.
         std::vector<int32_t> drafts;
         int32_t accepted = 0;
+        /// Set if the sequence ends in this round.
+        std::optional<Finish::Reason> ending;
+        std::string error;
+        /// Its logits were not finite, so its cached prefix cannot be trusted.
+        bool corrupt = false;
     };
 
     std::vector<Member> members;
@@ -31,7 +38,7 @@ struct Round {
 /// Makes the drafts of each round, from whichever source pays, and learns from their fate.
 class Speculator {
 public:
-    Speculator(Runner& runner, const SpeculationSettings& settings);
+    Speculator(Executor& executor, KvStore& store, const SpeculationSettings& settings);
 
     /// The most rows after a sequence's newest token that a round can use.
     int32_t reach() const;
@@ -53,7 +60,8 @@ private:
     int32_t draft_in_turn(std::span<Round::Member* const> members);
     int32_t draft_in_blocks(std::span<Round::Member* const> members);
 
-    Runner& runner_;
+    Executor& executor_;
+    KvStore& store_;
     SpeculationSettings settings_;
     const Drafter* drafter_;
     bool sparse_;

@@ -83,6 +83,22 @@ void convert_delta_net(const Json& config, const std::string& prefix, Metadata& 
     if (!regular) metadata.set_integers(prefix + "attention.recurrent_layers", recurrent, ValueType::flag);
 }
 
+void convert_sliding_windows(const Json& config, const std::string& prefix, Metadata& metadata) {
+    // Older configurations do not list their layers, but say how many at the start have full attention.
+    constexpr int64_t usual_full_layers = 28;
+    constexpr int64_t most_layers = 4096;
+    const int64_t layers = std::min(size_of(config, "num_hidden_layers"), most_layers);
+    std::vector<int64_t> slides;
+    for (int64_t layer = 0; layer < layers; ++layer) {
+        const bool has_window = has(config, "layer_types")
+                                    ? config["layer_types"].at(layer) == "sliding_attention"
+                                    : layer >= config.value("max_window_layers", usual_full_layers);
+        slides.push_back(has_window ? 1 : 0);
+    }
+    metadata.set_integer(prefix + "attention.sliding_window", size_of(config, "sliding_window"));
+    metadata.set_integers(prefix + "attention.sliding_window_pattern", slides, ValueType::flag);
+}
+
 void convert_experts(const Json& config, const std::string& prefix, Metadata& metadata) {
     if (config.value("decoder_sparse_step", 1) != 1 ||
         (has(config, "mlp_only_layers") && !config["mlp_only_layers"].empty()))
@@ -115,7 +131,6 @@ std::vector<float> convert_config(const Json& config, std::string_view architect
                                   Metadata& metadata) {
     if (config.value("hidden_act", "silu") != "silu")
         fail("the activation {} is not supported", printable(config.value("hidden_act", "")));
-    if (config.value("use_sliding_window", false)) fail("models with use_sliding_window are not supported");
     const std::string prefix = fmt::format("{}.", architecture);
     const int64_t heads = size_of(config, "num_attention_heads");
     const int64_t head_size =
@@ -135,6 +150,10 @@ std::vector<float> convert_config(const Json& config, std::string_view architect
         convert_experts(config, prefix, metadata);
     } else {
         metadata.set_integer(prefix + "feed_forward_length", size_of(config, "intermediate_size"));
+    }
+    if (config.value("use_sliding_window", false) && has(config, "sliding_window")) {
+        if (!family.has_sliding_windows) fail("use_sliding_window is not supported for {} models", architecture);
+        convert_sliding_windows(config, prefix, metadata);
     }
     if (family.has_delta_net) convert_delta_net(config, prefix, metadata);
     return convert_rope(config, prefix, family, head_size, metadata);

@@ -19,6 +19,8 @@ struct Family {
     /// A checkpoint groups DeltaNet's value heads by their key head; GGUF then takes the key heads in turn.
     bool tiles_value_heads = false;
     bool has_experts = false;
+    /// Whether `use_sliding_window` may give some layers a window.
+    bool has_sliding_windows = false;
     /// A checkpoint's RoPE turns the two halves of a head together; GGUF's then turns neighbouring channels.
     bool interleaves_rope_halves = false;
     // For a config.json that does not state them: the part of a head that RoPE turns, and M-RoPE's sections, if any.

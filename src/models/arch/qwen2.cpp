@@ -10,7 +10,7 @@ namespace {
 
 LayerCode qwen2_layer(Binder& binder, int32_t index) {
     const op::NormWeights attention_norm = binder.norm(index, "attn_norm");
-    const block::Attention attention(binder, index);
+    const block::Attention attention(binder, index, {.window = block::sliding_window_of(binder, index)});
     const op::NormWeights mlp_norm = binder.norm(index, "ffn_norm");
     const block::Mlp mlp(binder, index);
     return [=](Builder& b) {
@@ -22,7 +22,9 @@ LayerCode qwen2_layer(Binder& binder, int32_t index) {
 }  // namespace
 
 Architecture qwen2() {
-    return {.name = "qwen2", .bind_layer = qwen2_layer, .checkpoint = {.model_types = {"qwen2"}}};
+    return {.name = "qwen2",
+            .bind_layer = qwen2_layer,
+            .checkpoint = {.model_types = {"qwen2"}, .has_sliding_windows = true}};
 }
 
 }  // namespace quern::arch

@@ -10,7 +10,8 @@ namespace {
 
 LayerCode qwen3_layer(Binder& binder, int32_t index) {
     const op::NormWeights attention_norm = binder.norm(index, "attn_norm");
-    const block::Attention attention(binder, index, {.head_norms = true});
+    const block::Attention attention(binder, index,
+                                     {.head_norms = true, .window = block::sliding_window_of(binder, index)});
     const op::NormWeights mlp_norm = binder.norm(index, "ffn_norm");
     const block::Mlp mlp(binder, index);
     return [=](Builder& b) {
@@ -24,7 +25,7 @@ LayerCode qwen3_layer(Binder& binder, int32_t index) {
 Architecture qwen3() {
     return {.name = "qwen3",
             .bind_layer = qwen3_layer,
-            .checkpoint = {.model_types = {"qwen3"}},
+            .checkpoint = {.model_types = {"qwen3"}, .has_sliding_windows = true},
             .sampling = CardSampling{.thinking = {.temperature = 0.6F, .top_k = 20, .top_p = 0.95F},
                                      .not_thinking = {.temperature = 0.7F, .top_k = 20, .top_p = 0.8F}}};
 }

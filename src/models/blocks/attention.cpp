@@ -69,6 +69,14 @@ op::Rope bind_rope(Binder& binder, int32_t head_size, bool adjacent_pairs) {
 
 }  // namespace
 
+int32_t sliding_window_of(const Binder& binder, int32_t layer) {
+    const Metadata& metadata = binder.metadata();
+    const auto slides = metadata.integers(binder.key("attention.sliding_window_pattern"));
+    if (layer >= std::ssize(slides) || slides[layer] == 0) return 0;
+    const bool has_window = metadata.find_integer(binder.key("attention.sliding_window")).value_or(0) > 0;
+    return has_window ? binder.size("attention.sliding_window") : 0;
+}
+
 Attention::Attention(Binder& binder, int32_t layer, const AttentionOptions& options) {
     const int32_t heads = binder.size("attention.head_count");
     const int32_t head_size = head_size_of(binder, heads);
@@ -109,7 +117,7 @@ BlockOutput Attention::operator()(Builder& builder, Activations input) const {
         return {};
     }
     op::Attention attention = attention_;
-    attention.cache = builder.kv_cache({attention_.cache, first_kv_head_});
+    attention.cache = builder.kv_cache({attention_.cache, first_kv_head_, CacheGroup::of_attention(attention_.window)});
     if (projections_.empty()) return {};
     attention.input = builder.project(input, projections_);
     attention.output = builder.mixed(output_.columns);
@@ -119,7 +127,7 @@ BlockOutput Attention::operator()(Builder& builder, Activations input) const {
 
 void Attention::store(Builder& builder, Activations input) const {
     op::Attention attention = attention_;
-    attention.cache = builder.kv_cache({attention_.cache, first_kv_head_});
+    attention.cache = builder.kv_cache({attention_.cache, first_kv_head_, CacheGroup::of_attention(attention_.window)});
     if (projections_.empty()) return;
     attention.heads = 0;
     if (attention.bias) attention.bias = attention.bias + projections_[0].rows * sizeof(float);

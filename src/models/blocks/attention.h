@@ -24,6 +24,9 @@ struct AttentionOptions {
     std::optional<float> scale;
 };
 
+/// The layer's window, in a file that lists which of its layers have one. Otherwise 0.
+int32_t sliding_window_of(const Binder& binder, int32_t layer);
+
 /// Grouped-query attention with RoPE, and with biases where the file has them. It is sliced by KV head.
 class Attention {
 public:

@@ -3,29 +3,29 @@
 
 #include <cstdio>
 
-#include "engine/runner.h"
+#include "engine/kv_store.h"
 
 int main(int count, char** arguments) {
     using namespace quern;
     std::vector<int32_t> tokens;
     for (int i = 3; i < count; ++i) tokens.push_back(std::stoi(arguments[i]));
-    Runner runner(ModelFile::open(arguments[1]),
-                  {.device = "Reference", .context = 256, .speculation = {.draft_path = arguments[2]}});
-    runner.map_pages(0, 0, std::vector{0, 1, 2, 3});
+    Executor executor(ModelFile::open(arguments[1]),
+                      {.device = "Reference", .context = 256, .speculation = {.draft_path = arguments[2]}});
+    KvStore(executor).map_first_pages(256);
     const auto held = static_cast<int32_t>(tokens.size()) - 1;
     Step prompt{.kind = RowKind::prompt};
     prompt.add_span(0, 0, std::span(tokens).first(held - 3), 0);
-    runner.submit(prompt);
+    executor.submit(prompt);
     Step generated;
     generated.add_span(0, held - 3, std::span(tokens).subspan(held - 3, 3), 1);
-    runner.submit(generated);
+    executor.submit(generated);
 
-    const Drafter& drafter = *runner.networks().drafter;
+    const Drafter& drafter = *executor.networks().drafter;
     std::vector<int32_t> block(drafter.block_rows, drafter.mask_token);
     block[0] = tokens.back();
     Step step;
     step.add_span(0, held, block, drafter.block_rows - 1);
-    runner.draft(step, 0, std::vector<SampleRequest>(drafter.block_rows - 1));
-    const std::vector<float> logits = runner.logits(0, drafter.block_rows - 1);
+    executor.draft(step, 0, std::vector<SampleRequest>(drafter.block_rows - 1));
+    const std::vector<float> logits = executor.logits(0, drafter.block_rows - 1);
     return std::fwrite(logits.data(), sizeof(float), logits.size(), stdout) == logits.size() ? 0 : 1;
 }

@@ -5,17 +5,19 @@
 
 namespace quern {
 
-/// Reference counts for numbered places on the device: KV pages, or recurrent states.
+/// Reference counts for the numbered places of one cache group: KV pages, or snapshots. The prefix cache holds some
+/// references, and lends others to running sequences. Only what is not lent can be evicted.
 class Pool {
 public:
-    Pool(int32_t first, int32_t count) : first_(first), references_(count) {
+    Pool(int32_t first, int32_t count) : first_(first), references_(count), borrowers_(count) {
         // Low numbers go first and are reused first, so a CPU touches only the memory that it needs.
         for (int32_t i = count - 1; i >= 0; --i) free_.push_back(first + i);
     }
 
     int32_t size() const { return static_cast<int32_t>(references_.size()); }
     int32_t free() const { return static_cast<int32_t>(free_.size()); }
-    int32_t references(int32_t place) const { return references_[place - first_]; }
+    int32_t lendable() const { return size() - lent_; }
+    bool is_lent(int32_t place) const { return borrowers_[place - first_] > 0; }
 
     /// One must be free.
     int32_t take() {
@@ -33,10 +35,23 @@ public:
         if (--references_[place - first_] == 0) free_.push_back(place);
     }
 
+    /// Turns a reference from `take` or `share` into a running sequence's.
+    int32_t lend(int32_t place) {
+        if (borrowers_[place - first_]++ == 0) ++lent_;
+        return place;
+    }
+
+    void take_back(int32_t place) {
+        if (--borrowers_[place - first_] == 0) --lent_;
+        release(place);
+    }
+
 private:
     int32_t first_;
     std::vector<int32_t> references_;
+    std::vector<int32_t> borrowers_;
     std::vector<int32_t> free_;
+    int32_t lent_ = 0;
 };
 
 }  // namespace quern

@@ -1,15 +1,16 @@
-#include "engine/drawing.h"
+#include "engine/sampler.h"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "base/fail.h"
 
 namespace quern {
 
-Drawing::Drawing(const Request& request)
+Sampler::Sampler(const Request& request)
     : request_(request),
       // As in OpenAI's API. The device keeps one count for a token, so the repeat penalty then leaves out the prompt
       // too.
@@ -24,13 +25,13 @@ Drawing::Drawing(const Request& request)
         adjustments_.by_token[token].bias = -std::numeric_limits<float>::infinity();
 }
 
-bool Drawing::penalises() const {
+bool Sampler::penalises() const {
     const Sampling& sampling = request_.sampling;
     return sampling.penalty_window != 0 &&
            (sampling.repeat_penalty != 1 || sampling.frequency_penalty != 0 || sampling.presence_penalty != 0);
 }
 
-void Drawing::count(Adjustments& adjustments, std::span<const int32_t> tokens, std::span<const int32_t> drafts) const {
+void Sampler::count(Adjustments& adjustments, std::span<const int32_t> tokens, std::span<const int32_t> drafts) const {
     if (!penalises()) return;
     const auto token_at = [&](size_t i) { return i < tokens.size() ? tokens[i] : drafts[i - tokens.size()]; };
     const auto window = static_cast<size_t>(request_.sampling.penalty_window);
@@ -44,7 +45,7 @@ void Drawing::count(Adjustments& adjustments, std::span<const int32_t> tokens, s
     }
 }
 
-SampleRequest Drawing::request_at(int32_t position) const {
+SampleRequest Sampler::request_at(int32_t position) const {
     const Sampling& sampling = request_.sampling;
     return {.seed = sampling.seed,
             .position = position,
@@ -57,13 +58,11 @@ SampleRequest Drawing::request_at(int32_t position) const {
             .presence_penalty = sampling.presence_penalty};
 }
 
-int32_t Drawing::add_to(Draws& draws, std::span<const int32_t> tokens, std::span<const int32_t> drafts,
-                        int32_t vocabulary) {
-    const size_t first_request = draws.requests.size();
-    // The device has room for a vocabulary's worth of adjustments for each sequence.
-    const size_t most_adjustments = draws.adjustments.size() + vocabulary;
+Sampler::Prepared Sampler::prepare(std::span<const int32_t> tokens, std::span<const int32_t> drafts,
+                                   int32_t vocabulary) {
+    SampleBatch batch;
     for (size_t i = 0; i <= drafts.size(); ++i)
-        draws.requests.push_back(request_at(static_cast<int32_t>(tokens.size() + i)));
+        batch.requests.push_back(request_at(static_cast<int32_t>(tokens.size() + i)));
     count(adjustments_, tokens, {});
     Adjustments ahead = penalises() && !drafts.empty() ? adjustments_ : Adjustments{};
     // Free text does not wait for its drafts, so their tokens are not known here.
@@ -74,48 +73,50 @@ int32_t Drawing::add_to(Draws& draws, std::span<const int32_t> tokens, std::span
     const size_t words = ceil_div(vocabulary, 32);
 
     for (int32_t row = 0; row <= std::ssize(drafts); ++row) {
-        SampleRequest& draw = draws.requests[first_request + row];
+        SampleRequest& sample = batch.requests[row];
         if (row > 0 && !penalises()) {
-            draw.first_adjustment = draws.requests[first_request].first_adjustment;
-            draw.adjustments = draws.requests[first_request].adjustments;
+            sample.first_adjustment = batch.requests[0].first_adjustment;
+            sample.adjustments = batch.requests[0].adjustments;
         } else {
             if (row > 0) count(ahead, tokens, drafts.first(row));
-            const auto& own = (row > 0 ? ahead : adjustments_).by_token;
-            if (draws.adjustments.size() + own.size() > most_adjustments) return row - 1;
-            draw.first_adjustment = static_cast<int32_t>(draws.adjustments.size());
-            draw.adjustments = static_cast<int32_t>(own.size());
-            for (const auto& [token, adjustment] : own)
-                draws.adjustments.push_back({token, adjustment.count, adjustment.bias});
+            const auto& by_token = (row > 0 ? ahead : adjustments_).by_token;
+            // The device has room for a vocabulary's worth of adjustments for each sequence.
+            if (std::cmp_greater(batch.adjustments.size() + by_token.size(), vocabulary))
+                return {std::move(batch), row - 1};
+            sample.first_adjustment = static_cast<int32_t>(batch.adjustments.size());
+            sample.adjustments = static_cast<int32_t>(by_token.size());
+            for (const auto& [token, adjustment] : by_token)
+                batch.adjustments.push_back({token, adjustment.count, adjustment.bias});
         }
         if (!constraint) continue;
         try {
-            if (row > 0 && !constraint->accept(drafts[row - 1])) return row - 1;
+            if (row > 0 && !constraint->accept(drafts[row - 1])) return {std::move(batch), row - 1};
             if (constraint->is_free()) continue;
             if (const auto& penalties = request_.sampling.penalties_in_calls; penalties && !constraint->is_complete()) {
-                draw.repeat_penalty = penalties->repeat;
-                draw.frequency_penalty = penalties->frequency;
-                draw.presence_penalty = penalties->presence;
+                sample.repeat_penalty = penalties->repeat;
+                sample.frequency_penalty = penalties->frequency;
+                sample.presence_penalty = penalties->presence;
             }
-            draw.mask = static_cast<int32_t>(draws.masks.size() / words);
-            draws.masks.resize(draws.masks.size() + words);
-            constraint->fill_mask(std::span(draws.masks).last(words));
+            sample.mask = static_cast<int32_t>(batch.masks.size() / words);
+            batch.masks.resize(batch.masks.size() + words);
+            constraint->fill_mask(std::span(batch.masks).last(words));
         } catch (const Error&) {
             // A limit that only a draft runs into must not fail the reply.
             if (row == 0) throw;
-            return row - 1;
+            return {std::move(batch), row - 1};
         }
     }
-    return static_cast<int32_t>(drafts.size());
+    return {std::move(batch), static_cast<int32_t>(drafts.size())};
 }
 
-int32_t Drawing::accept(int32_t drawn) {
+int32_t Sampler::accept(int32_t sampled) {
     const Reasoning& rules = request_.reasoning;
     const auto closes = [&](int32_t token) {
         return std::find(rules.closing_tokens.begin(), rules.closing_tokens.end(), token) != rules.closing_tokens.end();
     };
-    if (reasoning_ && forced_.empty() && reasoning_tokens_ == rules.budget && !closes(drawn))
+    if (reasoning_ && forced_.empty() && reasoning_tokens_ == rules.budget && !closes(sampled))
         forced_ = rules.forced_ending;
-    const int32_t token = forced_.empty() ? drawn : forced_.front();
+    const int32_t token = forced_.empty() ? sampled : forced_.front();
     if (!forced_.empty()) forced_ = forced_.subspan(1);
 
     if (reasoning_) ++reasoning_tokens_;

@@ -1,4 +1,4 @@
-// Saving one cached sequence to a file that the user names, and loading it again.
+#include "engine/cache/saved_slot.h"
 
 #include <algorithm>
 #include <cstring>
@@ -6,7 +6,6 @@
 #include "base/fail.h"
 #include "base/files.h"
 #include "base/mapped_file.h"
-#include "engine/cache/prefix_cache.h"
 
 namespace quern {
 namespace {
@@ -34,13 +33,13 @@ std::vector<Entry> read_entries(std::span<const std::byte> bytes, const std::str
 
 }  // namespace
 
-SlotTransfer PrefixCache::export_sequence(std::span<const int32_t> tokens, const std::string& path) {
-    const Start start = best_start(tokens, tree_.find(tokens), static_cast<int32_t>(tokens.size()));
-    if (start.node == nullptr) fail("the slot holds no cached sequence");
-    SlotTransfer transfer{.tokens = start.node->end};
+SlotTransfer export_sequence(PrefixCache& cache, std::span<const int32_t> tokens, const std::string& path) {
+    CacheNode* last = cache.resumable_end(tokens);
+    if (last == nullptr) fail("the slot holds no cached sequence");
+    SlotTransfer transfer{.tokens = last->end};
     AtomicFile file(path, OutputFile::Access::owner_only);
     const auto write = [&](CacheNode& node, bool is_state) {
-        const SharedBytes payload = tiers_.fetch(node, is_state);
+        const SharedBytes payload = cache.tiers().fetch(node, is_state);
         if (!payload) fail("the slot's sequence is no longer cached");
         EntryHeader header = header_of(node, is_state);
         header.payload_bytes = payload->size();
@@ -49,14 +48,15 @@ SlotTransfer PrefixCache::export_sequence(std::span<const int32_t> tokens, const
         file.write(*payload);
         transfer.bytes += sizeof header + payload->size();
     };
-    for (CacheNode* node : chain_to(start.node)) write(*node, false);
-    if (needs_snapshots()) write(*start.node, true);
+    for (CacheNode* node : chain_to(last)) write(*node, false);
+    if (cache.needs_snapshots()) write(*last, true);
     file.commit();
     return transfer;
 }
 
-SlotTransfer PrefixCache::import_sequence(const std::string& path, std::vector<int32_t>& tokens) {
-    if (!enabled()) fail("a slot cannot be restored while the prompt cache is off");
+SlotTransfer import_sequence(PrefixCache& cache, const std::string& path, std::vector<int32_t>& tokens) {
+    if (!cache.enabled()) fail("a slot cannot be restored while the prompt cache is off");
+    CacheTiers& tiers = cache.tiers();
     const MappedFile file(path);
     std::vector<Entry> entries = read_entries(file.bytes(), path);
     std::span<const std::byte> state;
@@ -65,14 +65,14 @@ SlotTransfer PrefixCache::import_sequence(const std::string& path, std::vector<i
         entries.pop_back();
     }
     const Digest first = entries.empty() ? Digest{} : entries[0].header.parent;
-    const bool converts = std::ranges::count(identity_.convertible(), first) > 0;
+    const bool converts = std::ranges::count(cache.identity().convertible(), first) > 0;
     // The payload as this model takes it, or null.
     const auto fitted = [&](std::span<const std::byte> payload, bool is_state) -> SharedBytes {
-        if (converts) return identity_.converted(first, payload, is_state);
-        if (payload.size() != (is_state ? runner_.state_bytes() : runner_.page_bytes())) return nullptr;
+        if (converts) return cache.identity().converted(first, payload, is_state);
+        if (payload.size() != tiers.size_of(is_state)) return nullptr;
         return std::make_shared<Bytes>(payload.begin(), payload.end());
     };
-    Digest expected = converts ? first : identity_.current();
+    Digest expected = converts ? first : cache.identity().current();
     bool fits = !entries.empty() && fitted(state, true) && fitted(entries[0].payload, false);
     for (const Entry& entry : entries) {
         fits = fits && entry.header.parent == expected && entry.payload.size() == entries[0].payload.size() &&
@@ -80,21 +80,21 @@ SlotTransfer PrefixCache::import_sequence(const std::string& path, std::vector<i
         expected = expected.extended(std::as_bytes(entry.header.used_tokens()));
     }
     if (!fits) fail("{} was saved with another model file, drafter file or KV type", path);
-    if (std::ssize(entries) > tiers_.lendable()) fail("the context has no room for {}", path);
+    if (std::ssize(entries) > tiers.lendable()) fail("the context has no room for {}", path);
 
-    CacheNode* node = &tree_.root();
-    std::vector<int32_t> pages;
+    CacheNode* node = &cache.tree().root();
+    std::vector<PageSet> pages;
     tokens.clear();
     for (const Entry& entry : entries) {
-        node = &tree_.child(*node, entry.header.used_tokens());
-        tiers_.adopt(*node, false, *fitted(entry.payload, false));
-        pages.push_back(tiers_.lend(*node));
+        node = &cache.tree().child(*node, entry.header.used_tokens());
+        tiers.adopt(*node, false, *fitted(entry.payload, false));
+        if (const std::optional<PageSet> page = tiers.lend(*node)) pages.push_back(*page);
         tokens.insert(tokens.end(), node->tokens.begin(), node->tokens.end());
     }
-    if (needs_snapshots()) tiers_.adopt(*node, true, *fitted(state, true));
+    if (cache.needs_snapshots()) tiers.adopt(*node, true, *fitted(state, true));
     node->kind = SnapshotKind::end;
-    tiers_.touch(*node, true);
-    tiers_.take_back(pages);
+    tiers.touch(*node, true);
+    tiers.take_back(pages);
     return {.tokens = node->end, .bytes = file.bytes().size()};
 }
 

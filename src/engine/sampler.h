@@ -6,28 +6,35 @@
 
 #include "engine/events.h"
 #include "engine/request.h"
-#include "engine/runner.h"
+#include "engine/step.h"
 
 namespace quern {
 
 /// All that decides one request's next token beside the logits: penalties, biases, its constraint and its reasoning
 /// budget.
-class Drawing {
+class Sampler {
 public:
     /// The request must outlive this.
-    explicit Drawing(const Request& request);
+    explicit Sampler(const Request& request);
 
-    /// Without its mask and adjustments. A drafter draws with this too, and so meets the same random numbers.
+    /// Without its mask and adjustments. A drafter samples with this too, and so meets the same random numbers.
     SampleRequest request_at(int32_t position) const;
-    /// Whether a draw depends on the tokens before it.
+    /// Whether a sample depends on the tokens before it.
     bool needs_tokens() const { return penalises() || needs_mask(); }
-    /// Whether the tokens accepted since `add_to` have left free text. Its other draws had no masks, and are void.
+    /// Whether the tokens accepted since `prepare` have left free text. Its other samples had no masks, and are void.
     bool has_left_free_text() const { return !masked_ && needs_mask(); }
-    /// Appends the draw that follows `tokens`, the whole sequence so far, and one after each draft. Returns how many of
-    /// the drafts can be accepted; the draws after the others are only there to keep the count.
-    int32_t add_to(Draws& draws, std::span<const int32_t> tokens, std::span<const int32_t> drafts, int32_t vocabulary);
-    /// Returns the token to go on with, which is the drawn one unless the reasoning must end.
-    int32_t accept(int32_t drawn);
+    bool needs_mask() const { return request_.constraint && !request_.constraint->is_free(); }
+
+    struct Prepared {
+        /// The sample that follows the sequence, and one after each draft.
+        SampleBatch batch;
+        /// How many drafts can be accepted. The samples after the others are only there to keep the count.
+        int32_t usable_drafts = 0;
+    };
+    /// `tokens` is the whole sequence so far. It may run on any thread, while nothing else uses this sampler.
+    Prepared prepare(std::span<const int32_t> tokens, std::span<const int32_t> drafts, int32_t vocabulary);
+    /// Returns the token to go on with, which is the sampled one unless the reasoning must end.
+    int32_t accept(int32_t sampled);
 
 private:
     struct Adjustments {
@@ -36,7 +43,6 @@ private:
     };
 
     bool penalises() const;
-    bool needs_mask() const { return request_.constraint && !request_.constraint->is_free(); }
     /// Counts the tokens and then the drafts.
     void count(Adjustments& adjustments, std::span<const int32_t> tokens, std::span<const int32_t> drafts) const;
 

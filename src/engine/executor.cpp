@@ -1,0 +1,333 @@
+#include "engine/executor.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace quern {
+namespace {
+
+template <class T>
+std::span<const std::byte> bytes_of(const std::vector<T>& values) {
+    return std::as_bytes(std::span(values));
+}
+
+/// An image's cells count by row and column, and it takes only as many positions as its longer side.
+BatchRow among_images(BatchRow row, std::span<const PromptImage> images) {
+    const int32_t index = row.position[0];
+    int32_t saved = 0;
+    for (const PromptImage& image : images) {
+        if (index < image.position) break;
+        const int32_t start = image.position - saved;
+        const int32_t cell = index - image.position;
+        if (index < image.end())
+            return {0, row.span, {start, start + cell / image.columns, start + cell % image.columns}};
+        saved += image.tokens() - std::max(image.rows, image.columns);
+    }
+    return {row.token, row.span, {index - saved, index - saved, index - saved}};
+}
+
+}  // namespace
+
+Executor::Executor(const ModelFile& file, const EngineSettings& settings)
+    : device_set_(settings),
+      group_(device_set_.devices, settings.split.wrap),
+      plan_(make_plan(file, settings, device_set_, group_.devices())) {
+    shards_.reserve(group_.size());
+    for (int32_t i = 0; i < group_.size(); ++i) shards_.emplace_back(file, settings, plan_, i, group_[i]);
+    if (group_.size() > 1) connect(settings.split.transport);
+    images_.resize(capacity().slots);
+    for (Shard& shard : shards_) {
+        if (shard.networks->vision) image_encoder_ = std::make_unique<ImageEncoder>(shard, capacity().image_tokens);
+        shard.networks->load(shard.device);
+    }
+    group_.finish();
+}
+
+void Executor::connect(Transport transport) {
+    group_.connect(transport);
+    plan_.reasons.push_back(
+        fmt::format("the {} transport: it carried a test pattern rightly", name_of(group_.transport())));
+    if (!plan_.by_tensor || group_.transport() != Transport::peer) return;
+    for (int32_t reader = 0; reader < group_.size(); ++reader) {
+        for (int32_t owner = 0; owner < group_.size(); ++owner) {
+            for (int32_t half = 0; half < 2 && owner != reader; ++half)
+                shards_[reader].memory.forward.reduce.peers[half][owner] =
+                    group_.view(reader, owner, shards_[owner].memory.forward.reduce.partials[half]);
+        }
+    }
+}
+
+uint64_t Executor::allocated_bytes() const {
+    uint64_t bytes = 0;
+    for (const Shard& shard : shards_) bytes += shard.allocated_bytes;
+    return bytes;
+}
+
+void Executor::start_trace() {
+    for (Shard& shard : shards_) shard.device.start_trace();
+}
+
+std::vector<KernelTrace> Executor::finish_trace() {
+    std::vector<KernelTrace> all;
+    for (Shard& shard : shards_) {
+        for (const KernelTrace& kernel : shard.device.finish_trace()) {
+            const auto known = std::ranges::find(all, std::string_view(kernel.name), &KernelTrace::name);
+            if (known == all.end()) {
+                all.push_back(kernel);
+                continue;
+            }
+            known->launches += kernel.launches;
+            known->seconds += kernel.seconds;
+            known->bytes += kernel.bytes;
+            known->flops += kernel.flops;
+        }
+    }
+    return all;
+}
+
+BatchShape Executor::shape_of(const Step& step) {
+    const BatchCounts counts = step.counts();
+    const BatchShape shape = padded_shape(step.kind, counts, step.outputs, capacity());
+    last_rows_ = counts.rows;
+    if (counts.rows > shape.rows || counts.spans > shape.spans || counts.outputs > shape.outputs) {
+        fail("a step of {} rows, {} spans and {} outputs is more than was planned", counts.rows, counts.spans,
+             counts.outputs);
+    }
+    return shape;
+}
+
+void Executor::write_tables(Shard& shard, const Step& step) {
+    const BatchCounts counts = step.counts();
+    const BatchTables& tables = shard.memory.tables;
+    tables_.resize(tables.rows.offset - tables.counts.offset + step.rows.size() * sizeof(BatchRow));
+    const auto put = [&](Address place, std::span<const std::byte> bytes) {
+        std::copy(bytes.begin(), bytes.end(), &tables_[place.offset - tables.counts.offset]);
+    };
+    put(tables.counts, std::as_bytes(std::span(&counts, 1)));
+    put(tables.spans, bytes_of(step.spans));
+    put(tables.output_rows, bytes_of(step.output_rows));
+    std::vector<BatchRow> rows = step.rows;
+    for (BatchRow& row : rows) row = among_images(row, images_[step.spans[row.span].slot]);
+    put(tables.rows, bytes_of(rows));
+    shard.device.write(tables.counts, tables_);
+}
+
+const Shard::Program& Executor::program(Shard& shard, Job job, const BatchShape& shape, const PassKind& kind,
+                                        int32_t depth, const std::function<Pass()>& make) {
+    const SegmentKey key{
+        shard.model().partition.index, job, shape.kind, shape.rows, shape.spans, shape.outputs, kind, depth};
+    if (const auto found = segments_.find(key); found != segments_.end()) return found->second;
+    return segments_.emplace(key, shard.record(make(), shape)).first->second;
+}
+
+const Shard::Program& Executor::forward_program(Shard& shard, const PassKind& kind) {
+    return program(shard, Job::forward, last_shape_, kind, 0, [&] {
+        return forward_pass(shard.model(), shard.networks->drafter.get(), shard.memory.forward, kind);
+    });
+}
+
+void Executor::run(Shard& shard, Job job, const BatchShape& shape, int32_t depth, const std::function<Pass()>& make) {
+    shard.run(program(shard, job, shape, {}, depth, make), 0, last_rows_);
+}
+
+void Executor::submit(const Step& step) {
+    last_shape_ = shape_of(step);
+    gather_cells(step);
+    const Drafter* drafter = step.feeds_drafter ? networks().drafter.get() : nullptr;
+    const PassKind kind{
+        .outputs = step.output_rows.empty() ? Outputs::none : step.outputs,
+        .verifies = step.verifies(),
+        .feeds_drafter = step.feeds_drafter,
+        .finishes_layers = !step.output_rows.empty() || (drafter != nullptr && drafter->needs_last_layer),
+        .embedded = plan_.by_tensor || !cells_.empty(),
+        // A copy engine is faster for many rows.
+        .reads_peers = plan_.by_tensor && group_.transport() == Transport::peer && step.kind == RowKind::generated};
+    plan_.by_tensor ? run_tensor_parallel(step, kind) : run_layer_split(step, kind);
+}
+
+void Executor::gather_cells(const Step& step) {
+    cells_.clear();
+    const size_t width = model().width();
+    for (const BatchSpan& span : step.spans) {
+        for (const PromptImage& image : images_[span.slot]) {
+            const int32_t first = std::max(span.past, image.position);
+            const int32_t end = std::min(span.past + span.rows, image.end());
+            if (first >= end) continue;
+            const auto all = image_encoder_->embeddings(image);
+            cells_.push_back({span.first_row + first - span.past, all,
+                              std::span(*all).subspan((first - image.position) * width, (end - first) * width)});
+        }
+    }
+}
+
+void Executor::embed(Shard& shard) {
+    const ForwardMemory& memory = shard.memory.forward;
+    run(shard, Job::embed, last_shape_, 0, [&] {
+        Pass pass;
+        Builder(pass, memory, memory.target, model().width()).embed(shard.model().embedding);
+        return pass;
+    });
+    for (const Cells& cells : std::exchange(cells_, {}))
+        shard.device.write(memory.target.residual + sizeof(float) * model().width() * cells.first_row,
+                           std::as_bytes(cells.values));
+}
+
+void Executor::run_layer_split(const Step& step, const PassKind& kind) {
+    const auto send = [&](int32_t from, int32_t to, uint64_t bytes, const auto& place) {
+        const Transfer transfer{from, to, place(shards_[from].memory.forward), place(shards_[to].memory.forward),
+                                bytes};
+        group_.exchange({&transfer, 1});
+    };
+    const int32_t last = group_.size() - 1;
+    if (last > 0 && std::ranges::any_of(step.rows, [](const BatchRow& row) { return row.token < 0; }))
+        send(last, 0, draft_bytes, [](const ForwardMemory& memory) { return memory.drafts; });
+    const uint64_t bytes = sizeof(float) * model().width() * step.rows.size();
+    for (int32_t i = 0; i <= last; ++i) {
+        Shard& shard = shards_[i];
+        write_tables(shard, step);
+        if (i == 0 && kind.embedded) embed(shard);
+        shard.run(forward_program(shard, kind), 0, last_rows_);
+        if (i == last) return;
+        send(i, i + 1, bytes, [](const ForwardMemory& memory) { return memory.target.residual; });
+        if (kind.feeds_drafter && shard.networks->drafter)
+            send(i, i + 1, bytes, [](const ForwardMemory& memory) { return memory.drafter.residual; });
+    }
+}
+
+void Executor::run_tensor_parallel(const Step& step, const PassKind& kind) {
+    const int32_t last = group_.size() - 1;
+    const uint64_t row_bytes = sizeof(float) * model().width();
+    std::vector<const Shard::Program*> programs;
+    std::vector<Transfer> transfers;
+    for (int32_t i = 0; i <= last; ++i) {
+        programs.push_back(&forward_program(shards_[i], kind));
+        write_tables(shards_[i], step);
+        if (i < last)
+            transfers.push_back({last, i, main().memory.forward.target.residual,
+                                 shards_[i].memory.forward.target.residual, row_bytes * last_rows_});
+    }
+    embed(main());
+    group_.exchange(transfers);
+    const size_t reductions = programs[0]->size() - 1;
+    const bool drafter_reads = kind.feeds_drafter && networks().drafter && networks().drafter->needs_last_layer;
+    for (size_t stage = 0;; ++stage) {
+        for (int32_t i = 0; i <= last; ++i) shards_[i].run(*programs[i], stage, last_rows_);
+        if (stage == reductions) break;
+        // After the last layer, only the outputs matter.
+        const int32_t first =
+            std::cmp_equal(stage + 1, model().additions()) && !drafter_reads ? std::ranges::min(step.output_rows) : 0;
+        transfers.clear();
+        for (int32_t from = 0; from <= last; ++from) {
+            for (int32_t to = 0; to <= last; ++to) {
+                if (from == to) continue;
+                transfers.push_back(
+                    {from, to, shards_[from].memory.forward.reduce.partials[stage % 2] + first * row_bytes,
+                     kind.reads_peers ? Address{} : shards_[to].memory.forward.reduce.inbox[from] + first * row_bytes,
+                     (last_rows_ - first) * row_bytes});
+            }
+        }
+        group_.exchange(transfers);
+    }
+    if (kind.outputs == Outputs::logits && model().head_slice)
+        gather_logits(static_cast<int32_t>(step.output_rows.size()));
+}
+
+void Executor::gather_logits(int32_t outputs) {
+    const StepMemory& memory = main().memory;
+    const auto gathered = [&](const Range& slice) {
+        return memory.gathered_logits + sizeof(float) * capacity().logit_rows * slice.first;
+    };
+    std::vector<Transfer> transfers;
+    for (int32_t i = 0; i + 1 < group_.size(); ++i) {
+        const Range slice = *shards_[i].model().head_slice;
+        transfers.push_back({i, group_.size() - 1, shards_[i].memory.forward.slice_logits, gathered(slice),
+                             sizeof(float) * outputs * slice.count});
+    }
+    group_.exchange(transfers);
+    for (const Shard& shard : shards_) {
+        const Range slice = *shard.model().head_slice;
+        const uint64_t bytes = sizeof(float) * slice.count;
+        for (int64_t output = 0; output < outputs && bytes > 0; ++output)
+            device().copy(memory.forward.logits + sizeof(float) * (output * model().vocabulary() + slice.first),
+                          gathered(slice) + output * bytes, bytes);
+    }
+}
+
+void Executor::keep_pace() {
+    under_way_.push_back(device().fence());
+    for (; std::ssize(under_way_) >= (plan_.by_tensor ? 1 : group_.size()); under_way_.pop_front())
+        device().wait(under_way_.front());
+}
+
+void Executor::replay(const Step& step) {
+    for (Shard& shard : shards_) {
+        if (shard.memory.state_bytes == 0) continue;
+        shard.device.write(shard.memory.tables.spans, bytes_of(step.spans));
+        run(shard, Job::replay, last_shape_, 0,
+            [&] { return replay_pass(shard.model(), shard.networks->drafter.get(), shard.memory.forward); });
+    }
+}
+
+void Executor::prepare_drafts(int32_t slot) {
+    const Drafter& drafter = *networks().drafter;
+    if (!drafter.drafts_on_copy) return;
+    const StepMemory& memory = main().memory;
+    device().copy(memory.forward.draft_states + slot * drafter.state_bytes,
+                  memory.forward.drafter.states + slot * memory.state_bytes, drafter.state_bytes);
+}
+
+void Executor::draft(const Step& step, int32_t depth, std::span<const SampleRequest> requests) {
+    const StepMemory& memory = main().memory;
+    const BatchShape shape = shape_of(step);
+    device().write(memory.sample.requests, std::as_bytes(requests));
+    write_tables(main(), step);
+    run(main(), Job::draft, shape, depth, [&] {
+        Pass pass = networks().drafter->draft_pass(memory.for_drafting(), depth == 0);
+        op::Sample sample = memory.sample;
+        sample.tokens = memory.forward.drafts + sizeof(int32_t) * max_generated_rows * depth;
+        pass.emplace_back(sample);
+        return pass;
+    });
+}
+
+Fence Executor::fetch_drafts(std::span<int32_t> drafts) {
+    device().read(main().memory.forward.drafts, std::as_writable_bytes(drafts));
+    return device().fence();
+}
+
+void Executor::finish() {
+    device().wait(device().fence());
+    under_way_.clear();
+}
+
+std::vector<int32_t> Executor::sample(const SampleBatch& batch) {
+    const op::Sample& sample = main().memory.sample;
+    device().write(sample.requests, bytes_of(batch.requests));
+    if (!batch.adjustments.empty()) device().write(sample.adjustments, bytes_of(batch.adjustments));
+    if (!batch.masks.empty()) device().write(sample.masks, bytes_of(batch.masks));
+
+    run(main(), Job::sample, last_shape_, 0, [&] { return Pass{sample}; });
+    std::vector<int32_t> tokens(batch.requests.size());
+    device().read(sample.tokens, std::as_writable_bytes(std::span(tokens)));
+    finish();
+    return tokens;
+}
+
+std::vector<float> Executor::read_rows(Address rows, uint64_t width, int32_t first, int32_t count) {
+    std::vector<float> values(width * count);
+    device().read(rows + first * width * sizeof(float), std::as_writable_bytes(std::span(values)));
+    finish();
+    return values;
+}
+
+std::vector<float> Executor::logits(int32_t first_output, int32_t count) {
+    return read_rows(main().memory.forward.logits, model().vocabulary(), first_output, count);
+}
+
+std::vector<float> Executor::hidden(int32_t first_output, int32_t count) {
+    return read_rows(main().memory.forward.hidden, model().width(), first_output, count);
+}
+
+}  // namespace quern

@@ -46,7 +46,7 @@ function showStatus() {
 async function navigate() {
   const visit = ++visits;
   const name =
-    Object.keys(pages).find((own) => `#${own.toLowerCase()}` === location.hash) ??
+    Object.keys(pages).find((title) => `#${title.toLowerCase()}` === location.hash) ??
     (shared.state.model ? "Chat" : "Models");
   for (const link of find("nav").querySelectorAll("a")) link.ariaCurrent = link.textContent === name ? "page" : null;
   document.title = `${name} · Quern`;

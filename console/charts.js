@@ -59,8 +59,8 @@ const series = [
   {
     title: "Device memory",
     show: bytes,
-    most: ({ engine }) => engine?.devices.reduce((sum, own) => sum + own.total_bytes, 0),
-    value: ({ engine }) => engine?.devices.reduce((sum, own) => sum + own.used_bytes, 0),
+    most: ({ engine }) => engine?.devices.reduce((sum, device) => sum + device.total_bytes, 0),
+    value: ({ engine }) => engine?.devices.reduce((sum, device) => sum + device.used_bytes, 0),
   },
   { title: "Host memory", show: bytes, most: (now) => now.host_total_bytes, value: (now) => now.host_used_bytes },
   {
@@ -71,9 +71,9 @@ const series = [
   },
 ];
 
-/** @param {Series} own */
-function chartOf(own) {
-  const canvas = element("canvas", { role: "img", ariaLabel: `${own.title}, over the last two minutes` });
+/** @param {Series} metric */
+function chartOf(metric) {
+  const canvas = element("canvas", { role: "img", ariaLabel: `${metric.title}, over the last two minutes` });
   const figure = element("span", "figure");
   const peak = element("small");
   const scale = { display: false, min: 0, max: /** @type {number | undefined} */ (undefined) };
@@ -97,15 +97,15 @@ function chartOf(own) {
   });
   /** @param {Sample[]} samples */
   const update = (samples) => {
-    const values = samples.slice(1).map((now, i) => own.value(now, samples[i]) ?? null);
+    const values = samples.slice(1).map((now, i) => metric.value(now, samples[i]) ?? null);
     chart.data.labels = Array(Math.max(20, values.length)).fill("");
     data.splice(0, data.length, ...Array(chart.data.labels.length - values.length).fill(null), ...values);
     const last = values.at(-1) ?? null;
-    const most = samples.length > 0 ? own.most?.(samples[samples.length - 1]) : undefined;
-    figure.textContent = last === null ? "–" : own.show(last);
-    peak.textContent = own.most
+    const most = samples.length > 0 ? metric.most?.(samples[samples.length - 1]) : undefined;
+    figure.textContent = last === null ? "–" : metric.show(last);
+    peak.textContent = metric.most
       ? most && most !== 100
-        ? `of ${own.show(most)}`
+        ? `of ${metric.show(most)}`
         : ""
       : `peak ${number(Math.max(0, ...values.map(Number)))}`;
     chart.options.scales.y.max = most;
@@ -115,7 +115,7 @@ function chartOf(own) {
     node: element(
       "section",
       "card",
-      element("h2", "faint", own.title),
+      element("h2", "faint", metric.title),
       element("div", "row", figure, peak),
       element("div", "chart", canvas),
     ),

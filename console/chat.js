@@ -160,7 +160,7 @@ function makePage() {
     };
     const turn = makeTurn("assistant", { note: "Waiting…" });
     const view = viewOf(turn);
-    fill(list, ...turns.map((own) => viewOf(own).node), view.node);
+    fill(list, ...turns.map((earlier) => viewOf(earlier).node), view.node);
     turns.push(turn);
     let frame = 0;
     const changed = () => {
@@ -192,7 +192,7 @@ function makePage() {
       }),
     );
     text.value = files.value = "";
-    if (unanswered()) fill(list, ...turns.map((own) => viewOf(own).node));
+    if (unanswered()) fill(list, ...turns.map((turn) => viewOf(turn).node));
     else await answer();
   }
 

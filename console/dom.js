@@ -74,7 +74,7 @@ export function select(options, value = "") {
   return element(
     "select",
     "",
-    ...options.map(([own, label]) => element("option", { value: own, selected: own === value }, label)),
+    ...options.map(([choice, label]) => element("option", { value: choice, selected: choice === value }, label)),
   );
 }
 

@@ -53,16 +53,16 @@ function control(setting, flag, changed) {
   const options = setting.value === "" ? ["on", "off"] : setting.value.replace(/[[\]]/g, "").split("|");
   const value = shared.draft[setting.key] ?? "";
   const fallback = flag || setting.default;
-  const own =
+  const input =
     options.length > 1
       ? select([["", fallback ? `Default (${fallback})` : "Default"], ...options.map(pair)], value)
       : element("input", { value, placeholder: fallback, spellcheck: false });
-  own.oninput = () => {
-    if (own.value === "") delete shared.draft[setting.key];
-    else shared.draft[setting.key] = own.value;
+  input.oninput = () => {
+    if (input.value === "") delete shared.draft[setting.key];
+    else shared.draft[setting.key] = input.value;
     changed();
   };
-  return field(common[setting.key] ?? `--${setting.key}`, own, setting.help);
+  return field(common[setting.key] ?? `--${setting.key}`, input, setting.help);
 }
 
 /** @param {string} text @returns {[string, string]} */
@@ -83,15 +83,15 @@ export async function launchPage() {
   let latest = 0;
 
   async function showPlan() {
-    const own = ++latest;
+    const ticket = ++latest;
     await new Promise((done) => setTimeout(done, 200));
-    if (own !== latest) return;
+    if (ticket !== latest) return;
     if (!shared.draft.model && !shared.draft["hf-repo"])
       return fill(plan, element("p", "empty", "Choose a model to see how it fits."));
     try {
       /** @type {import("./api.js").Plan} */
       const fit = await api("fit", order());
-      if (own !== latest) return;
+      if (ticket !== latest) return;
       fill(
         plan,
         element("p", "", element("span", "figure", number(fit.n_ctx)), " tokens of context"),
@@ -101,7 +101,7 @@ export async function launchPage() {
         button("Copy as command line", () => copy(fit.command)),
       );
     } catch (error) {
-      if (own === latest) fill(plan, element("p", "bad", messageOf(error)));
+      if (ticket === latest) fill(plan, element("p", "bad", messageOf(error)));
     }
   }
 
@@ -141,9 +141,9 @@ export async function launchPage() {
   async function showForm() {
     const { presets, error } = await api("presets").catch((failure) => ({ presets: {}, error: messageOf(failure) }));
     const path = shared.draft.model ?? "";
-    const known = models.map((own) => /** @type {[string, string]} */ ([own.path, own.name]));
+    const known = models.map((file) => /** @type {[string, string]} */ ([file.path, file.name]));
     const model = select(
-      [["", "Choose a model"], ...known, ...(path && !models.some((own) => own.path === path) ? [pair(path)] : [])],
+      [["", "Choose a model"], ...known, ...(path && !models.some((file) => file.path === path) ? [pair(path)] : [])],
       path,
     );
     model.onchange = () => {
@@ -153,19 +153,23 @@ export async function launchPage() {
     };
     /** @param {Setting[]} settings */
     const grid = (settings) =>
-      element("div", "grid", ...settings.map((own) => control(own, flags[own.key] ?? "", showPlan)));
+      element("div", "grid", ...settings.map((setting) => control(setting, flags[setting.key] ?? "", showPlan)));
     const all = groups.flatMap((group) => group.settings);
     fill(
       form,
       error ? card("The file of presets has a mistake", element("p", "bad", error)) : presetCard(presets),
-      card("", field("Model", model), grid(Object.keys(common).flatMap((key) => all.filter((own) => own.key === key)))),
+      card(
+        "",
+        field("Model", model),
+        grid(Object.keys(common).flatMap((key) => all.filter((setting) => setting.key === key))),
+      ),
       ...groups.map(({ title, settings }) => {
-        const rest = settings.filter((own) => own.key !== "model" && !(own.key in common));
+        const rest = settings.filter((setting) => setting.key !== "model" && !(setting.key in common));
         return card(
           "",
           element(
             "details",
-            { open: rest.some((own) => own.key in shared.draft) },
+            { open: rest.some((setting) => setting.key in shared.draft) },
             element("summary", "", title),
             grid(rest),
           ),

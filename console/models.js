@@ -54,13 +54,13 @@ function hubCard(start) {
     if (/^[\w.-]+\/[\w.-]+$/.test(text)) return showFiles(text);
     /** @type {{name: string, downloads: number}[]} */
     const found = (await api("search", { words: text })).found;
-    const rows = found.map((own) => [
-      own.name,
-      number(own.downloads),
+    const rows = found.map((repository) => [
+      repository.name,
+      number(repository.downloads),
       element(
         "div",
         "row",
-        button("Files", () => showFiles(own.name)),
+        button("Files", () => showFiles(repository.name)),
       ),
     ]);
     fill(results, table(["Repository", "Downloads", ""], rows, "Nothing with GGUF files has that name."));

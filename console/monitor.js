@@ -77,18 +77,22 @@ function makePage() {
   ]);
   const log = element("pre", { tabIndex: 0, ariaLabel: "Log" });
 
-  /** @param {Inspected} own */
-  const rowOf = (own) => [
-    clock(own.time),
-    own.route,
-    number(own.progress.total),
-    number(own.progress.cache),
-    own.timings ? number(own.timings.prompt_per_second) : "",
-    number(own.generated),
-    own.timings ? number(own.timings.predicted_per_second) : "",
-    stateOf(own),
-    own.has_text &&
-      button("Text", async () => fill(text, element("pre", "", (await api("request", { id: own.id })).text)), "quiet"),
+  /** @param {Inspected} request */
+  const rowOf = (request) => [
+    clock(request.time),
+    request.route,
+    number(request.progress.total),
+    number(request.progress.cache),
+    request.timings ? number(request.timings.prompt_per_second) : "",
+    number(request.generated),
+    request.timings ? number(request.timings.predicted_per_second) : "",
+    stateOf(request),
+    request.has_text &&
+      button(
+        "Text",
+        async () => fill(text, element("pre", "", (await api("request", { id: request.id })).text)),
+        "quiet",
+      ),
   ];
 
   function update() {

@@ -60,13 +60,15 @@ def vulkan_cases(mesa: Mesa, chip: str, models: list[Path], args: argparse.Names
             if (used := mesa.pipelines(chip, model, shape, args.rows)) is None:
                 break
             for rows, pipelines in used.items():
-                steps[model.stem, rows, shape] = [own for own in pipelines if re.search(args.kernels, own.shader)]
+                steps[model.stem, rows, shape] = [
+                    pipeline for pipeline in pipelines if re.search(args.kernels, pipeline.shader)
+                ]
     reports = mesa.reports(chip, itertools.chain(*steps.values()))
     cases = []
     for (name, rows, shape), pipelines in steps.items():
         first_shape = steps.get((name, rows, 0), []) if shape > 0 else []
-        own = [reports[pipeline] for pipeline in pipelines if pipeline not in first_shape]
-        cases.append(Case(f"{chip}, {name}, rows {rows}, shape {shape}", own, chip == "a770" and shape > 0))
+        new_reports = [reports[pipeline] for pipeline in pipelines if pipeline not in first_shape]
+        cases.append(Case(f"{chip}, {name}, rows {rows}, shape {shape}", new_reports, chip == "a770" and shape > 0))
     return cases
 
 
@@ -94,15 +96,15 @@ def gather(args: argparse.Namespace) -> list[Case]:
 
 def hot_loops(case: Case) -> dict[str, list[int]]:
     loops: dict[str, list[int]] = {}
-    for report in sorted(case.reports, key=lambda own: (own.kernel, own.counts.hot_loop)):
+    for report in sorted(case.reports, key=lambda report: (report.kernel, report.counts.hot_loop)):
         loops.setdefault(report.kernel, []).append(report.counts.hot_loop)
     return loops
 
 
 def spills_of(case: Case) -> Iterator[str]:
-    for own in case.reports:
-        if (own.scratch_bytes or own.spills) and not case.may_spill:
-            yield f"{case.name}: {own.kernel} has {own.scratch_bytes} bytes of scratch and {own.spills} spills"
+    for report in case.reports:
+        if (report.scratch_bytes or report.spills) and not case.may_spill:
+            yield f"{case.name}: {report.kernel} has {report.scratch_bytes} bytes of scratch and {report.spills} spills"
 
 
 def growth_of(case: Case, recorded: HotLoops) -> Iterator[str]:
@@ -122,10 +124,12 @@ def growth_of(case: Case, recorded: HotLoops) -> Iterator[str]:
 def print_table(cases: list[Case], verbose: bool) -> None:
     for case in cases:
         print(f"\n{case.name}\nregisters scratch spills instructions hot loop products")
-        for own in case.reports:
-            total, hot_loop, products = own.counts
-            figures = f"{own.registers:9} {own.scratch_bytes:7} {own.spills:6} {total:12} {hot_loop:8} {products:8}"
-            print(figures, "", own.kernel, *([own.variant, own.listing] if verbose else []))
+        for report in case.reports:
+            total, hot_loop, products = report.counts
+            figures = (
+                f"{report.registers:9} {report.scratch_bytes:7} {report.spills:6} {total:12} {hot_loop:8} {products:8}"
+            )
+            print(figures, "", report.kernel, *([report.variant, report.listing] if verbose else []))
 
 
 def save(recorded: HotLoops) -> None:

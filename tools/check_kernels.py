@@ -100,9 +100,13 @@ def main() -> int:
     kernels = list((hip_kernels if sys.argv[1] == "hip" else intel_kernels)(*sys.argv[2:]))
     faults = [f"{kernel.target}: {kernel.name} {fault}" for kernel in kernels for fault in faults_of(kernel)]
     for target in sorted({kernel.target for kernel in kernels}):
-        named = [kernel.name for kernel in kernels if kernel.target == target and re.search("Wmma|Dpas", kernel.name)]
-        print(f"{target}: {len(named)} kernels for the matrix unit")
-        faults += [f"{target}: there is no {name}" for name in ("Gemm", "Attend") if name not in "".join(named)]
+        matrix_kernels = [
+            kernel.name for kernel in kernels if kernel.target == target and re.search("Wmma|Dpas", kernel.name)
+        ]
+        print(f"{target}: {len(matrix_kernels)} kernels for the matrix unit")
+        faults += [
+            f"{target}: there is no {name}" for name in ("Gemm", "Attend") if name not in "".join(matrix_kernels)
+        ]
     print(*faults, sep="\n", end="\n" if faults else "")
     return int(bool(faults) or not kernels)
 

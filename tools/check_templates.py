@@ -47,9 +47,9 @@ def render_with_jinja2(source: str, variables: dict[str, Any]) -> str | None:
 def differences(program: Path, cases: list[Case]) -> list[tuple[Case, str | None, Any]]:
     """Each case on which the two differ, with Jinja2's result and Quern's. Two failures count as the same."""
     request = json.dumps([{"template": source, "variables": variables} for source, variables in cases])
-    ours = json.loads(subprocess.run([program], input=request, capture_output=True, text=True, check=True).stdout)
-    results = ((case, render_with_jinja2(*case), own) for case, own in zip(cases, ours, strict=True))
-    return [(case, theirs, own) for case, theirs, own in results if theirs != own.get("text")]
+    replies = json.loads(subprocess.run([program], input=request, capture_output=True, text=True, check=True).stdout)
+    results = ((case, render_with_jinja2(*case), ours) for case, ours in zip(cases, replies, strict=True))
+    return [(case, theirs, ours) for case, theirs, ours in results if theirs != ours.get("text")]
 
 
 def conversations() -> Iterator[dict[str, Any]]:
@@ -94,8 +94,8 @@ def main() -> int:
         cases = [(path.read_text(encoding="utf-8-sig"), variables) for variables in conversations()]
         found = differences(arguments.program, cases)
         print(f"{path.name}: {len(cases) - len(found)} of {len(cases)} conversations are the same")
-        for _, theirs, own in found[:1]:
-            print(f"  Jinja2: {theirs!r}\n  Quern:  {own.get('text', own)!r}")
+        for _, theirs, ours in found[:1]:
+            print(f"  Jinja2: {theirs!r}\n  Quern:  {ours.get('text', ours)!r}")
         failed = failed or bool(found)
     return int(failed)
 

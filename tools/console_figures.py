@@ -73,7 +73,9 @@ def screenshot(seed: int) -> str:
         b"IDAT" + zlib.compress(rows.tobytes()),
         b"IEND",
     ]
-    body = b"".join(struct.pack(">I", len(own) - 4) + own + struct.pack(">I", zlib.crc32(own)) for own in chunks)
+    body = b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
     return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + body).decode()
 
 

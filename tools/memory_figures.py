@@ -31,10 +31,10 @@ def main() -> None:
             plan = server.post("/api/state", {})["model"]["plan"]
             request = {"prompt": random.Random(1).choices(range(256), k=plan["n_ctx"] - 64), "ignore_eos": True}
             requests = [{**request, "prompt": [i] * 100 * i, "n_predict": 20 * i} for i in range(1, 8)] + [request]
-            last = list(pool.map(lambda own: server.post("/completion", own), requests))[-1]["timings"]
+            last = list(pool.map(lambda body: server.post("/completion", body), requests))[-1]["timings"]
         watcher.terminate()
         peak = max(map(int, watcher.communicate()[0].split())) - before
-        cards = [own["planned_bytes"] // MEBIBYTE for own in plan["devices"] if own["name"] != "CPU"]
+        cards = [device["planned_bytes"] // MEBIBYTE for device in plan["devices"] if device["name"] != "CPU"]
         print(
             f"{plan['n_ctx']} tokens of {plan['type_k']}, -ub {plan['n_ubatch']}, {plan['drafter']}, "
             f"{plan['host_feed_forward_layers']} layers on the host: "

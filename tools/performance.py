@@ -43,7 +43,7 @@ class Model(NamedTuple):
 class Run(NamedTuple):
     model: Model
     shared_flags: str
-    own_flags: str = ""
+    extra_flags: str = ""
 
 
 Q4_0, Q4_K_M, Q3_K_S = (Model("27b", mix) for mix in ("q4_0", "q4_k_m", "q3_k_s"))
@@ -109,7 +109,7 @@ def test_name(result: dict[str, Any]) -> str:
 def marked(milliseconds: list[float]) -> list[str]:
     """A cliff is a step that is over 10% slower than one with more rows."""
     return [
-        f"{own:.1f}" + " (cliff)" * (own > 1.1 * min(milliseconds[index:])) for index, own in enumerate(milliseconds)
+        f"{step:.1f}" + " (cliff)" * (step > 1.1 * min(milliseconds[index:])) for index, step in enumerate(milliseconds)
     ]
 
 
@@ -119,8 +119,8 @@ def print_row_sweep(quern: str, path: Path, repetitions: str) -> None:
     columns: dict[str, list[str]] = {}
     for name, flags in BACK_ENDS.items():
         results = bench([*command, *tests, *flags.split()]).values()
-        prompts = sorted((own["n_prompt"], own["avg_ts"]) for own in results if own["n_prompt"])
-        generated = sorted((own["n_rows"], own["avg_ts"]) for own in results if not own["n_prompt"])
+        prompts = sorted((result["n_prompt"], result["avg_ts"]) for result in results if result["n_prompt"])
+        generated = sorted((result["n_rows"], result["avg_ts"]) for result in results if not result["n_prompt"])
         columns["rows"] = [f"{rows} generated" for rows, _ in generated] + [f"{rows} prompt" for rows, _ in prompts]
         columns[name] = [
             cell for steps in (generated, prompts) for cell in marked([1e3 * rows / speed for rows, speed in steps])
@@ -160,7 +160,7 @@ def main() -> None:
             if arguments.llama_bench and run.model.mix != "pq2_0"
             else {}
         )
-        for name, result in bench([arguments.quern, "bench", *flags, *run.own_flags.split()]).items():
+        for name, result in bench([arguments.quern, "bench", *flags, *run.extra_flags.split()]).items():
             speed, single = result["avg_ts"], result["n_rows"] == result["n_streams"] == 1
             # The peer runs on one API, and a Vulkan row is compared only with its Vulkan.
             theirs = peer.get(re.sub(r", (portable|fp8)$", "", name), {}).get("avg_ts")

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "chat/sampling_choices.h"
+#include "chat/sampling_options.h"
 
 /// llama-server's lists of samplers. Quern's order is fixed, so a list is an Error unless it gives the same results.
 namespace quern {

@@ -10,12 +10,12 @@
 
 namespace quern {
 
-ContextOverflow::ContextOverflow(int64_t own_prompt_tokens, int32_t own_context)
+ContextOverflow::ContextOverflow(int64_t tokens, int32_t context_length)
     : Error(fmt::format("This model's maximum context length is {} tokens. The request ({} tokens) exceeds the "
                         "available context size.",
-                        own_context, own_prompt_tokens)),
-      prompt_tokens(own_prompt_tokens),
-      context(own_context) {}
+                        context_length, tokens)),
+      prompt_tokens(tokens),
+      context(context_length) {}
 
 ChatModel::ChatModel(const ModelFile& file, const EngineSettings& engine_settings, ChatSettings settings)
     : settings_(std::move(settings)),
@@ -39,14 +39,14 @@ ChatModel::ChatModel(const ModelFile& file, const EngineSettings& engine_setting
 PreparedReply ChatModel::prepare(std::vector<int32_t> tokens, const ReplyOptions& options, ReplyRules rules,
                                  bool thinking) const {
     if (std::ssize(tokens) >= engine_.info().context) throw ContextOverflow(std::ssize(tokens), engine_.info().context);
-    const bool own_format = options.grammar || options.schema;
-    if (own_format ? options.grammar.has_value() : !settings_.grammar.empty())
+    const bool requests_format = options.grammar || options.schema;
+    if (requests_format ? options.grammar.has_value() : !settings_.grammar.empty())
         rules.gbnf = options.grammar.value_or(settings_.grammar);
-    rules.schema = (own_format ? options.schema : default_schema_).get();
-    const SamplingChoices choices = options.sampling.over(thinking ? thinking_sampling_ : plain_sampling_);
+    rules.schema = (requests_format ? options.schema : default_schema_).get();
+    const SamplingOptions merged = options.sampling.over(thinking ? thinking_sampling_ : plain_sampling_);
     const bool caches = options.use_cache.value_or(settings_.use_cache);
-    const SamplingChoices asked = options.sampling.over(settings_.sampling);
-    Sampling sampling = choices.decided();
+    const SamplingOptions asked = options.sampling.over(settings_.sampling);
+    Sampling sampling = merged.decided();
     // Code and paths repeat themselves, so only a penalty that the user chose applies inside a call.
     sampling.penalties_in_calls = Penalties{asked.repeat_penalty ? sampling.repeat_penalty : 1,
                                             asked.frequency_penalty ? sampling.frequency_penalty : 0,
@@ -54,15 +54,15 @@ PreparedReply ChatModel::prepare(std::vector<int32_t> tokens, const ReplyOptions
     std::vector<std::string> warnings;
     std::shared_ptr<TokenConstraint> constraint = grammars_.compile(rules, &warnings);
     return {.request = {.prompt = std::move(tokens),
-                        .max_tokens = std::max(-1, choices.max_tokens.value_or(-1)),
+                        .max_tokens = std::max(-1, merged.max_tokens.value_or(-1)),
                         .sampling = std::move(sampling),
                         .end_tokens = {tokenizer_.end_tokens().begin(), tokenizer_.end_tokens().end()},
-                        .ignore_end = choices.ignore_eos.value_or(false),
+                        .ignore_end = merged.ignore_eos.value_or(false),
                         .top_probabilities = options.top_probabilities,
                         .constraint = std::move(constraint),
                         .reads_cache = caches,
                         .extends_cache = caches},
-            .stop = choices.stop,
+            .stop = merged.stop,
             .warnings = std::move(warnings)};
 }
 
@@ -126,13 +126,13 @@ std::vector<PromptImage> ChatModel::place_images(Prompt& prompt) const {
             std::find(tokens.begin() + (images.empty() ? 0 : images.back().end()), tokens.end(), placeholder);
         if (place == tokens.end()) fail("the model's chat template does not show the image");
         if (!shown.read) throw ContextOverflow(std::ssize(tokens), engine_.info().context);
-        PromptImage& own = images.emplace_back(*shown.read);
-        own.position = static_cast<int32_t>(place - tokens.begin());
-        const int32_t more = own.tokens() - 1;
+        PromptImage& image = images.emplace_back(*shown.read);
+        image.position = static_cast<int32_t>(place - tokens.begin());
+        const int32_t more = image.tokens() - 1;
         tokens.insert(place, more, placeholder);
-        if (own.position >= engine_.info().context) throw ContextOverflow(std::ssize(tokens), engine_.info().context);
-        for (Boundary& boundary : prompt.boundaries) boundary.position += boundary.position > own.position ? more : 0;
-        for (MessageOrigin& origin : prompt.origins) origin.position += origin.position > own.position ? more : 0;
+        if (image.position >= engine_.info().context) throw ContextOverflow(std::ssize(tokens), engine_.info().context);
+        for (Boundary& boundary : prompt.boundaries) boundary.position += boundary.position > image.position ? more : 0;
+        for (MessageOrigin& origin : prompt.origins) origin.position += origin.position > image.position ? more : 0;
     }
     return images;
 }
@@ -184,7 +184,7 @@ PreparedReply ChatModel::prepare(const Conversation& given) const {
     return prepared;
 }
 
-void ChatModel::read_ahead(const Conversation& conversation, const Message& reply) {
+void ChatModel::prefill_next_turn(const Conversation& conversation, const Message& reply) {
     if (!caches_ || !settings_.idle_prefill || !conversation.options.use_cache.value_or(settings_.use_cache)) return;
     try {
         Prompt next = prompter_.next_prefix(with_images_read(conversation), reply);
@@ -192,7 +192,7 @@ void ChatModel::read_ahead(const Conversation& conversation, const Message& repl
         engine_.submit({.prompt = std::move(next.tokens), .max_tokens = 0, .idle = true, .images = std::move(images)},
                        [](const Event&) {});
     } catch (const Error&) {
-        log::debug("the next turn cannot be read ahead");
+        log::debug("the next turn cannot be prefilled");
     }
 }
 

@@ -14,7 +14,7 @@ namespace quern {
 /// The prompt does not leave room for a reply. Each protocol has its own words for this, on which clients compact.
 class ContextOverflow : public Error {
 public:
-    ContextOverflow(int64_t own_prompt_tokens, int32_t own_context);
+    ContextOverflow(int64_t tokens, int32_t context_length);
 
     int64_t prompt_tokens;
     int32_t context;
@@ -42,7 +42,7 @@ public:
     const Tokenizer& tokenizer() const { return tokenizer_; }
     const Prompter& prompter() const { return prompter_; }
     /// What a request that says nothing gets.
-    const SamplingChoices& default_sampling() const { return thinking_sampling_; }
+    const SamplingOptions& default_sampling() const { return thinking_sampling_; }
 
     PreparedReply prepare(const Conversation& conversation) const;
     /// A prompt as it is, with no template.
@@ -51,8 +51,8 @@ public:
     /// Of the prompt, with its images.
     int64_t count_tokens(const Conversation& conversation) const;
 
-    /// While the engine is idle, reads the conversation as its next turn will show it.
-    void read_ahead(const Conversation& conversation, const Message& reply);
+    /// While the engine is idle, prefills the conversation as its next turn will show it.
+    void prefill_next_turn(const Conversation& conversation, const Message& reply);
 
 private:
     PreparedReply prepare(std::vector<int32_t> tokens, const ReplyOptions& options, ReplyRules rules,
@@ -68,8 +68,8 @@ private:
     Prompter prompter_;
     GrammarCompiler grammars_;
     std::shared_ptr<const Json> default_schema_;
-    SamplingChoices thinking_sampling_;
-    SamplingChoices plain_sampling_;
+    SamplingOptions thinking_sampling_;
+    SamplingOptions plain_sampling_;
     bool caches_;
     Engine engine_;
     ImageReader images_;

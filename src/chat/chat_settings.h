@@ -4,12 +4,12 @@
 #include <optional>
 #include <string>
 
-#include "chat/sampling_choices.h"
+#include "chat/sampling_options.h"
 
 namespace quern {
 
 /// How a model should think. What is absent is left to the settings, and then to the template.
-struct ReasoningChoices {
+struct ReasoningOptions {
     std::optional<bool> enabled;
     std::optional<std::string> effort;
     std::optional<int32_t> budget;  ///< in tokens; -1 means no limit
@@ -18,8 +18,8 @@ struct ReasoningChoices {
 
 /// What holds for every request that does not say otherwise.
 struct ChatSettings {
-    SamplingChoices sampling;
-    ReasoningChoices reasoning;
+    SamplingOptions sampling;
+    ReasoningOptions reasoning;
     std::string budget_message;      ///< said when the reasoning budget runs out
     bool extract_reasoning = true;   ///< false leaves it in the content, with its tags
     std::string template_text;       ///< empty means the model's

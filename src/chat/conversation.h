@@ -45,7 +45,7 @@ struct Message {
 
 /// How to generate, with or without a conversation.
 struct ReplyOptions {
-    SamplingChoices sampling;
+    SamplingOptions sampling;
     std::optional<std::string> grammar;  ///< GBNF
     std::shared_ptr<const Json> schema;
     int32_t top_probabilities = -1;  ///< as in Request
@@ -64,7 +64,7 @@ struct Conversation {
     std::vector<Message> messages;
     std::shared_ptr<const Json> tools;  ///< an array in OpenAI's shape, or null
     ToolChoice tool_choice;
-    ReasoningChoices reasoning;
+    ReasoningOptions reasoning;
     std::shared_ptr<const Json> template_variables;  ///< an object, or null
     ReplyOptions options;
     /// The tools that may be called, with the schemas to enforce, where those are not the `tools` of the prompt.

@@ -99,24 +99,24 @@ ReasoningStart continue_reply(const ChatTemplate& chat_template, const Message& 
     std::string_view reasoning = started.reasoning;
     std::string_view content = started.content;
     bool closed = !content.empty();
-    bool has_own = chat_template.has_reasoning() && !reasoning.empty();
+    bool has_reasoning = chat_template.has_reasoning() && !reasoning.empty();
     if (const std::string_view tagged = without_leading_space(content);
         chat_template.has_reasoning() && tagged.starts_with(tags.opening)) {
         const size_t end = tagged.find(tags.closing);
-        has_own = true;
+        has_reasoning = true;
         closed = end != tagged.npos;
         reasoning = tagged.substr(0, end).substr(tags.opening.size());
         content = closed ? without_leading_space(tagged.substr(end + tags.closing.size())) : "";
     }
     std::string& text = rendered.text;
-    if (has_own) {
+    if (has_reasoning) {
         text.resize(std::min(text.size(), text.find(tags.opening, rendered.turn_starts.back())));
         std::erase_if(rendered.spans, [&](const OriginSpan& span) { return span.end > text.size(); });
         text.append(tags.opening).append("\n");
         start = ReasoningStart::open;
     }
     const size_t begin = text.size();
-    if (has_own) text += closed ? trim_white_space(reasoning) : without_leading_space(reasoning);
+    if (has_reasoning) text += closed ? trim_white_space(reasoning) : without_leading_space(reasoning);
     if (closed && start == ReasoningStart::open) text += tags.ending;
     text += content;
     const auto index = static_cast<int32_t>(rendered.turn_starts.size()) - 1;
@@ -167,11 +167,11 @@ bool Prompter::shows(const std::vector<Message>& messages, const Json& extra, st
 
 Json Prompter::variables(const Conversation& conversation) const {
     Json result = *default_variables_;
-    const auto apply = [&](const ReasoningChoices& choices) {
-        if (choices.effort) result["reasoning_effort"] = *choices.effort;
-        if (choices.effort) result["enable_thinking"] = *choices.effort != "none";
-        if (choices.enabled) result["enable_thinking"] = *choices.enabled;
-        if (choices.preserve) result["preserve_thinking"] = *choices.preserve;
+    const auto apply = [&](const ReasoningOptions& options) {
+        if (options.effort) result["reasoning_effort"] = *options.effort;
+        if (options.effort) result["enable_thinking"] = *options.effort != "none";
+        if (options.enabled) result["enable_thinking"] = *options.enabled;
+        if (options.preserve) result["preserve_thinking"] = *options.preserve;
     };
     apply(settings_.reasoning);
     apply(conversation.reasoning);

@@ -82,7 +82,7 @@ void Reply::stop(Reason reason, const std::string& detail) {
         const Event event = events_.next();
         if (const auto* finish = std::get_if<Finish>(&event)) end_ = {reason, detail, finish->timings};
     }
-    // The engine may have drawn more before it saw the cancellation.
+    // The engine may have sampled more before it saw the cancellation.
     Timings& timings = end_->timings;
     const auto kept = static_cast<int32_t>(tokens_.size());
     if (timings.generated_tokens > 1)

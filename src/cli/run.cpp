@@ -89,7 +89,7 @@ void chat(ChatModel& model, Conversation conversation, std::vector<MessageImage>
         conversation.messages.push_back({.content = whole, .images = std::exchange(images, {})});
         try {
             Message reply = answer(model, conversation);
-            model.read_ahead(conversation, reply);
+            model.prefill_next_turn(conversation, reply);
             conversation.messages.push_back(std::move(reply));
         } catch (const ContextOverflow& error) {
             if (!terminal) throw;

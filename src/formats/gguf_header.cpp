@@ -138,9 +138,9 @@ private:
     template <class Stored>
     auto read_numbers(uint64_t count) {
         require(count * sizeof(Stored));
-        using Held = std::conditional_t<std::is_integral_v<Stored>, int64_t, double>;
-        std::vector<Held> numbers(count);
-        for (Held& number : numbers) number = static_cast<Held>(+read<Stored>());
+        using Wide = std::conditional_t<std::is_integral_v<Stored>, int64_t, double>;
+        std::vector<Wide> numbers(count);
+        for (Wide& number : numbers) number = static_cast<Wide>(+read<Stored>());
         return numbers;
     }
 

@@ -35,11 +35,11 @@ Metadata add_split(Parts& parts, const std::string& path, int64_t count) {
     for (int32_t number = 1; number <= count; ++number) {
         const std::string part = name->part(number);
         if (!is_file(part)) fail("part {} of {} of the model is missing: {}", number, count, part);
-        Metadata own = parts.add(part);
-        if (own.find_integer("split.no") != number - 1 || own.find_integer("split.count") != count) {
+        Metadata of_part = parts.add(part);
+        if (of_part.find_integer("split.no") != number - 1 || of_part.find_integer("split.count") != count) {
             fail("{} is not part {} of {}, as its name says", part, number, count);
         }
-        if (number == 1) metadata = std::move(own);
+        if (number == 1) metadata = std::move(of_part);
     }
     const auto declared = metadata.find_integer("split.tensors.count");
     if (declared && std::cmp_not_equal(*declared, parts.tensors.size())) {

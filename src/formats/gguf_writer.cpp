@@ -22,10 +22,10 @@ void append_text(std::string& header, std::string_view text) {
 void append_value(std::string& header, const MetadataValue& value) {
     if (value.is_array) append(header, gguf_array_type);
     append(header, value.type);
-    const auto append_elements = [&]<class Held>(const std::vector<Held>& elements) {
+    const auto append_elements = [&]<class Element>(const std::vector<Element>& elements) {
         if (value.is_array) append<uint64_t>(header, elements.size());
-        for (const Held& element : elements) {
-            if constexpr (std::is_same_v<Held, std::string>) {
+        for (const Element& element : elements) {
+            if constexpr (std::is_same_v<Element, std::string>) {
                 append_text(header, element);
             } else {
                 with_stored_type(value.type,

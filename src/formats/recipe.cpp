@@ -95,10 +95,10 @@ TensorData convert(const ModelFile& model, const TensorInfo& tensor, TensorType 
     const auto converted = std::make_shared<std::vector<std::byte>>(bytes);
     const TensorInfo* scale_tensor = model.scales_of(tensor);
     const std::vector<float> scales = scale_tensor != nullptr ? model.read_floats(*scale_tensor) : std::vector<float>();
-    constexpr int64_t piece_values = 1 << 15;
-    const auto convert_piece = [&](int64_t piece) {
-        const int64_t first = piece * piece_values;
-        std::vector<float> values(std::min(piece_values, tensor.values() - first));
+    constexpr int64_t chunk_values = 1 << 15;
+    const auto convert_chunk = [&](int64_t chunk) {
+        const int64_t first = chunk * chunk_values;
+        std::vector<float> values(std::min(chunk_values, tensor.values() - first));
         dequantise(tensor.type,
                    source.bytes.subspan(stored_bytes(tensor.type, first), stored_bytes(tensor.type, values.size())),
                    values);
@@ -109,7 +109,7 @@ TensorData convert(const ModelFile& model, const TensorInfo& tensor, TensorType 
                  std::span(*converted).subspan(stored_bytes(type, first), stored_bytes(type, values.size())));
     };
     try {
-        parallel_for(ceil_div(tensor.values(), piece_values), threads, convert_piece);
+        parallel_for(ceil_div(tensor.values(), chunk_values), threads, convert_chunk);
     } catch (const Error& error) {
         fail("cannot store the tensor {} as {}: {}", printable(tensor.name), type_info(type).name, error.what());
     }

@@ -148,7 +148,7 @@ private:
             if (chunks.empty()) chunks.push_back(chunk(Json::object()));
             chunks.back()["choices"][0]["logprobs"] = probabilities({&*step.token, 1});
         }
-        for (const Json& own : chunks) call_.send_data(own);
+        for (const Json& ready : chunks) call_.send_data(ready);
         return !chunks.empty();
     }
 
@@ -170,7 +170,7 @@ void chat_completions(const Call& call) {
     Reply reply(call.model(), call.warn_of(call.model().prepare(conversation)));
     ChatWriter writer(call, reply, tools, conversation.options.top_probabilities >= 0);
     streams ? writer.stream() : writer.whole();
-    call.model().read_ahead(conversation, reply.message());
+    call.model().prefill_next_turn(conversation, reply.message());
 }
 
 void apply_template(const Call& call) {

@@ -40,12 +40,12 @@ Console::Console(const Settings& settings, ModelHost& host, Inspector& inspector
     : settings_(settings), host_(host), inspector_(inspector), library_(folders_of(settings)), jobs_(host) {}
 
 void Console::handle(Exchange& exchange, std::string_view route, const Json& body) {
-    struct HttpRoute {
+    struct ConsoleAction {
         std::string_view name;
         Json (Console::*answer)(const Json&);
         bool changes = false;
     };
-    static constexpr auto routes = std::to_array<HttpRoute>({
+    static constexpr auto routes = std::to_array<ConsoleAction>({
         {"state", &Console::state},
         {"monitor", &Console::monitor},
         {"request", &Console::request_text},
@@ -68,7 +68,7 @@ void Console::handle(Exchange& exchange, std::string_view route, const Json& bod
         {"history/export", &Console::export_runs},
         {"history/delete", &Console::delete_run, true},
     });
-    const auto* found = std::ranges::find(routes, route, &HttpRoute::name);
+    const auto* found = std::ranges::find(routes, route, &ConsoleAction::name);
     if (found == routes.end()) throw HttpError(404, "there is no such route");
     if (exchange.method != "POST" && (found->changes || exchange.method != "GET"))
         throw HttpError(405, "this route does not take that method");

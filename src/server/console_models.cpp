@@ -33,8 +33,8 @@ FlagValues Console::flag_values_of(const Json& body) const {
     const FlagValues flags = host_.setup_of({}).flag_values;
     const auto service = host_.current();
     const FlagValues loaded = service ? service->setup.flag_values : FlagValues{};
-    const auto was_set = [](const FlagValues& own, const std::string& key, const std::string& value) {
-        return own.contains(key) && own.at(key) == value;
+    const auto was_set = [](const FlagValues& values, const std::string& key, const std::string& value) {
+        return values.contains(key) && values.at(key) == value;
     };
     FlagValues flag_values;
     for (const auto& entry : object(body, "choices").items()) {
@@ -53,15 +53,15 @@ FlagValues Console::flag_values_of(const Json& body) const {
 Json Console::list_settings(const Json& /*body*/) {
     Json groups = Json::array();
     for (const SettingGroup group : setting_groups) {
-        Json own = Json::array();
+        Json offered = Json::array();
         for (const Setting& setting : settings_in(group)) {
             if (belongs_to_model(group, setting) && is_offered(setting))
-                own.push_back({{"key", key_of(setting)},
-                               {"value", setting.value},
-                               {"default", setting.default_text},
-                               {"help", setting.help}});
+                offered.push_back({{"key", key_of(setting)},
+                                   {"value", setting.value},
+                                   {"default", setting.default_text},
+                                   {"help", setting.help}});
         }
-        if (!own.empty()) groups.push_back({{"title", title_of(group)}, {"settings", own}});
+        if (!offered.empty()) groups.push_back({{"title", title_of(group)}, {"settings", offered}});
     }
     return {{"groups", groups}, {"flags", host_.setup_of({}).flag_values}};
 }
@@ -100,11 +100,11 @@ Json Console::search(const Json& body) {
 Json Console::fit(const Json& body) {
     ModelSetup setup = host_.setup_of(flag_values_of(body));
     if (const auto service = host_.current()) {
-        for (const DevicePlan& own : service->model.engine().info().plan->devices) {
+        for (const DevicePlan& placement : service->model.engine().info().plan->devices) {
             // The host's pages are only taken as they are used, so there only the weights are certain.
-            for (const MemoryUse& use : own.uses) {
-                if (own.device.kind == DeviceKind::gpu ? use.name != "driver" : use.name.ends_with("weights"))
-                    setup.settings.engine.fit.freed_bytes[own.device.name] += use.bytes;
+            for (const MemoryUse& use : placement.uses) {
+                if (placement.device.kind == DeviceKind::gpu ? use.name != "driver" : use.name.ends_with("weights"))
+                    setup.settings.engine.fit.freed_bytes[placement.device.name] += use.bytes;
             }
         }
     }

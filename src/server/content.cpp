@@ -14,9 +14,9 @@ std::string any_text(const Json& part, const char* key) {
     return member(part, key).is_string() ? part[key].get<std::string>() : "";
 }
 
-void add_text(std::string_view piece, Message& message) {
+void add_text(std::string_view words, Message& message) {
     if (message.content.size() > (message.images.empty() ? 0 : message.images.back().offset)) message.content += '\n';
-    message.content += piece;
+    message.content += words;
 }
 
 void add_labels(const Json& part, std::initializer_list<const char*> keys, Message& message) {

@@ -42,32 +42,32 @@ std::vector<TokenBias> logit_biases(const Json& given, const Tokenizer& tokenize
     return biases;
 }
 
-SamplingChoices sampling_choices(const Json& body, const Tokenizer& tokenizer) {
-    SamplingChoices choices{.temperature = number(body, "temperature", -1, 100),
-                            .top_k = integer(body, "top_k"),
-                            .top_p = number(body, "top_p", 0, 1),
-                            .min_p = number(body, "min_p", 0, 1),
-                            .presence_penalty = number(body, "presence_penalty", -100, 100),
-                            .frequency_penalty = number(body, "frequency_penalty", -100, 100),
-                            .penalty_window = integer(body, "repeat_last_n"),
-                            .ignore_eos = flag(body, "ignore_eos"),
-                            .logit_bias = logit_biases(member(body, "logit_bias"), tokenizer)};
+SamplingOptions sampling_options(const Json& body, const Tokenizer& tokenizer) {
+    SamplingOptions sampling{.temperature = number(body, "temperature", -1, 100),
+                             .top_k = integer(body, "top_k"),
+                             .top_p = number(body, "top_p", 0, 1),
+                             .min_p = number(body, "min_p", 0, 1),
+                             .presence_penalty = number(body, "presence_penalty", -100, 100),
+                             .frequency_penalty = number(body, "frequency_penalty", -100, 100),
+                             .penalty_window = integer(body, "repeat_last_n"),
+                             .ignore_eos = flag(body, "ignore_eos"),
+                             .logit_bias = logit_biases(member(body, "logit_bias"), tokenizer)};
     for (const char* key : {"repetition_penalty", "repeat_penalty"}) {
-        if (const auto penalty = number(body, key, 0.01, 100)) choices.repeat_penalty = penalty;
+        if (const auto penalty = number(body, key, 0.01, 100)) sampling.repeat_penalty = penalty;
     }
     for (const char* key : {"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"}) {
-        if (const auto limit = integer(body, key, -2)) choices.max_tokens = limit;
+        if (const auto limit = integer(body, key, -2)) sampling.max_tokens = limit;
     }
     if (const Json& seed = typed(body, "seed", &Json::is_number_integer, "an integer");
         !seed.is_null() && seed.get<int64_t>() != -1)
-        choices.seed = seed.get<uint64_t>();
+        sampling.seed = seed.get<uint64_t>();
     for (const char* key : {"stop", "stop_sequences"}) {
         for (const Json& stop : member(body, key)) {
             if (!stop.is_string()) fail("'{}' must be a string or an array of strings", key);
-            choices.stop.push_back(stop);
+            sampling.stop.push_back(stop);
         }
     }
-    return choices;
+    return sampling;
 }
 
 }  // namespace
@@ -134,7 +134,7 @@ std::shared_ptr<const Json> format_schema(const Json& format) {
 
 ReplyOptions reply_options(const Json& body, const Tokenizer& tokenizer) {
     if (integer(body, "n").value_or(1) != 1) fail("'n' must be 1; send several requests, which run at once");
-    ReplyOptions options{.sampling = sampling_choices(body, tokenizer),
+    ReplyOptions options{.sampling = sampling_options(body, tokenizer),
                          .grammar = text(body, "grammar"),
                          .schema = format_schema(object(body, "response_format")),
                          .use_cache = flag(body, "cache_prompt")};
@@ -155,7 +155,7 @@ Conversation start_conversation(const Json& body, const Tokenizer& tokenizer) {
     Conversation conversation{.options = reply_options(body, tokenizer)};
     if (const Json& variables = object(body, "chat_template_kwargs"); !variables.is_null())
         conversation.template_variables = std::make_shared<Json>(variables);
-    ReasoningChoices& reasoning = conversation.reasoning;
+    ReasoningOptions& reasoning = conversation.reasoning;
     reasoning.enabled = flag(body, "enable_thinking");
     reasoning.effort = text(body, "reasoning_effort");
     if (!reasoning.effort) reasoning.effort = text(member(body, "reasoning"), "effort");
@@ -178,13 +178,13 @@ std::vector<int32_t> prompt_tokens(const Json& prompt, const Tokenizer& tokenize
         fail("a prompt must be a string, or an array of token ids and strings");
     std::vector<int32_t> tokens;
     for (const Json& part : prompt) {
-        const std::vector<int32_t> own = part.is_string()
-                                             ? tokenizer.encode(part.get_ref<const std::string&>(), specials)
-                                             : std::vector{token_id(part, tokenizer)};
+        const std::vector<int32_t> of_part = part.is_string()
+                                                 ? tokenizer.encode(part.get_ref<const std::string&>(), specials)
+                                                 : std::vector{token_id(part, tokenizer)};
         const bool lacks_bos = adds_bos && tokenizer.adds_bos() && tokens.empty() && part.is_string() &&
-                               (own.empty() || own.front() != tokenizer.bos());
+                               (of_part.empty() || of_part.front() != tokenizer.bos());
         if (lacks_bos) tokens.push_back(tokenizer.bos());
-        tokens.insert(tokens.end(), own.begin(), own.end());
+        tokens.insert(tokens.end(), of_part.begin(), of_part.end());
     }
     return tokens;
 }

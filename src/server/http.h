@@ -15,7 +15,7 @@ namespace quern::server {
 /// An Error with its own status. Any other Error is the request's fault: 400.
 class HttpError : public Error {
 public:
-    HttpError(int own_status, const std::string& message) : Error(message), status(own_status) {}
+    HttpError(int code, const std::string& message) : Error(message), status(code) {}
 
     int status;
 };

@@ -33,12 +33,12 @@ void Inspector::change(uint64_t number, const std::function<void(Entry&)>& actio
 void Inspector::observe(uint64_t number, const ReplyStep& step) {
     change(number, [&](Entry& entry) {
         if (step.progress) {
-            read_tokens_ += step.progress->processed - std::max(entry.progress.processed, step.progress->cached);
-            read_seconds_ += step.progress->seconds - entry.progress.seconds;
+            prefill_tokens_ += step.progress->processed - std::max(entry.progress.processed, step.progress->cached);
+            prefill_seconds_ += step.progress->seconds - entry.progress.seconds;
             entry.progress = *step.progress;
         }
         entry.generated += step.token ? 1 : 0;
-        written_tokens_ += step.token ? 1 : 0;
+        decode_tokens_ += step.token ? 1 : 0;
     });
 }
 
@@ -79,23 +79,23 @@ std::string Inspector::text_of(uint64_t number) const {
 
 Json Inspector::totals() const {
     const std::lock_guard lock(mutex_);
-    return {{"read_tokens", read_tokens_}, {"read_seconds", read_seconds_}, {"written_tokens", written_tokens_}};
+    return {{"read_tokens", prefill_tokens_}, {"read_seconds", prefill_seconds_}, {"written_tokens", decode_tokens_}};
 }
 
 std::string Inspector::take_median_shape() {
     const std::lock_guard lock(mutex_);
-    std::vector<int32_t> read;
-    std::vector<int32_t> written;
+    std::vector<int32_t> prefilled;
+    std::vector<int32_t> decoded;
     for (const Entry& entry : entries_) {
         if (entry.number <= last_shaped_ || !entry.timings) continue;
-        read.push_back(std::max(64, entry.timings->prompt_tokens));
-        written.push_back(std::clamp(entry.timings->generated_tokens, 2, 1 << 16));
+        prefilled.push_back(std::max(64, entry.timings->prompt_tokens));
+        decoded.push_back(std::clamp(entry.timings->generated_tokens, 2, 1 << 16));
     }
-    if (read.empty()) return {};
+    if (prefilled.empty()) return {};
     last_shaped_ = entries_.front().number;
-    std::ranges::sort(read);
-    std::ranges::sort(written);
-    return fmt::format("{}+{}", read[read.size() / 2], written[written.size() / 2]);
+    std::ranges::sort(prefilled);
+    std::ranges::sort(decoded);
+    return fmt::format("{}+{}", prefilled[prefilled.size() / 2], decoded[decoded.size() / 2]);
 }
 
 }  // namespace quern::server

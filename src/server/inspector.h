@@ -48,9 +48,9 @@ private:
     mutable std::mutex mutex_;
     std::deque<Entry> entries_;
     uint64_t last_shaped_ = 0;
-    uint64_t read_tokens_ = 0;
-    double read_seconds_ = 0;
-    uint64_t written_tokens_ = 0;
+    uint64_t prefill_tokens_ = 0;
+    double prefill_seconds_ = 0;
+    uint64_t decode_tokens_ = 0;
 };
 
 }  // namespace quern::server

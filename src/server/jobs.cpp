@@ -78,12 +78,12 @@ Json Jobs::describe(uint64_t number) const {
     const std::lock_guard lock(mutex_);
     Json all = Json::array();
     for (const Job& job : jobs_) {
-        Json& own = all.emplace_back(Json{{"id", job.number},
-                                          {"kind", job.order.kind},
-                                          {"title", job.order.title},
-                                          {"state", job.state},
-                                          {"last_line", job.lines.empty() ? "" : job.lines.back()}});
-        if (job.number == number) own["lines"] = job.lines;
+        Json& described = all.emplace_back(Json{{"id", job.number},
+                                                {"kind", job.order.kind},
+                                                {"title", job.order.title},
+                                                {"state", job.state},
+                                                {"last_line", job.lines.empty() ? "" : job.lines.back()}});
+        if (job.number == number) described["lines"] = job.lines;
     }
     return all;
 }

@@ -17,14 +17,14 @@ using Kind = OutputEvent::Kind;
 Message system_message(const Json& system) {
     Message message{Role::system};
     for (const Json& block : system) {
-        Json own = member(block, "text").is_string() ? block["text"] : block;
-        if (own.is_string()) {
-            auto& words = own.get_ref<std::string&>();
+        Json part = member(block, "text").is_string() ? block["text"] : block;
+        if (part.is_string()) {
+            auto& words = part.get_ref<std::string&>();
             if (words.starts_with("x-anthropic-billing-header:"))
                 words.erase(0, std::min(words.find('\n'), words.size() - 1) + 1);
             if (words.empty()) continue;
         }
-        read_content(Json::array({std::move(own)}), message);
+        read_content(Json::array({std::move(part)}), message);
     }
     return message;
 }
@@ -236,7 +236,7 @@ void messages(const Call& call) {
     const Conversation conversation = read_message_request(call);
     Reply reply(call.model(), call.warn_of(call.model().prepare(conversation)));
     MessageWriter(call, reply).write();
-    call.model().read_ahead(conversation, reply.message());
+    call.model().prefill_next_turn(conversation, reply.message());
 }
 
 void count_tokens(const Call& call) {

@@ -249,7 +249,7 @@ void responses(const Call& call) {
     try {
         Reply reply(call.model(), call.warn_of(call.model().prepare(conversation)));
         writer.write(reply);
-        call.model().read_ahead(conversation, reply.message());
+        call.model().prefill_next_turn(conversation, reply.message());
     } catch (const ContextOverflow& overflow) {
         // Codex compacts on this event, not on a status.
         if (!call.streams()) throw;

@@ -115,7 +115,7 @@ void metrics(const Call& call) {
     const auto rate = [](uint64_t tokens, double seconds) {
         return seconds > 0 ? static_cast<double>(tokens) / seconds : 0;
     };
-    add("llamacpp:prompt_tokens_total", "Prompt tokens read, without the cached ones.", stats.prompt_tokens);
+    add("llamacpp:prompt_tokens_total", "Prompt tokens prefilled, without the cached ones.", stats.prompt_tokens);
     add("llamacpp:prompt_seconds_total", "Time spent on prompts.", stats.prompt_seconds);
     add("llamacpp:tokens_predicted_total", "Tokens generated.", stats.generated_tokens);
     add("llamacpp:tokens_predicted_seconds_total", "Time spent generating.", stats.generation_seconds);

@@ -148,8 +148,8 @@ void Tools::offer(Conversation& conversation, const Json& body) const {
     }
     Json callable = Json::array();
     for (size_t place = 0; place < entries_.size(); ++place) {
-        const Origin& own = entries_[place].origin;
-        if (allowed.contains(flat_name(own.space, own.name)) || allowed.contains(own.space))
+        const Origin& tool = entries_[place].origin;
+        if (allowed.contains(flat_name(tool.space, tool.name)) || allowed.contains(tool.space))
             callable.push_back((*conversation.callable_tools)[place]);
     }
     if (callable.empty() && choice.mode == ToolChoice::Mode::automatic) choice.mode = ToolChoice::Mode::none;

@@ -25,12 +25,12 @@ constexpr int64_t allowance_for_a_mask = 20'000;
 
 /// Requests with the same rules share what has been learnt of them.
 struct Shared {
-    Shared(std::string own_key, std::unique_ptr<grammar::ReplyGrammar> own_grammar,
-           std::shared_ptr<const grammar::TokenTrie> own_trie)
-        : key(std::move(own_key)),
-          reply(std::move(own_grammar)),
+    Shared(std::string rules_key, std::unique_ptr<grammar::ReplyGrammar> reply_grammar,
+           std::shared_ptr<const grammar::TokenTrie> token_trie)
+        : key(std::move(rules_key)),
+          reply(std::move(reply_grammar)),
           automaton(reply->rules()),
-          trie(std::move(own_trie)) {}
+          trie(std::move(token_trie)) {}
 
     const std::string key;
     const std::unique_ptr<grammar::ReplyGrammar> reply;
@@ -139,8 +139,8 @@ std::unique_ptr<TokenConstraint> GrammarCompiler::compile(const ReplyRules& rule
         recent.push_front(shared);
         if (recent.size() > kept_grammars) recent.pop_back();
     }
-    const std::vector<std::string>& own = shared->reply->warnings();
-    if (warnings != nullptr) warnings->insert(warnings->end(), own.begin(), own.end());
+    const std::vector<std::string>& unenforced = shared->reply->warnings();
+    if (warnings != nullptr) warnings->insert(warnings->end(), unenforced.begin(), unenforced.end());
     return std::make_unique<Constraint>(std::move(shared), cache_->tokenizer);
 }
 

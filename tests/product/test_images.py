@@ -200,17 +200,17 @@ def test_urls_and_files_need_the_operators_leave(server, tmp_path):
     shutil.copy(SHAPES, tmp_path / "media/a.png")
     shutil.copy(SHAPES, tmp_path / "outside.png")
     files = http.server.HTTPServer(
-        ("127.0.0.1", 0), lambda *own: http.server.SimpleHTTPRequestHandler(*own, directory=tmp_path / "media")
+        ("127.0.0.1", 0), lambda *arguments: http.server.SimpleHTTPRequestHandler(*arguments, directory=tmp_path / "media")
     )
     threading.Thread(target=files.serve_forever, daemon=True).start()
     url = f"http://127.0.0.1:{files.server_port}/a.png"
 
-    def status(own, address):
-        return own.request("/v1/chat/completions", {"messages": [showing(address)], **ONE_TOKEN})[0]
+    def status(running, address):
+        return running.request("/v1/chat/completions", {"messages": [showing(address)], **ONE_TOKEN})[0]
 
     assert status(server, url) == 400
     with Server("-c", "1024", "--fetch-images", "--media-path", tmp_path / "media") as allowing:
-        assert [status(allowing, own) for own in (url, "file://a.png", "file://../outside.png")] == [200, 200, 400]
+        assert [status(allowing, address) for address in (url, "file://a.png", "file://../outside.png")] == [200, 200, 400]
         shutil.rmtree(tmp_path / "media")
         assert status(allowing, f"file://{tmp_path}/outside.png") == 400
     files.shutdown()

@@ -79,7 +79,7 @@ def test_deleting_a_link_leaves_content_that_others_use(tmp_path):
     blob = tmp_path / "repository/blobs/1"
     blob.parent.mkdir(parents=True)
     shutil.copy(TINY, blob)
-    links = [tmp_path / own / "m.gguf" for own in ("mine", "repository/snapshots/a", "repository/snapshots/b")]
+    links = [tmp_path / folder / "m.gguf" for folder in ("mine", "repository/snapshots/a", "repository/snapshots/b")]
     for group in (links[:1], links[1:]):
         for link in group:
             link.parent.mkdir(parents=True)
@@ -97,7 +97,7 @@ def test_a_request_that_names_a_preset_loads_it():
         assert (
             server.request("/health")[0] == server.request("/v1/chat/completions", {"messages": [user("Hi")]})[0] == 503
         )
-        assert [own["id"] for own in server.request("/v1/models")[1]["data"]] == ["a", "b"]
+        assert [model["id"] for model in server.request("/v1/models")[1]["data"]] == ["a", "b"]
         for name, context in (("a", 512), ("b", 768), ("any other", 768)):
             assert server.chat([user("Hello!")], model=name)["choices"][0]["message"]["content"] == GREETING
             assert context_of(server) == context

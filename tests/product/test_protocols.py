@@ -268,8 +268,8 @@ def test_embeddings_end_with_eos_if_the_file_says_so(server, tmp_path):
     )
     count = struct.pack("<Q", struct.unpack_from("<Q", content, 16)[0] + len(keys))
     (tmp_path / "eos.gguf").write_bytes(content[:16] + count + flags + content[24:])
-    with Server("-c", "256", "--cache-disk", "0", model=tmp_path / "eos.gguf") as own:
-        ours = own.post("/v1/embeddings", {"input": "a b"})
+    with Server("-c", "256", "--cache-disk", "0", model=tmp_path / "eos.gguf") as running:
+        ours = running.post("/v1/embeddings", {"input": "a b"})
     expected = server.post("/v1/embeddings", {"input": "a b<|im_end|>"})
     assert ours["usage"] == expected["usage"]
     assert ours["data"][0]["embedding"] == pytest.approx(expected["data"][0]["embedding"], abs=1e-4)

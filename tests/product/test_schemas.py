@@ -69,8 +69,8 @@ def random_tool(generator):
     form = generator.choice(["plain", "plain", "$ref", "allOf", "oneOf", "anyOf"])
     definitions = {"node": NODE}
     if form == "$ref":
-        definitions["own"] = schema
-        schema = {"$ref": "#/$defs/own"}
+        definitions["arguments"] = schema
+        schema = {"$ref": "#/$defs/arguments"}
     elif form == "allOf":
         schema = {"properties": {"e": {"type": "integer"}}, "allOf": [schema, {"required": ["e"]}]}
         value["e"] = 3
@@ -139,7 +139,7 @@ def test_every_call_is_valid_and_every_valid_call_is_admitted(dialect):
         for text, read, (name, arguments) in zip(case["texts"], result["texts"], calls, strict=True):
             validators[name].validate(arguments)
             assert read["admitted"], text
-            assert [(own, json.loads(value), ended) for own, value, ended in read["calls"]] == [(name, arguments, True)]
+            assert [(called, json.loads(value), ended) for called, value, ended in read["calls"]] == [(name, arguments, True)]
         for walk in result["walks"]:
             # The end of the reasoning counts even inside a call, which is then taken for an unfinished rehearsal.
             interrupted = case["reasoning"] and re.search(r"(?s)<tool_call>((?!</tool_call>).)*</think>", walk["text"])

@@ -38,15 +38,15 @@ def test_foreign_hosts_and_origins_are_refused(server):
 def test_keys_allowed_origins_and_a_quiet_log():
     with Server(
         "--api-key", "sesame", "--cors-origins", "https://a.example", "--allowed-hosts", "b.example", "-v"
-    ) as own:
-        assert own.request("/health") == (200, {"status": "ok"})
+    ) as instance:
+        assert instance.request("/health") == (200, {"status": "ok"})
         for path in ("/props", "/v1/models", "/metrics", "/slots", "/absent"):
-            assert own.request(path, headers={"Authorization": "Bearer wrong"})[0] == 401
-        assert own.request("/props", headers={"x-api-key": "sesame", "Host": "b.example"})[0] == 200
+            assert instance.request(path, headers={"Authorization": "Bearer wrong"})[0] == 401
+        assert instance.request("/props", headers={"x-api-key": "sesame", "Host": "b.example"})[0] == 200
         headers = {"Authorization": "Bearer sesame", "Origin": "https://a.example"}
-        with own.open("/completion", {"prompt": "private words", "n_predict": 1}, headers) as response:
+        with instance.open("/completion", {"prompt": "private words", "n_predict": 1}, headers) as response:
             assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (200, "https://a.example")
-    assert "prompt eval time" in own.log() and "sesame" not in own.log() and "private" not in own.log()
+    assert "prompt eval time" in instance.log() and "sesame" not in instance.log() and "private" not in instance.log()
 
 
 def test_https(tmp_path):
@@ -54,21 +54,21 @@ def test_https(tmp_path):
     names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *names]
     subprocess.run(command, check=True, capture_output=True)
-    with Server("--ssl-key-file", key, "--ssl-cert-file", certificate) as own:
+    with Server("--ssl-key-file", key, "--ssl-cert-file", certificate) as instance:
         secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=certificate))
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), secure)
-        assert json.load(opener.open(own.url + "/health")) == {"status": "ok"}
+        assert json.load(opener.open(instance.url + "/health")) == {"status": "ok"}
 
 
 def test_a_llama_server_command_line_and_variables(monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_ALIAS", "named")
     flags = "--jinja -ngl 99 -fa on -b 2048 -ub 256 -np 2 --ctx-size 1000 --metrics --no-mmap --spec-type none"
-    with Server(*flags.split()) as own:
-        props = own.request("/props")[1]
+    with Server(*flags.split()) as instance:
+        props = instance.request("/props")[1]
         assert (props["model_alias"], props["total_slots"]) == ("named", 2)
         assert props["default_generation_settings"]["n_ctx"] == 1000
-        own.post("/completion", {"prompt": [1, 2, 3], "n_predict": 2})
-        assert "llamacpp:prompt_tokens_total 3\n" in own.open("/metrics").read().decode()
+        instance.post("/completion", {"prompt": [1, 2, 3], "n_predict": 2})
+        assert "llamacpp:prompt_tokens_total 3\n" in instance.open("/metrics").read().decode()
     assert "would change" in subprocess.run([QUERN, "-m", TINY, "--lora", "x"], capture_output=True, text=True).stderr
 
 
@@ -90,34 +90,34 @@ def test_raw_requests(server, sent, status):
 
 
 def test_a_bounded_queue_heartbeats_cancellation_and_idle_connections():
-    with Server("-np", "1", "--queue", "1", "--timeout", "2", "-c", "32768") as own:
-        idle = socket.create_connection(("127.0.0.1", own.port), timeout=60)
-        running = own.events("/completion", ENDLESS)
+    with Server("-np", "1", "--queue", "1", "--timeout", "2", "-c", "32768") as instance:
+        idle = socket.create_connection(("127.0.0.1", instance.port), timeout=60)
+        running = instance.events("/completion", ENDLESS)
         next(running)
-        waiting = own.events("/v1/messages", {"messages": [user("Hello")], "temperature": 0})
+        waiting = instance.events("/v1/messages", {"messages": [user("Hello")], "temperature": 0})
         assert [next(waiting)["type"] for _ in range(2)] == ["message_start", "ping"]
-        assert own.request("/completion", ENDLESS)[0] == 429
+        assert instance.request("/completion", ENDLESS)[0] == 429
         running.close()
         assert "".join(event.get("delta", {}).get("text", "") for event in waiting) == GREETING
-        await_true(lambda: busy_slots(own) == 0)
+        await_true(lambda: busy_slots(instance) == 0)
         assert idle.recv(1) == b""
 
 
 def test_sigterm_ends_streams_cleanly():
-    with Server("-c", "32768") as own:
-        stream = own.events("/completion", ENDLESS)
+    with Server("-c", "32768") as instance:
+        stream = instance.events("/completion", ENDLESS)
         next(stream)
-        own.process.terminate()
+        instance.process.terminate()
         assert list(stream)[-1]["error"]["code"] == 503
-        assert own.process.wait() == 0
+        assert instance.process.wait() == 0
 
 
 def test_slots_are_saved_only_in_their_folder(tmp_path):
-    with Server("--slot-save-path", tmp_path) as own:
-        own.post("/completion", {"prompt": [1, 2, 3], "n_predict": 1})
-        assert own.post("/slots/0?action=save", {"filename": "a.bin"})["n_saved"] == 3
-        assert own.post("/slots/0?action=restore", {"filename": "a.bin"})["n_restored"] == 3
-        assert own.request("/slots/0?action=save", {"filename": "../a.bin"})[0] == 400
+    with Server("--slot-save-path", tmp_path) as instance:
+        instance.post("/completion", {"prompt": [1, 2, 3], "n_predict": 1})
+        assert instance.post("/slots/0?action=save", {"filename": "a.bin"})["n_saved"] == 3
+        assert instance.post("/slots/0?action=restore", {"filename": "a.bin"})["n_restored"] == 3
+        assert instance.request("/slots/0?action=save", {"filename": "../a.bin"})[0] == 400
 
 
 def test_the_next_turn_is_read_while_idle(server):
@@ -132,11 +132,11 @@ def test_the_next_turn_is_read_while_idle(server):
 def test_an_agent_never_waits_twice_for_the_same_prompt():
     seen, read, new, misses = [], 0, 0, {}
 
-    def ask(own, messages, turn, **fields):
+    def ask(instance, messages, turn, **fields):
         nonlocal read, new
         request = {"messages": messages, "logprobs": True, "top_logprobs": 4, "max_tokens": 48, **fields}
-        tokens = own.post("/tokenize", {"content": own.post("/apply-template", request)["prompt"]})["tokens"]
-        reply = own.post("/v1/chat/completions", request)
+        tokens = instance.post("/tokenize", {"content": instance.post("/apply-template", request)["prompt"]})["tokens"]
+        reply = instance.post("/v1/chat/completions", request)
         if seen:
             read += reply["timings"]["prompt_n"]
             new += len(tokens) - max(len(os.path.commonprefix([tokens, earlier])) for earlier in seen)
@@ -156,7 +156,7 @@ def test_an_agent_never_waits_twice_for_the_same_prompt():
     exact = ("--temp", "0", "--quantize", "F32")
     with Server(*exact, "--cache-ram", "0", "--ctx-checkpoints", "0") as cold:
         for turns in (range(20), range(20, 30)):
-            with Server(*exact) as own:
+            with Server(*exact) as instance:
                 for turn in turns:
                     calls = messages[-1].get("tool_calls", [])
                     text = CODE[200 * turn :][:200]
@@ -166,11 +166,11 @@ def test_an_agent_never_waits_twice_for_the_same_prompt():
                     if turn % 7 == 3:
                         messages.append({"role": "system", "content": "Keep going."})
                     if turn == 12:
-                        ask(own, [user("Repeat: table river")], "title")
+                        ask(instance, [user("Repeat: table river")], "title")
                     if turn == 17:
                         edited = max(i for i, message in enumerate(messages[:-3]) if message["role"] == "user")
                         messages[edited] = user("Read index.md")
-                    messages.append(ask(own, messages, turn, tools=TOOLS))
+                    messages.append(ask(instance, messages, turn, tools=TOOLS))
     assert read <= 1.1 * new
     assert (misses[17]["reason"], misses[17]["message"]) == ("changed", edited)
 
@@ -178,22 +178,22 @@ def test_an_agent_never_waits_twice_for_the_same_prompt():
 def test_a_kill_during_a_cache_write_and_a_disk_that_takes_nothing(tmp_path):
     folder = tmp_path / "prompts"
     messages = [{"role": "system", "content": CODE[:3000]}, user("Repeat: table river")]
-    with Server("--temp", "0", "--cache-dir", folder) as own:
-        expected = own.chat(messages)["choices"]
+    with Server("--temp", "0", "--cache-dir", folder) as instance:
+        expected = instance.chat(messages)["choices"]
         while not any(folder.iterdir()):
             pass
-        own.process.kill()
-        own.process.wait()
+        instance.process.kill()
+        instance.process.wait()
     for _ in range(2):
-        with Server("--temp", "0", "--cache-dir", folder, "--cache-ram", "0") as own:
+        with Server("--temp", "0", "--cache-dir", folder, "--cache-ram", "0") as instance:
             # Every write of an entry now fails part of the way through, as on a full disk.
-            subprocess.run(["prlimit", f"--pid={own.process.pid}", "--fsize=100000"], check=True)
-            assert own.chat(messages)["choices"] == expected
-            await_true(lambda own=own: "not being saved" in own.log())
-            assert own.chat(messages)["choices"] == expected
+            subprocess.run(["prlimit", f"--pid={instance.process.pid}", "--fsize=100000"], check=True)
+            assert instance.chat(messages)["choices"] == expected
+            await_true(lambda instance=instance: "not being saved" in instance.log())
+            assert instance.chat(messages)["choices"] == expected
 
 
 def test_many_unruly_clients():
-    with Server("--temp", "0", "-c", "2048", "-np", "8", "--cache-ram", "64") as own:
-        counts = soak(own, clients=32, seconds=8)
+    with Server("--temp", "0", "-c", "2048", "-np", "8", "--cache-ram", "64") as instance:
+        counts = soak(instance, clients=32, seconds=8)
     assert counts["answered"] > 0

@@ -49,9 +49,9 @@ def test_drafts_change_no_call_and_go_on_inside_one(server):
         ("Write to count.txt:\none two three four five six seven", [write]),
     ]
 
-    def replies(own):
+    def replies(running):
         return [
-            own.chat([user(text)], tools=tools, max_tokens=70, cache_prompt=False, logprobs=True)
+            running.chat([user(text)], tools=tools, max_tokens=70, cache_prompt=False, logprobs=True)
             for text, tools in requests
         ]
 

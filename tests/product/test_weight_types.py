@@ -77,7 +77,7 @@ def with_scales(tensors):
 def test_nvfp4_scales_of_tensors_and_of_experts(tmp_path, experts):
     tensors, keys = model("nvfp4", SMALL._replace(experts=experts))
     scaled, plain = with_scales(tensors)
-    paths = [write(tmp_path / f"{i}.gguf", own, keys) for i, own in enumerate((scaled, tensors, plain))]
+    paths = [write(tmp_path / f"{i}.gguf", weights, keys) for i, weights in enumerate((scaled, tensors, plain))]
     assert divergence(paths[0], paths[2]) < 0.002 < 0.02 < divergence(paths[1], paths[2])
     assert divergence(paths[0], paths[2], "--quantize", "F32") < 1e-5
 
@@ -97,8 +97,8 @@ def test_joined_gate_and_up_experts_and_their_mtp_layer(tmp_path):
         both = np.concatenate([gate.reshape(12, -1), up.reshape(12, -1)], axis=1)
         joined[f"blk.{layer}.ffn_gate_up_exps.weight"] = ((256, 512, 12), kind, both)
 
-    def answer(own, *flags):
-        path = write(tmp_path / "a.gguf", own, keys)
+    def answer(weights, *flags):
+        path = write(tmp_path / "a.gguf", weights, keys)
         return quern("run", "-m", path, "-p", "Hello", "--temp", "0", "-n", "24", "-c", "512", *flags).stdout
 
     plain = answer(tensors, "--spec-type", "none")

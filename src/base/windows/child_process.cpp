@@ -39,16 +39,16 @@ std::wstring environment_of(bool job, const std::string& secret) {
 
 ChildProcess::ChildProcess(const std::vector<std::string>& arguments, bool job, const std::string& secret) {
     SECURITY_ATTRIBUTES inherited{sizeof(SECURITY_ATTRIBUTES), nullptr, TRUE};
-    HANDLE own_input = nullptr;
-    HANDLE own_output = nullptr;
+    HANDLE parent_input = nullptr;
+    HANDLE parent_output = nullptr;
     std::array<HANDLE, 2> ends{};
-    if (CreatePipe(&ends[0], &own_input, &inherited, 0) == 0 ||
-        CreatePipe(&own_output, &ends[1], &inherited, 1 << 16) == 0)
+    if (CreatePipe(&ends[0], &parent_input, &inherited, 0) == 0 ||
+        CreatePipe(&parent_output, &ends[1], &inherited, 1 << 16) == 0)
         fail_windows_call("start", arguments[0]);
     const OwnedHandle input(ends[0], CloseHandle);
     const OwnedHandle output(ends[1], CloseHandle);
-    OwnedHandle kept_input(own_input, CloseHandle);
-    OwnedHandle kept_output(own_output, CloseHandle);
+    OwnedHandle kept_input(parent_input, CloseHandle);
+    OwnedHandle kept_output(parent_output, CloseHandle);
 
     // Sockets and other children's pipes would otherwise stay open in the child.
     SIZE_T bytes = 0;

@@ -20,8 +20,8 @@
 namespace quern {
 namespace {
 
-std::string known_folder(const char* own, const char* standard) {
-    if (auto folder = environment_variable(own)) return *folder;
+std::string known_folder(const char* override_variable, const char* standard) {
+    if (auto folder = environment_variable(override_variable)) return *folder;
     if (auto folder = environment_variable(standard)) return *folder;
     fail("cannot find the user's folders; set {}", standard);
 }

@@ -59,7 +59,7 @@ HttpReply request(const std::string& url, const std::string& token, uint64_t off
     curl_easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
     curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, 10L);
     curl_easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    // Some servers are silent for as long as they read a prompt.
+    // Some servers are silent for as long as they prefill a prompt.
     curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, body != nullptr ? 3600L : 120L);
     const std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(
         curl_slist_append(nullptr, "Content-Type: application/json"), curl_slist_free_all);

@@ -135,12 +135,12 @@ Image decode_jpeg(std::string_view bytes) {
     jpeg_decompress_struct jpeg{.err = jpeg_std_error(&errors), .client_data = &escape};
     errors.error_exit = leave_jpeg;
     // Cameras leave harmless oddities, but a file that is cut short has lost part of its picture.
-    errors.emit_message = [](j_common_ptr own, int /*level*/) {
-        if (own->err->msg_code == JWRN_JPEG_EOF || own->err->msg_code == JWRN_HIT_MARKER) leave_jpeg(own);
+    errors.emit_message = [](j_common_ptr codec, int /*level*/) {
+        if (codec->err->msg_code == JWRN_JPEG_EOF || codec->err->msg_code == JWRN_HIT_MARKER) leave_jpeg(codec);
     };
-    jpeg_progress_mgr progress{.progress_monitor = [](j_common_ptr own) {
-        if (reinterpret_cast<j_decompress_ptr>(own)->input_scan_number > most_jpeg_scans)
-            static_cast<Escape*>(own->client_data)->jump("it has too many scans");
+    jpeg_progress_mgr progress{.progress_monitor = [](j_common_ptr codec) {
+        if (reinterpret_cast<j_decompress_ptr>(codec)->input_scan_number > most_jpeg_scans)
+            static_cast<Escape*>(codec->client_data)->jump("it has too many scans");
     }};
     const std::unique_ptr<jpeg_decompress_struct, decltype(&jpeg_destroy_decompress)> owned(&jpeg,
                                                                                             jpeg_destroy_decompress);

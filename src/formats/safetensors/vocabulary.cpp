@@ -15,9 +15,10 @@ enum TokenType : int64_t { normal = 1, control = 3, user_defined = 4, unused = 5
 
 /// A component, or the members of a sequence of them.
 std::vector<Json> steps_of(const Json& tokenizer, const char* component, const char* members) {
-    const Json own = tokenizer.value(component, Json());
-    if (own.is_null()) return {};
-    return own.value("type", "") == "Sequence" ? own.at(members).get<std::vector<Json>>() : std::vector<Json>(1, own);
+    const Json step = tokenizer.value(component, Json());
+    if (step.is_null()) return {};
+    return step.value("type", "") == "Sequence" ? step.at(members).get<std::vector<Json>>()
+                                                : std::vector<Json>(1, step);
 }
 
 /// The value of `tokenizer.ggml.pre` that cuts text as these steps do.
@@ -26,13 +27,13 @@ std::string name_pre_tokenizer(const std::vector<Json>& steps) {
         steps.back().value("add_prefix_space", false)) {
         fail("only byte-level BPE tokenizers that add no leading space are supported");
     }
-    const bool own_pattern = steps.back().value("use_regex", true);
+    const bool uses_gpt2_pattern = steps.back().value("use_regex", true);
     const Json& first = steps.front();
-    if (steps.size() == 1 && own_pattern) return "gpt-2";
-    if (steps.size() == 2 && own_pattern && first.value("type", "") == "Digits" &&
+    if (steps.size() == 1 && uses_gpt2_pattern) return "gpt-2";
+    if (steps.size() == 2 && uses_gpt2_pattern && first.value("type", "") == "Digits" &&
         first.value("individual_digits", false))
         return "smollm";
-    if (steps.size() == 2 && !own_pattern && first.value("type", "") == "Split") {
+    if (steps.size() == 2 && !uses_gpt2_pattern && first.value("type", "") == "Split") {
         const auto pattern = [](std::string_view letters, std::string_view digits, std::string_view marks) {
             return fmt::format(
                 R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{}+|\p{{N}}{}| ?[^\s\p{{L}}{}\p{{N}}]+[\r\n]*)"

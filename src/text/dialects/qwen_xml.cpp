@@ -62,7 +62,7 @@ bool closes_within_line(const Tool& tool, const std::string& name, schema::Schem
 /// Only the schema tells 12 from "12". The text is JSON if that fits, or if it does not fit as a string either.
 Json typed_value(const std::string& text, const schema::AllOf* schema, schema::Schemas& schemas) {
     std::string_view json = trim_white_space(text);
-    for (const auto& [python, own] : python_constants) json = json == python ? own : json;
+    for (const auto& [python, as_json] : python_constants) json = json == python ? as_json : json;
     try {
         Json value = parse_json(json, "");
         if (!value.is_string() && (schema == nullptr || schemas.fits(value, *schema) || !schemas.fits(text, *schema)))
@@ -220,8 +220,8 @@ public:
     std::vector<Sequence> operator()(const Rules::Key& key, const Rules::Next& next) const {
         const int32_t phase = key[0];
         const Rules::Key written(key.begin() + 1, key.end());
-        const auto to = [&](int32_t own_phase, Rules::Key state) {
-            state.insert(state.begin(), own_phase);
+        const auto to = [&](int32_t next_phase, Rules::Key state) {
+            state.insert(state.begin(), next_phase);
             return next(std::move(state));
         };
         const bool may_end = std::includes(written.begin(), written.end(), required_.begin(), required_.end()) &&
@@ -236,8 +236,8 @@ public:
             if (entries_[phase].may_close_within_line) exits.push_back({closed, "<"});
             return {free_text(rules_, value_stops(written), std::move(exits))};
         }
-        std::vector<Sequence> choices;
-        if (may_end) choices.push_back(text(function_end) + gap_ + text(call_end));
+        std::vector<Sequence> alternatives;
+        if (may_end) alternatives.push_back(text(function_end) + gap_ + text(call_end));
         std::vector<Sequence> named;
         for (int32_t i = 0; i < std::ssize(entries_); ++i) {
             Rules::Key with = Rules::with(written, i);
@@ -246,8 +246,8 @@ public:
             named.push_back(entries_[i].name + text(">\n") +
                             rules_.if_fertile(entries_[i].value, to(i, std::move(with))));
         }
-        choices.push_back(text(parameter_start) + rules_.any_of(named));
-        return choices;
+        alternatives.push_back(text(parameter_start) + rules_.any_of(named));
+        return alternatives;
     }
 
 private:
@@ -308,23 +308,23 @@ private:
     static Sequence typed(SchemaGrammar& values, schema::Schemas& schemas, const schema::AllOf& schema) {
         static const schema::Dfa no_line_starts_with_a_tag =
             complement(schema::search_regex("\n(" + parameter_end + "|" + parameter_start + "|" + function_end + ")"));
-        std::vector<Sequence> choices;
+        std::vector<Sequence> alternatives;
         std::vector<std::string> words;
         for (const Shape& shape : schemas.shapes(schema)) {
-            choices.push_back(values.value(shape, schema::any_type & ~schema::string));
+            alternatives.push_back(values.value(shape, schema::any_type & ~schema::string));
             if (!shape.constants && (shape.types & schema::string) != 0)
-                choices.push_back(
+                alternatives.push_back(
                     within(values, schemas, no_line_starts_with_a_tag, shape.pattern.get(), shape.characters));
             for (const Json* constant : shape.constants.value_or(std::vector<const Json*>())) {
                 if (constant->is_string() && schemas.fits_all_but_constants(*constant, shape))
                     words.push_back(*constant);
             }
         }
-        for (const auto& [python, own] : python_constants) {
-            if (schemas.fits(parse_json(own, ""), schema)) words.emplace_back(python);
+        for (const auto& [python, as_json] : python_constants) {
+            if (schemas.fits(parse_json(as_json, ""), schema)) words.emplace_back(python);
         }
-        choices.push_back(values.rules().one_of_words(std::move(words)));
-        return values.rules().any_of(choices);
+        alternatives.push_back(values.rules().one_of_words(std::move(words)));
+        return values.rules().any_of(alternatives);
     }
 
     /// Where the reader ends a value.

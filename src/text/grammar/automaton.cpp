@@ -79,8 +79,8 @@ Automaton::State Automaton::close(std::vector<int32_t> pending, int64_t& allowan
             continue;
         }
         const int32_t rest = pop_symbol(stack);
-        for (const Sequence& choice : rules_.alternatives_of(*stacks_[stack].next)) {
-            pending.push_back(push(choice.data(), choice.data() + choice.size(), rest));
+        for (const Sequence& alternative : rules_.alternatives_of(*stacks_[stack].next)) {
+            pending.push_back(push(alternative.data(), alternative.data() + alternative.size(), rest));
         }
     }
     allowance -= std::ssize(seen);

@@ -71,18 +71,18 @@ Sequence free_text(Rules& rules, const std::vector<std::string>& stops, std::vec
     }
     auto expand = [&rules, matcher = std::move(made), ways = std::move(exits)](const Rules::Key& state,
                                                                                const Rules::Next& next) {
-        std::vector<Sequence> choices;
+        std::vector<Sequence> alternatives;
         for (const Exit& exit : ways) {
-            if (matcher.after(state, exit.beginning)) choices.push_back(exit.rest);
+            if (matcher.after(state, exit.beginning)) alternatives.push_back(exit.rest);
         }
         ByteSet others = ~ByteSet();
         for (const char byte : matcher.awaited(state)) {
             others.reset(static_cast<uint8_t>(byte));
             if (auto reached = matcher.after(state, {&byte, 1}))
-                choices.push_back(text({&byte, 1}) + next(std::move(*reached)));
+                alternatives.push_back(text({&byte, 1}) + next(std::move(*reached)));
         }
-        choices.push_back(Sequence{rules.byte_set(others)} + next({}));
-        return choices;
+        alternatives.push_back(Sequence{rules.byte_set(others)} + next({}));
+        return alternatives;
     };
     return rules.machine(std::move(start), std::move(expand), rules.any_of(rests));
 }

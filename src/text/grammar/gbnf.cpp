@@ -30,8 +30,8 @@ public:
             rules_.add(rule, alternatives(0));
             if (at_ < text_.size() && peek() != '\n') refuse("expected the end of the rule");
         }
-        for (const auto& [own_name, rule] : named_) {
-            if (!rules_.is_defined(rule)) fail("the grammar does not define the rule '{:.60}'", own_name);
+        for (const auto& [rule_name, rule] : named_) {
+            if (!rules_.is_defined(rule)) fail("the grammar does not define the rule '{:.60}'", rule_name);
         }
         return {root};
     }
@@ -65,28 +65,28 @@ private:
         return text_.substr(start, at_ - start);
     }
 
-    Symbol rule_named(std::string_view own_name) {
-        if (!named_.contains(own_name)) named_[own_name] = rules_.declare();
-        return named_[own_name];
+    Symbol rule_named(std::string_view rule_name) {
+        if (!named_.contains(rule_name)) named_[rule_name] = rules_.declare();
+        return named_[rule_name];
     }
 
     Sequence alternatives(int32_t depth) {
         if (depth > deepest_nesting) refuse("it is nested too deeply");
-        std::vector<Sequence> choices;
+        std::vector<Sequence> options;
         do {
             skip_space(true);
-            Sequence& choice = choices.emplace_back();
+            Sequence& option = options.emplace_back();
             for (; is_word(peek()) || std::string_view("\"[(.").find(peek()) != std::string::npos;
                  skip_space(depth > 0)) {
                 const Sequence part = repeated(element(depth), depth);
-                choice.insert(choice.end(), part.begin(), part.end());
+                option.insert(option.end(), part.begin(), part.end());
             }
             // A line that starts with a bar continues the rule.
             const size_t end = at_;
             skip_space(true);
             if (peek() != '|') at_ = end;
         } while (accept("|"));
-        return rules_.any_of(choices);
+        return rules_.any_of(options);
     }
 
     Sequence repeated(Sequence item, int32_t depth) {

@@ -53,9 +53,9 @@ Symbol Rules::byte_set(const ByteSet& set) {
     return {static_cast<int32_t>(sets.size()) - 1};
 }
 
-Sequence Rules::any_of(const std::vector<Sequence>& choices) {
+Sequence Rules::any_of(const std::vector<Sequence>& alternatives) {
     const Symbol rule = declare();
-    for (const Sequence& choice : choices) add(rule, choice);
+    for (const Sequence& alternative : alternatives) add(rule, alternative);
     return closed(rule);
 }
 
@@ -116,11 +116,11 @@ Sequence Rules::repeat(const Sequence& item, int32_t least, int32_t most) {
         {0},
         [=](const Key& key, const Next& next) {
             const int32_t count = key[0];
-            std::vector<Sequence> choices;
-            if (count >= least) choices.emplace_back();
+            std::vector<Sequence> alternatives;
+            if (count >= least) alternatives.emplace_back();
             if (count != most)
-                choices.push_back(one + next({most == unbounded ? std::min(count + 1, least) : count + 1}));
-            return choices;
+                alternatives.push_back(one + next({most == unbounded ? std::min(count + 1, least) : count + 1}));
+            return alternatives;
         },
         least > 0 ? one : Sequence());
 }
@@ -132,14 +132,14 @@ Sequence Rules::one_of_words(std::vector<std::string> words) {
     Key all{0, static_cast<int32_t>(words.size()), 0};
     return machine(std::move(all), [sorted = std::move(words)](const Key& key, const Next& next) {
         const int32_t depth = key[2];
-        std::vector<Sequence> choices;
+        std::vector<Sequence> alternatives;
         for (int32_t first = key[0], end = first + 1; first < key[1]; first = end++) {
             const std::string_view word = sorted[first];
             while (end < key[1] && depth < std::ssize(word) && sorted[end][depth] == word[depth]) ++end;
-            choices.push_back(end == first + 1 ? literal(word.substr(depth))
-                                               : literal(word.substr(depth, 1)) + next({first, end, depth + 1}));
+            alternatives.push_back(end == first + 1 ? literal(word.substr(depth))
+                                                    : literal(word.substr(depth, 1)) + next({first, end, depth + 1}));
         }
-        return choices;
+        return alternatives;
     });
 }
 
@@ -184,13 +184,13 @@ void Rules::finish() {
     for (int32_t index = 0; index < std::ssize(rules_); ++index) {
         rules_[index].barren = true;
         for (const Sequence& alternative : rules_[index].alternatives) {
-            Waiting own{index, 0};
+            Waiting entry{index, 0};
             for (const Symbol symbol : alternative) {
                 if (!symbol.is_rule) continue;
                 users[symbol.index].push_back(static_cast<int32_t>(waiting.size()));
-                ++own.unproven;
+                ++entry.unproven;
             }
-            own.unproven == 0 ? proven.push_back(index) : waiting.push_back(own);
+            entry.unproven == 0 ? proven.push_back(index) : waiting.push_back(entry);
         }
     }
     while (!proven.empty()) {
@@ -202,7 +202,8 @@ void Rules::finish() {
         }
     }
     finished_ = true;
-    for (Rule& rule : rules_) std::erase_if(rule.alternatives, [&](const Sequence& own) { return is_barren(own); });
+    for (Rule& rule : rules_)
+        std::erase_if(rule.alternatives, [&](const Sequence& symbols) { return is_barren(symbols); });
 }
 
 }  // namespace quern::grammar

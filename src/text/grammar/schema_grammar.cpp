@@ -45,23 +45,23 @@ void SchemaGrammar::define_values() {
 
 Sequence SchemaGrammar::value(const Shape& shape, uint8_t types) {
     const auto admits = [&](schema::Type type) { return (shape.types & types & type) != 0; };
-    std::vector<Sequence> choices;
+    std::vector<Sequence> alternatives;
     if (shape.constants) {
         std::vector<std::string> words;
         for (const Json* given : *shape.constants) {
             if (!admits(schema::type_of(*given)) || !schemas_.fits_all_but_constants(*given, shape)) continue;
-            given->is_structured() ? choices.push_back(constant(*given)) : words.push_back(dump(*given));
+            given->is_structured() ? alternatives.push_back(constant(*given)) : words.push_back(dump(*given));
         }
-        choices.push_back(rules_.one_of_words(std::move(words)));
-        return rules_.any_of(choices);
+        alternatives.push_back(rules_.one_of_words(std::move(words)));
+        return rules_.any_of(alternatives);
     }
-    if (admits(schema::null)) choices.push_back(text("null"));
-    if (admits(schema::boolean)) choices.push_back(rules_.one_of_words({"true", "false"}));
-    if (admits(schema::number)) choices.push_back(number(shape.numbers));
-    if (admits(schema::string)) choices.push_back(string(shape.pattern, shape.characters));
-    if (admits(schema::array)) choices.push_back(text("[") + space_ + elements(shape) + space_ + text("]"));
-    if (admits(schema::object)) choices.push_back(text("{") + rest_of_object(shape));
-    return rules_.any_of(choices);
+    if (admits(schema::null)) alternatives.push_back(text("null"));
+    if (admits(schema::boolean)) alternatives.push_back(rules_.one_of_words({"true", "false"}));
+    if (admits(schema::number)) alternatives.push_back(number(shape.numbers));
+    if (admits(schema::string)) alternatives.push_back(string(shape.pattern, shape.characters));
+    if (admits(schema::array)) alternatives.push_back(text("[") + space_ + elements(shape) + space_ + text("]"));
+    if (admits(schema::object)) alternatives.push_back(text("{") + rest_of_object(shape));
+    return rules_.any_of(alternatives);
 }
 
 Sequence SchemaGrammar::constant(const Json& given) {
@@ -99,7 +99,7 @@ Sequence SchemaGrammar::with_exponent(const schema::NumberRange& range) {
     constexpr int largest_exponent = 40;
     const auto power_of_ten = [](int exponent) { return std::stod(fmt::format("1e{}", exponent)); };
     const Sequence mantissa = add_gbnf(rules_, R"(root ::= [1-9] ("." [0-9]{1,18})? [eE])");
-    std::vector<Sequence> choices;
+    std::vector<Sequence> alternatives;
     for (const double sign : {1.0, -1.0}) {
         std::vector<std::string> words;
         for (int exponent = -largest_exponent; exponent <= largest_exponent; ++exponent) {
@@ -108,9 +108,9 @@ Sequence SchemaGrammar::with_exponent(const schema::NumberRange& range) {
             words.insert(words.end(),
                          {fmt::format("{}", exponent), fmt::format("{:+}", exponent), fmt::format("{:+03}", exponent)});
         }
-        choices.push_back(text(sign < 0 ? "-" : "") + mantissa + rules_.one_of_words(std::move(words)));
+        alternatives.push_back(text(sign < 0 ? "-" : "") + mantissa + rules_.one_of_words(std::move(words)));
     }
-    return rules_.any_of(choices);
+    return rules_.any_of(alternatives);
 }
 
 Sequence SchemaGrammar::string(const std::shared_ptr<const schema::Dfa>& pattern, schema::Length length) {
@@ -134,13 +134,13 @@ Sequence SchemaGrammar::elements(const Shape& shape) {
         length.most != schema::any_length ? length.most : std::max({length.least, first_items, 1});
     const auto expand = [=, this](const Rules::Key& key, const Rules::Next& next) {
         const int32_t count = key[0];
-        std::vector<Sequence> choices;
-        if (count >= length.least) choices.emplace_back();
+        std::vector<Sequence> alternatives;
+        if (count >= length.least) alternatives.emplace_back();
         if (count != length.most) {
-            choices.push_back((count > 0 ? comma_ : Sequence()) + items[std::min(count, first_items)] +
-                              next({std::min(count + 1, last_count)}));
+            alternatives.push_back((count > 0 ? comma_ : Sequence()) + items[std::min(count, first_items)] +
+                                   next({std::min(count + 1, last_count)}));
         }
-        return choices;
+        return alternatives;
     };
     return rules_.machine({0}, expand, std::move(needs));
 }
@@ -201,16 +201,16 @@ Sequence SchemaGrammar::members_in_any_order(const Shape& shape, std::vector<Seq
     // A state lists the members that have been written. The last stands for all the unlisted, and may come again.
     const auto expand = [this, listed, members, required, needs_one = shape.needs_a_property](const Rules::Key& written,
                                                                                               const Rules::Next& next) {
-        std::vector<Sequence> choices;
+        std::vector<Sequence> alternatives;
         if (std::includes(written.begin(), written.end(), required.begin(), required.end()) &&
             !(needs_one && written.empty()))
-            choices.emplace_back();
+            alternatives.emplace_back();
         for (int32_t i = 0; i <= listed; ++i) {
             const Rules::Key with = Rules::with(written, i);
             if (i == listed || with != written)
-                choices.push_back((written.empty() ? Sequence() : comma_) + members[i] + next(with));
+                alternatives.push_back((written.empty() ? Sequence() : comma_) + members[i] + next(with));
         }
-        return choices;
+        return alternatives;
     };
     return rules_.machine({}, expand, std::move(needs));
 }

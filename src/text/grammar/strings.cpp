@@ -45,10 +45,11 @@ Sequence StringGrammar::strings(std::shared_ptr<const schema::Dfa> language, sch
         for (const schema::Dfa::Edge& edge : state.edges) {
             if (prospects.can_end(edge.to, count)) by_target[edge.to].emplace_back(edge.first, edge.last);
         }
-        std::vector<Sequence> choices;
-        if (state.accepts && key[1] >= length.least) choices.emplace_back();
-        for (const auto& [target, ranges] : by_target) choices.push_back(character(ranges) + next({target, count}));
-        return choices;
+        std::vector<Sequence> alternatives;
+        if (state.accepts && key[1] >= length.least) alternatives.emplace_back();
+        for (const auto& [target, ranges] : by_target)
+            alternatives.push_back(character(ranges) + next({target, count}));
+        return alternatives;
     });
 }
 

@@ -20,7 +20,7 @@ constexpr int32_t deepest_evaluation = 600;
 using enum Node::Kind;
 
 struct Scope {
-    Namespace own;
+    Namespace locals;
     const Scope* outer = nullptr;
 };
 
@@ -81,7 +81,7 @@ private:
                 bind(parts[0], evaluate(parts[1], scope), scope);
                 break;
             case macro:
-                scope.own.members[node.name] = &node;
+                scope.locals.members[node.name] = &node;
                 break;
             case loop_exit:
                 return node.name == "break" ? Flow::break_loop : Flow::continue_loop;
@@ -97,7 +97,7 @@ private:
 
     void bind(const Node& target, const Value& value, Scope& scope) {
         if (target.kind == variable) {
-            scope.own.members[target.name] = value;
+            scope.locals.members[target.name] = value;
         } else if (target.kind == attribute) {
             Namespace* space = evaluate(target.children[0], scope).space();
             if (space == nullptr) fail("only a namespace's members can be set");
@@ -159,7 +159,7 @@ private:
 
     static Value look_up(std::string_view name, const Scope& innermost) {
         for (const Scope* scope = &innermost; scope != nullptr; scope = scope->outer) {
-            if (const auto found = scope->own.members.find(name); found != scope->own.members.end())
+            if (const auto found = scope->locals.members.find(name); found != scope->locals.members.end())
                 return found->second;
         }
         return {};
@@ -240,7 +240,7 @@ private:
         Scope inner{{}, &globals_};
         for (size_t i = 1; i < definition->children.size(); ++i) {
             const Node& parameter = definition->children[i];
-            inner.own.members[parameter.name] =
+            inner.locals.members[parameter.name] =
                 arguments.get(i - 1, parameter.name, evaluate(parameter.children[0], inner));
         }
         return capture_output(definition->children[0], std::move(inner));

@@ -78,8 +78,8 @@ private:
     }
 
     template <class... Children>
-    Node make(Node::Kind kind, std::string own_name, Children... children) const {
-        Node node{kind, next().line, std::move(own_name)};
+    Node make(Node::Kind kind, std::string node_name, Children... children) const {
+        Node node{kind, next().line, std::move(node_name)};
         (adopt(node, std::move(children)), ...);
         return node;
     }

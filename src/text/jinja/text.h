@@ -14,10 +14,10 @@ struct Text {
     std::vector<OriginSpan> spans;
 
     Text() = default;
-    explicit Text(std::string own) : bytes(std::move(own)) {}
+    explicit Text(std::string literal) : bytes(std::move(literal)) {}
 
-    Text& operator+=(std::string_view own) {
-        bytes += own;
+    Text& operator+=(std::string_view literal) {
+        bytes += literal;
         return *this;
     }
     Text& operator+=(const Text& other);

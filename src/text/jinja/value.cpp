@@ -53,8 +53,8 @@ Value Value::from_json(const Json& json, const std::optional<OriginSpan>& origin
 }
 
 const Collection* Value::mapping() const {
-    const Collection* own = collection();
-    return own != nullptr && own->kind == Collection::Kind::mapping ? own : nullptr;
+    const Collection* items = collection();
+    return items != nullptr && items->kind == Collection::Kind::mapping ? items : nullptr;
 }
 
 int64_t Value::integer() const {
@@ -124,8 +124,8 @@ bool Value::less_than(const Value& other) const {
         fail("{} and {} have no order", type_name(), other.type_name());
     const auto& a = collection()->values;
     const auto& b = other.collection()->values;
-    const auto [own, others] = std::mismatch(a.begin(), a.end(), b.begin(), b.end());
-    return others != b.end() && (own == a.end() || own->less_than(*others));
+    const auto [left, right] = std::mismatch(a.begin(), a.end(), b.begin(), b.end());
+    return right != b.end() && (left == a.end() || left->less_than(*right));
 }
 
 const Value* Collection::find(const Value& key) const {
@@ -134,8 +134,9 @@ const Value* Collection::find(const Value& key) const {
 }
 
 const Value* Collection::find(std::string_view key) const {
-    const auto found = std::find_if(
-        keys.begin(), keys.end(), [&](const Value& own) { return own.text() != nullptr && own.text()->bytes == key; });
+    const auto found = std::find_if(keys.begin(), keys.end(), [&](const Value& stored) {
+        return stored.text() != nullptr && stored.text()->bytes == key;
+    });
     return found == keys.end() ? nullptr : &values[found - keys.begin()];
 }
 

@@ -11,7 +11,7 @@
 namespace quern::schema {
 namespace {
 
-constexpr size_t most_choices = 1024;
+constexpr size_t most_alternatives = 1024;
 constexpr size_t longest_chain = 128;
 
 void append_new(AllOf& all, const AllOf& more) {
@@ -62,20 +62,20 @@ AllOf Schemas::add(const Json& document) {
 
 void Schemas::index(const Json& node, const Json& resource) {
     if (!node.is_structured()) return;
-    const Json* own = &resource;
+    const Json* scope = &resource;
     for (const char* name : {"$id", "id", "$anchor"}) {
         if (!keyword(node, name).is_string()) continue;
         const std::string id = node[name];
         if (id.starts_with('#') || name == std::string_view("$anchor")) {
-            anchors_.emplace(std::pair(own, id.substr(id.starts_with('#') ? 1 : 0)), &node);
+            anchors_.emplace(std::pair(scope, id.substr(id.starts_with('#') ? 1 : 0)), &node);
             continue;
         }
         identified_.emplace(id.substr(0, id.find('#')), &node);
         // People give ids to parts, and still mean the document's definitions.
-        if (node.contains("$defs") || node.contains("definitions")) own = &node;
+        if (node.contains("$defs") || node.contains("definitions")) scope = &node;
     }
-    if (node.contains("$ref")) resources_[&node] = own;
-    for (const Json& child : node) index(child, *own);
+    if (node.contains("$ref")) resources_[&node] = scope;
+    for (const Json& child : node) index(child, *scope);
 }
 
 const Json* Schemas::referred_by(const Json& schema) {
@@ -97,66 +97,66 @@ const Json* Schemas::referred_by(const Json& schema) {
     }
 }
 
-std::vector<Schemas::Choice> Schemas::choices_of(const Json& schema, std::vector<const Json*>& path) {
+std::vector<Schemas::Conjunction> Schemas::alternatives_of(const Json& schema, std::vector<const Json*>& path) {
     if (schema == false) return {};
-    std::vector<Choice> choices(1);
-    if (!schema.is_object()) return choices;
+    std::vector<Conjunction> alternatives(1);
+    if (!schema.is_object()) return alternatives;
     // A schema that includes itself, with no member or item in between, says nothing new the second time.
     if (std::find(path.begin(), path.end(), &schema) != path.end() || path.size() == longest_chain) {
         unenforced_.insert("$ref");
-        return choices;
+        return alternatives;
     }
-    choices.front().push_back(&schema);
+    alternatives.front().push_back(&schema);
     path.push_back(&schema);
     const auto affords = [&](const char* name) {
-        if (!can_afford(choices.size())) unenforced_.insert(name);
+        if (!can_afford(alternatives.size())) unenforced_.insert(name);
         return work_ <= most_work;
     };
-    const auto require = [&](const std::vector<Choice>& options, const char* name) {
-        if (choices.size() * options.size() <= most_choices)
-            choices = crossed(choices, options);
+    const auto require = [&](const std::vector<Conjunction>& options, const char* name) {
+        if (alternatives.size() * options.size() <= most_alternatives)
+            alternatives = crossed(alternatives, options);
         else
             unenforced_.insert(name);
     };
     if (keyword(schema, "$ref").is_string() && affords("$ref")) {
         if (const Json* target = referred_by(schema))
-            require(choices_of(*target, path), "$ref");
+            require(alternatives_of(*target, path), "$ref");
         else
             unenforced_.insert("$ref");
     }
     if (keyword(schema, "allOf").is_array()) {
         for (const Json& part : schema["allOf"]) {
-            if (affords("allOf")) require(choices_of(part, path), "allOf");
+            if (affords("allOf")) require(alternatives_of(part, path), "allOf");
         }
     }
     for (const char* name : {"anyOf", "oneOf"}) {
         if (!keyword(schema, name).is_array() || schema[name].empty() || !affords(name)) continue;
-        std::vector<Choice> options;
+        std::vector<Conjunction> options;
         for (const Json& option : schema[name]) {
-            for (Choice& choice : choices_of(option, path)) options.push_back(std::move(choice));
+            for (Conjunction& conjunction : alternatives_of(option, path)) options.push_back(std::move(conjunction));
         }
         can_afford(options.size());
         require(options, name);
     }
     // OpenAPI's `nullable`, beside a reference or combinator. Beside a type, it is read with that.
     static const Json only_null{{"type", "null"}};
-    if (keyword(schema, "nullable") == true && (choices.size() != 1 || choices.front().size() > 1))
-        choices.push_back({&only_null});
+    if (keyword(schema, "nullable") == true && (alternatives.size() != 1 || alternatives.front().size() > 1))
+        alternatives.push_back({&only_null});
     path.pop_back();
-    return choices;
+    return alternatives;
 }
 
-std::vector<Schemas::Choice> Schemas::multiplied_out(const AllOf& schema) {
-    std::vector<Choice> choices(1);
+std::vector<Schemas::Conjunction> Schemas::multiplied_out(const AllOf& schema) {
+    std::vector<Conjunction> alternatives(1);
     for (const Json* part : schema) {
         std::vector<const Json*> path;
-        const std::vector<Choice> options = choices_of(*part, path);
-        if (choices.size() * options.size() <= most_choices)
-            choices = crossed(choices, options);
+        const std::vector<Conjunction> options = alternatives_of(*part, path);
+        if (alternatives.size() * options.size() <= most_alternatives)
+            alternatives = crossed(alternatives, options);
         else
             unenforced_.insert("allOf");
     }
-    return choices;
+    return alternatives;
 }
 
 const std::vector<Shape>& Schemas::shapes(const AllOf& schema) {
@@ -164,13 +164,13 @@ const std::vector<Shape>& Schemas::shapes(const AllOf& schema) {
     append_new(distinct, schema);
     const auto [entry, added] = shapes_.try_emplace(std::move(distinct));
     if (!added) return entry->second;
-    const std::vector<Choice> choices = multiplied_out(entry->first);
-    for (const Choice& choice : choices) {
-        if (Shape shape = ShapeReader(*this, choice).read(); shape.types != 0)
+    const std::vector<Conjunction> alternatives = multiplied_out(entry->first);
+    for (const Conjunction& conjunction : alternatives) {
+        if (Shape shape = ShapeReader(*this, conjunction).read(); shape.types != 0)
             entry->second.push_back(std::move(shape));
     }
-    for (const Choice& choice : choices) {
-        for (const Json* part : choice) {
+    for (const Conjunction& conjunction : alternatives) {
+        for (const Json* part : conjunction) {
             if (!keyword(*part, "oneOf").is_array() || !checked_options_.insert(part).second) continue;
             if (!are_exclusive(*part)) unenforced_.insert("oneOf");
         }
@@ -181,12 +181,12 @@ const std::vector<Shape>& Schemas::shapes(const AllOf& schema) {
 bool Schemas::are_exclusive(const Json& schema) {
     std::vector<std::vector<Shape>> options;
     for (const Json& option : schema["oneOf"]) {
-        std::vector<Shape>& own = options.emplace_back();
-        for (const Choice& choice : crossed({{&schema}}, multiplied_out({&option})))
-            own.push_back(ShapeReader(*this, choice).read());
+        std::vector<Shape>& of_option = options.emplace_back();
+        for (const Conjunction& conjunction : crossed({{&schema}}, multiplied_out({&option})))
+            of_option.push_back(ShapeReader(*this, conjunction).read());
         for (size_t earlier = 0; earlier + 1 < options.size(); ++earlier) {
             for (const Shape& a : options[earlier]) {
-                for (const Shape& b : own) {
+                for (const Shape& b : of_option) {
                     if (!can_afford(1) || !are_disjoint(a, b, true)) return false;
                 }
             }
@@ -210,8 +210,8 @@ bool Schemas::are_disjoint(const Shape& a, const Shape& b, bool looks_at_members
         if (!property.required) return false;
         const AllOf* theirs = other.member(property.name);
         if (theirs == nullptr) return true;
-        const std::vector<Choice> ours = multiplied_out(property.value);
-        const std::vector<Choice> others = multiplied_out(*theirs);
+        const std::vector<Conjunction> ours = multiplied_out(property.value);
+        const std::vector<Conjunction> others = multiplied_out(*theirs);
         return ours.size() == 1 && others.size() == 1 &&
                are_disjoint(ShapeReader(*this, ours[0]).read(), ShapeReader(*this, others[0]).read(), false);
     };

@@ -98,12 +98,12 @@ private:
     class ShapeReader;
 
     /// Schemas without their combinators, that a value must all fit.
-    using Choice = std::vector<const Json*>;
+    using Conjunction = std::vector<const Json*>;
 
     void index(const Json& node, const Json& resource);
     const Json* referred_by(const Json& schema);
-    std::vector<Choice> multiplied_out(const AllOf& schema);
-    std::vector<Choice> choices_of(const Json& schema, std::vector<const Json*>& path);
+    std::vector<Conjunction> multiplied_out(const AllOf& schema);
+    std::vector<Conjunction> alternatives_of(const Json& schema, std::vector<const Json*>& path);
     /// Whether no value is in two options of this schema's `oneOf`, as far as their types and constants tell.
     bool are_exclusive(const Json& schema);
     bool are_disjoint(const Shape& a, const Shape& b, bool looks_at_members);

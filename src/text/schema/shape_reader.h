@@ -7,7 +7,7 @@ namespace quern::schema {
 /// Intersects the keywords of schemas whose combinators are dealt with.
 class Schemas::ShapeReader {
 public:
-    ShapeReader(Schemas& schemas, const Choice& parts) : schemas_(schemas), parts_(parts) {}
+    ShapeReader(Schemas& schemas, const Conjunction& parts) : schemas_(schemas), parts_(parts) {}
 
     Shape read();
 
@@ -28,7 +28,7 @@ private:
     void relax(const std::string& keyword_name) { schemas_.unenforced_.insert(keyword_name); }
 
     Schemas& schemas_;
-    const Choice& parts_;
+    const Conjunction& parts_;
     Shape shape_;
 };
 

@@ -19,7 +19,7 @@ struct Samplers {
 };
 
 /// Sampling as a request, the command line or a model states it. What is absent is left to the next of those.
-struct SamplingChoices {
+struct SamplingOptions {
     std::optional<float> temperature;
     std::optional<int32_t> top_k;
     std::optional<float> top_p;
@@ -36,12 +36,12 @@ struct SamplingChoices {
     std::optional<Samplers> samplers;
 
     /// These, with the fallback's where they are silent.
-    SamplingChoices over(SamplingChoices fallback) const;
+    SamplingOptions over(SamplingOptions fallback) const;
     Sampling decided() const;
 };
 
 class ModelFile;
 
-SamplingChoices recommended_sampling(const ModelFile& file, bool thinking);
+SamplingOptions recommended_sampling(const ModelFile& file, bool thinking);
 
 }  // namespace quern

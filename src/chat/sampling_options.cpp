@@ -1,4 +1,4 @@
-#include "chat/sampling_choices.h"
+#include "chat/sampling_options.h"
 
 #include <random>
 
@@ -7,24 +7,24 @@
 
 namespace quern {
 
-SamplingChoices SamplingChoices::over(SamplingChoices fallback) const {
+SamplingOptions SamplingOptions::over(SamplingOptions fallback) const {
     const auto take = [&](auto member) {
         if (this->*member) fallback.*member = this->*member;
     };
-    using Own = SamplingChoices;
-    for (const auto member : {&Own::temperature, &Own::top_p, &Own::min_p, &Own::repeat_penalty, &Own::presence_penalty,
-                              &Own::frequency_penalty})
+    using Options = SamplingOptions;
+    for (const auto member : {&Options::temperature, &Options::top_p, &Options::min_p, &Options::repeat_penalty,
+                              &Options::presence_penalty, &Options::frequency_penalty})
         take(member);
-    for (const auto member : {&Own::top_k, &Own::penalty_window, &Own::max_tokens}) take(member);
-    take(&Own::seed);
-    take(&Own::ignore_eos);
-    take(&Own::samplers);
+    for (const auto member : {&Options::top_k, &Options::penalty_window, &Options::max_tokens}) take(member);
+    take(&Options::seed);
+    take(&Options::ignore_eos);
+    take(&Options::samplers);
     if (!logit_bias.empty()) fallback.logit_bias = logit_bias;
     if (!stop.empty()) fallback.stop = stop;
     return fallback;
 }
 
-Sampling SamplingChoices::decided() const {
+Sampling SamplingOptions::decided() const {
     std::random_device source;
     const Samplers used = samplers.value_or(Samplers{});
     // Where nobody says otherwise, llama-server's defaults.
@@ -40,12 +40,12 @@ Sampling SamplingChoices::decided() const {
             .biases = logit_bias};
 }
 
-SamplingChoices recommended_sampling(const ModelFile& file, bool thinking) {
+SamplingOptions recommended_sampling(const ModelFile& file, bool thinking) {
     const Metadata& metadata = file.metadata();
     const auto number = [&](const char* name) -> std::optional<float> {
         return metadata.find_number(std::string("general.sampling.") + name);
     };
-    SamplingChoices stated{.temperature = number("temp"),
+    SamplingOptions stated{.temperature = number("temp"),
                            .top_k = metadata.find_integer("general.sampling.top_k"),
                            .top_p = number("top_p"),
                            .min_p = number("min_p"),
@@ -53,7 +53,7 @@ SamplingChoices recommended_sampling(const ModelFile& file, bool thinking) {
     const std::optional<CardSampling>& card = architecture_of(file).sampling;
     if (!card) return stated;
     const CardSampling::Mode& mode = thinking ? card->thinking : card->not_thinking;
-    const SamplingChoices recommended{.temperature = mode.temperature,
+    const SamplingOptions recommended{.temperature = mode.temperature,
                                       .top_k = mode.top_k,
                                       .top_p = mode.top_p,
                                       .min_p = 0,

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <future>
 #include <random>
 
 #include "formats/model_file.h"
@@ -75,6 +77,7 @@ TEST_F(Grammar, TextAroundCallsNeedsNoMask) {
         bool free = true;
         for (const int32_t token : tokenizer.encode(text)) {
             EXPECT_TRUE(constraint->accept(token)) << text;
+            constraint->clone()->fill_mask(mask);
             free &= constraint->is_free();
         }
         return free;
@@ -84,6 +87,35 @@ TEST_F(Grammar, TextAroundCallsNeedsNoMask) {
     EXPECT_FALSE(constraint->is_complete());
     is_free_throughout("\n</parameter>\n</function>\n</tool_call>");
     EXPECT_TRUE(is_free_throughout("\nDone."));
+}
+
+TEST_F(Grammar, OnlyFillMaskComputesAMask) {
+    const ReplyRules rules{.tools = &edit_tool, .dialect = &dialects::qwen_xml};
+    const auto first = compiler.compile(rules);
+    ASSERT_TRUE(first->accept(tokenizer.find("a")));
+    EXPECT_FALSE(first->is_free());
+    first->fill_mask(mask);
+    EXPECT_EQ(std::ranges::count(mask, ~0U), std::ssize(mask));
+    const auto second = compiler.compile(rules);
+    ASSERT_TRUE(second->accept(tokenizer.find("a")));
+    EXPECT_TRUE(second->is_free());
+}
+
+TEST_F(Grammar, ThreadsThatShareAGrammarGetTheMasksOfOneAlone) {
+    const ReplyRules rules{.gbnf = R"(root ::= ([^\n]{1,12} "\n"?){1,8})"};
+    const auto masks_along = [&](const GrammarCompiler& used, char letter) {
+        const auto constraint = used.compile(rules);
+        std::vector<std::vector<uint32_t>> masks(20, mask);
+        for (size_t i = 0; i < masks.size(); ++i) {
+            constraint->fill_mask(masks[i]);
+            EXPECT_TRUE(constraint->accept(tokenizer.encode(std::string(1, i % 4 == 3 ? letter : 'a')).front()));
+        }
+        return masks;
+    };
+    compiler.compile(rules);
+    auto other = std::async(std::launch::async, [&] { return masks_along(compiler, '\n'); });
+    EXPECT_EQ(masks_along(compiler, 'b'), masks_along(GrammarCompiler(tokenizer), 'b'));
+    EXPECT_EQ(other.get(), masks_along(GrammarCompiler(tokenizer), '\n'));
 }
 
 TEST_F(Grammar, AClosedValueMustGoOnValidly) {
@@ -100,7 +132,7 @@ TEST_F(Grammar, AClosedValueMustGoOnValidly) {
 TEST_F(Grammar, MasksHaveAWorkLimit) {
     const ReplyRules rules{.gbnf = R"(root ::= ([^\n]{1,200} "\n"?){1,40})"};
     EXPECT_EQ(error_of([&] { takes(rules, std::string(400, 'a')); }),
-              "the grammar is too ambiguous: its masks would slow every other request");
+              "the grammar is too ambiguous: its masks take too long to compute");
 }
 
 TEST_F(Grammar, RandomWalksGiveValidJson) {

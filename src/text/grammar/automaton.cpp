@@ -44,14 +44,11 @@ TokenTrie::TokenTrie(const Tokenizer& tokenizer) {
     }
 }
 
-Automaton::Automaton(Rules& rules) : rules_(rules) {
-    int64_t allowance = most_stacks_in_a_state;
+Automaton::Automaton(Rules& rules)
+    : states_(std::make_unique_for_overwrite<Known*[]>(largest_automaton / sizeof(Known) + 1)), rules_(rules) {
+    Allowance allowance = most_stacks_in_a_state;
     close({}, allowance);
     if (close({push(&rules_.root, &rules_.root + 1, 0)}, allowance) != start) fail("no text fits the grammar");
-}
-
-bool Automaton::is_large() const {
-    return size() > largest_automaton / 8;
 }
 
 /// A finished alternative leaves nothing on the stack, so a rule that ends in itself does not make it deeper.
@@ -64,9 +61,9 @@ int32_t Automaton::push(const Symbol* next, const Symbol* end, int32_t below) {
 }
 
 /// Expands rules until a byte is next on every stack.
-Automaton::State Automaton::close(std::vector<int32_t> pending, int64_t& allowance) {
+Automaton::State Automaton::close(std::vector<int32_t> pending, Allowance& allowance) {
     if (size() > largest_automaton) fail("the grammar needs more than {} of states", format_bytes(largest_automaton));
-    if (allowance < 0) fail("the grammar is too ambiguous: its masks would slow every other request");
+    if (allowance < 0) fail("the grammar is too ambiguous: its masks take too long to compute");
     std::unordered_set<int32_t> seen;
     std::vector<int32_t> closed;
     while (!pending.empty()) {
@@ -85,22 +82,29 @@ Automaton::State Automaton::close(std::vector<int32_t> pending, int64_t& allowan
     }
     allowance -= std::ssize(seen);
     std::sort(closed.begin(), closed.end());
-    const auto [entry, added] = state_numbers_.emplace(std::move(closed), static_cast<State>(states_.size()));
+    const auto [entry, added] = state_numbers_.emplace(std::move(closed), static_cast<State>(known_.size()));
     if (added) {
-        states_.push_back({&entry->first, !entry->first.empty() && entry->first.front() == 0});
-        transitions_.emplace_back().fill(-1);
-        size_ += sizeof transitions_.back() + sizeof(int32_t) * entry->first.size();
+        Known& known = known_.emplace_back();
+        known.stacks = &entry->first;
+        known.accepts = !entry->first.empty() && entry->first.front() == 0;
+        for (std::atomic<State>& transition : known.transitions) transition.store(-1, std::memory_order_relaxed);
+        states_[entry->second] = &known;
+        size_ += sizeof known + sizeof(int32_t) * entry->first.size();
     }
+    is_large_ = size() > largest_automaton / 8;
     return entry->second;
 }
 
-Automaton::State Automaton::compute_next(State state, uint8_t byte, int64_t& allowance) {
+Automaton::State Automaton::compute_next(State state, uint8_t byte, Allowance& allowance) {
+    std::unique_lock place_in_line(next_in_line_);
+    const std::lock_guard lock(building_);
+    place_in_line.unlock();
     // Testing a stack for a byte takes a fraction of the time of expanding one.
-    allowance -= std::ssize(*states_[state].stacks) / 8;
+    allowance -= std::ssize(*states_[state]->stacks) / 8;
     std::vector<int32_t> advanced;
     // Every byte that the same stacks take leads to the same state.
     ByteSet alike = ~ByteSet();
-    for (const int32_t stack : *states_[state].stacks) {
+    for (const int32_t stack : *states_[state]->stacks) {
         if (stack == 0) continue;
         const ByteSet& set = rules_.sets[stacks_[stack].next->index];
         alike &= set[byte] ? set : ~set;
@@ -108,19 +112,23 @@ Automaton::State Automaton::compute_next(State state, uint8_t byte, int64_t& all
     }
     const State result = close(std::move(advanced), allowance);
     for (size_t other = 0; other < alike.size(); ++other) {
-        if (alike[other]) transitions_[state][other] = result;
+        if (alike[other]) states_[state]->transitions[other].store(result, std::memory_order_release);
     }
     return result;
 }
 
-Automaton::State Automaton::next(State state, std::string_view bytes, int64_t& allowance) {
+Automaton::State Automaton::next(State state, std::string_view bytes, Allowance& allowance) {
     for (const char byte : bytes) state = step(state, static_cast<uint8_t>(byte), allowance);
     return state;
 }
 
-const Automaton::Mask& Automaton::mask(State state, const TokenTrie& trie, size_t words, int64_t& allowance) {
-    if (const auto found = masks_.find(state); found != masks_.end()) return found->second;
-    std::vector<uint32_t> allowed(words);
+std::shared_ptr<const Automaton::Mask> Automaton::mask(State state, const TokenTrie& trie, size_t words,
+                                                       Allowance& allowance) {
+    {
+        const std::lock_guard lock(masks_mutex_);
+        if (const auto found = masks_.find(state); found != masks_.end()) return found->second;
+    }
+    Mask allowed(words);
     std::array<State, longest_token> path{state};
     for (size_t index = 0; index < trie.nodes.size();) {
         const TokenTrie::Node& node = trie.nodes[index];
@@ -128,10 +136,12 @@ const Automaton::Mask& Automaton::mask(State state, const TokenTrie& trie, size_
         if (reached != dead && node.token >= 0) allowed[node.token / 32] |= 1U << node.token % 32;
         index = reached == dead ? node.after : index + 1;
     }
-    if (masks_.size() == most_masks) masks_.clear();
     int32_t count = 0;
     for (const uint32_t word : allowed) count += std::popcount(word);
-    return masks_[state] = {std::move(allowed), count == trie.tokens};
+    states_[state]->allows_all = count == trie.tokens;
+    const std::lock_guard lock(masks_mutex_);
+    if (masks_.size() == most_masks) masks_.clear();
+    return masks_[state] = std::make_shared<const Mask>(std::move(allowed));
 }
 
 }  // namespace quern::grammar

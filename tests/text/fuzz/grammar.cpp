@@ -20,7 +20,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
             given.is_null() ? ReplyRules{.gbnf = std::string(text)}
                             : ReplyRules{.schema = &given, .tools = &tools, .dialect = &dialects::qwen_xml});
         grammar::Automaton automaton(reply->rules());
-        int64_t allowance = 100'000;
+        grammar::Automaton::Allowance allowance = 100'000;
         for (const char* sample : {R"({"a": [1, "é"]})", "<function=f>\n<parameter=a>\n[1]\n</parameter>\n</function>"})
             automaton.next(grammar::Automaton::start, sample, allowance);
     } catch (const Error&) {

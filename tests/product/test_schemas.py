@@ -225,8 +225,25 @@ def test_schemas_as_people_write_them(schema, good, bad, unenforced):
     assert admitted(schema, good + bad) == ([True] * len(good) + [False] * len(bad), warnings)
 
 
-def test_a_long_enum_counts_as_work_wherever_it_is_used():
-    properties = {f"p{index}": {"$ref": "#/$defs/code"} for index in range(60)}
-    schema = {"properties": properties, "$defs": {"code": {"enum": list(range(20_000))}}}
-    verdicts, (warning,) = admitted(schema, [{"p0": 7}, {"p0": -7}])
-    assert verdicts == [True, False] and "enum" in warning
+@pytest.mark.parametrize(
+    ("large", "keyword"),
+    [
+        ({"enum": list(range(20_000))}, "enum"),
+        ({"enum": ["a" * 100_000]}, "enum"),
+        ({"const": "a" * 100_000}, "const"),
+        ({"properties": {"a" * 100_000: {}}}, "properties"),
+    ],
+    ids=range(4),
+)
+def test_a_large_schema_counts_as_work_wherever_it_is_used(large, keyword):
+    properties = {f"p{index}": {"$ref": "#/$defs/large"} for index in range(60)}
+    schema = {"properties": properties, "$defs": {"large": large}}
+    verdicts, (warning,) = admitted(schema, [{"p0": -7}, {"p59": -7}])
+    assert verdicts == [False, True] and keyword in warning
+
+
+def test_a_constant_too_large_for_a_grammar_is_left_out():
+    assert admitted({"type": "array", "const": ["a" * 3_000_000]}, [[], 1]) == (
+        [True, False],
+        ["not wholly enforced in the JSON schema: const"],
+    )

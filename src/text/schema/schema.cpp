@@ -219,6 +219,12 @@ bool Schemas::are_disjoint(const Shape& a, const Shape& b, bool looks_at_members
            std::any_of(b.properties.begin(), b.properties.end(), [&](auto& one) { return tells_apart(one, a); });
 }
 
+size_t Schemas::weight_of(const Json& value) {
+    const auto [entry, added] = weights_.try_emplace(&value);
+    if (added) entry->second = dump(value).size() / copied_bytes_in_a_step;
+    return entry->second;
+}
+
 std::shared_ptr<const Dfa> Schemas::compiled(const std::string& pattern) {
     const auto [entry, added] = patterns_.try_emplace(pattern);
     if (!added || !can_afford(1)) return entry->second;

@@ -77,8 +77,9 @@ struct Shape {
 /// cannot be enforced is left out, and named in `unenforced`.
 class Schemas {
 public:
-    /// In states of automata and schemas visited. Past it, what is left is not enforced.
+    /// In states of automata, schemas visited and text copied. Past it, what is left is not enforced.
     static constexpr size_t most_work = 1'000'000;
+    static constexpr size_t copied_bytes_in_a_step = 4;
 
     /// Makes a document known, so that its references can be followed. Returns it as a schema.
     AllOf add(const Json& document);
@@ -107,6 +108,8 @@ private:
     /// Whether no value is in two options of this schema's `oneOf`, as far as their types and constants tell.
     bool are_exclusive(const Json& schema);
     bool are_disjoint(const Shape& a, const Shape& b, bool looks_at_members);
+    /// The work of copying a value into a grammar.
+    size_t weight_of(const Json& value);
     /// Null if it cannot be enforced.
     std::shared_ptr<const Dfa> compiled(const std::string& pattern);
 
@@ -116,6 +119,7 @@ private:
     std::map<std::string, const Json*> identified_;
     std::map<AllOf, std::vector<Shape>> shapes_;
     std::map<std::string, std::shared_ptr<const Dfa>> patterns_;
+    std::map<const Json*, size_t> weights_;
     std::set<const Json*> checked_options_;
     std::set<std::string> unenforced_;
     size_t work_ = 0;

@@ -11,7 +11,10 @@ namespace quern::schema {
 namespace {
 
 constexpr size_t most_kinds_of_name = 32;
-constexpr size_t longest_free_enum = 64;
+/// Constants of up to this weight are enforced even when the work is spent.
+constexpr size_t heaviest_free_constants = 256;
+/// Looking at text takes far less than putting it into a grammar.
+constexpr size_t scanned_bytes_in_a_step = 256;
 /// A counted string needs a new mask for every token, which would slow the writing of whole files.
 constexpr int32_t largest_count = 4096;
 /// The grammar keeps a table of a pattern's states for each character that is still due.
@@ -43,7 +46,9 @@ Shape Schemas::ShapeReader::read() {
         if (shape_.types == any_type && part->contains("items")) shape_.types = array;
     }
     for (const Json* part : parts_) {
-        schemas_.can_afford(part->size());
+        for (const Json& value : *part)
+            schemas_.can_afford(1 + (value.is_string() ? value.get_ref<const std::string&>().size() : 0) /
+                                        scanned_bytes_in_a_step);
         read_constants(*part);
         if ((shape_.types & number) != 0) read_numbers(*part);
         if ((shape_.types & string) != 0) read_strings(*part);
@@ -90,11 +95,15 @@ void Schemas::ShapeReader::read_constants(const Json& part) {
         }
         shape_.constants = std::move(values);
     };
-    if (part.contains("const")) keep_only({&part["const"]});
-    if (!keyword(part, "enum").is_array()) return;
-    // Each value that refers to an enum gets its own copy. Short ones are kept even when the work is spent.
-    if (const size_t count = part["enum"].size(); count > longest_free_enum && !schemas_.can_afford(count))
-        return relax("enum");
+    // Each value that refers to a constant gets a copy of it.
+    const auto affords = [&](const char* name) {
+        const size_t weight = schemas_.weight_of(part[name]);
+        const bool is_affordable = schemas_.can_afford(weight) || weight <= heaviest_free_constants;
+        if (!is_affordable) relax(name);
+        return is_affordable;
+    };
+    if (part.contains("const") && affords("const")) keep_only({&part["const"]});
+    if (!keyword(part, "enum").is_array() || !affords("enum")) return;
     static const Json null_value;
     std::vector<const Json*> values;
     for (const Json& value : part["enum"]) values.push_back(&value);
@@ -196,6 +205,17 @@ void Schemas::ShapeReader::add_member_schemas(const Json& part, const std::strin
 void Schemas::ShapeReader::read_properties() {
     // Looking a name up takes time in proportion to their number.
     constexpr size_t most_properties = 4096;
+    const auto admit_any_members = [&] {
+        shape_.properties.clear();
+        shape_.other_properties = {{nullptr, {}, true}};
+        relax("properties");
+    };
+    size_t name_bytes = 0;
+    for (const Json* part : parts_) {
+        for (const auto& [name, schema] : object_keyword(*part, "properties").items()) name_bytes += name.size();
+        if (part->contains("required")) schemas_.can_afford(schemas_.weight_of((*part)["required"]));
+    }
+    if (!schemas_.can_afford(name_bytes / copied_bytes_in_a_step)) return admit_any_members();
     std::map<std::string, size_t> places;
     const auto list = [&](const std::string& name, bool required) {
         const auto [place, added] = places.emplace(name, places.size());
@@ -212,11 +232,8 @@ void Schemas::ShapeReader::read_properties() {
             if (name.is_string()) list(name, true);
         }
     }
-    if (places.size() > most_properties || !schemas_.can_afford(places.size() * parts_.size())) {
-        shape_.properties.clear();
-        shape_.other_properties = {{nullptr, {}, true}};
-        return relax("properties");
-    }
+    if (places.size() > most_properties || !schemas_.can_afford(places.size() * parts_.size()))
+        return admit_any_members();
     for (Property& property : shape_.properties) {
         for (const Json* part : parts_) add_member_schemas(*part, &property.name, {}, property.value);
     }

@@ -18,7 +18,7 @@ Message read_message(const Json& given, int32_t index) {
         if (member(given, key).is_string()) message.reasoning = given[key];
     }
     for (const Json& call : array(given, "tool_calls")) {
-        if (const Json& custom = object(call, "custom"); !custom.is_null()) {
+        if (const Json& custom = member(call, "custom"); custom.is_object() && member(call, "function").is_null()) {
             message.calls.push_back({text(call, "id").value_or(""), required_text(custom, "name"),
                                      Tools::custom_arguments(text(custom, "input").value_or(""))});
             continue;
@@ -39,12 +39,16 @@ Conversation read_chat(const Call& call, const Tools& tools) {
         conversation.messages.push_back(read_message(message, static_cast<int32_t>(conversation.messages.size())));
     }
     tools.offer(conversation, call.body);
-    conversation.add_generation_prompt = flag(call.body, "add_generation_prompt").value_or(true);
-    if (const auto format = text(call.body, "reasoning_format")) {
+    ignore_if_malformed(conversation.warnings, [&] {
+        conversation.add_generation_prompt = flag(call.body, "add_generation_prompt").value_or(true);
+    });
+    ignore_if_malformed(conversation.warnings, [&] {
+        const auto format = text(call.body, "reasoning_format");
+        if (!format) return;
         if (format != "none" && format != "auto" && format != "deepseek" && format != "deepseek-legacy")
             fail("'reasoning_format' must be auto, deepseek, deepseek-legacy or none");
         conversation.extract_reasoning = format != "none";
-    }
+    });
     warn_of_fields(call.body, {"audio", "function_call", "functions", "moderation", "verbosity", "web_search_options"},
                    conversation);
     return conversation;

@@ -173,6 +173,14 @@ void warn_of_fields(const Json& body, std::initializer_list<const char*> ignored
     }
 }
 
+void ignore_if_malformed(std::vector<std::string>& warnings, const std::function<void()>& read) {
+    try {
+        read();
+    } catch (const Error& error) {
+        warnings.push_back(fmt::format("ignored: {}", error.what()));
+    }
+}
+
 std::vector<int32_t> prompt_tokens(const Json& prompt, const Tokenizer& tokenizer, bool adds_bos, Specials specials) {
     if (!prompt.is_string() && !prompt.is_array())
         fail("a prompt must be a string, or an array of token ids and strings");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -34,6 +35,9 @@ Conversation start_conversation(const Json& body, const Tokenizer& tokenizer);
 std::shared_ptr<const Json> format_schema(const Json& format);
 /// Adds a warning for each of these fields that asks for something. Other fields are honoured, or change no reply.
 void warn_of_fields(const Json& body, std::initializer_list<const char*> ignored, Conversation& conversation);
+/// Runs `read`, and turns its Error into a warning. It is for fields that release 0.1.0 ignored: a program that sends
+/// one in another form worked then, and must go on working.
+void ignore_if_malformed(std::vector<std::string>& warnings, const std::function<void()>& read);
 
 /// A string, or an array of token ids and strings.
 std::vector<int32_t> prompt_tokens(const Json& prompt, const Tokenizer& tokenizer, bool adds_bos,

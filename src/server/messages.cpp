@@ -45,9 +45,9 @@ private:
 void read_blocks(const Json& content, ToolReferences& references, Message& message) {
     if (!content.is_array()) return read_content(content, message);
     for (const Json& block : content) {
-        const bool refers = member(block, "type") == "tool_reference";
-        read_content(refers ? Json(references.resolve(required_text(block, "tool_name"))) : Json::array({block}),
-                     message);
+        const Json& name = member(block, "tool_name");
+        const bool refers = member(block, "type") == "tool_reference" && name.is_string();
+        read_content(refers ? Json(references.resolve(name)) : Json::array({block}), message);
     }
 }
 

@@ -51,7 +51,7 @@ void add_item(const Json& item, int32_t index, Tools& tools, Conversation& conve
                 {call_id, Tools::search_name, arguments.is_string() ? arguments.get<std::string>() : dump(arguments)});
     } else if (type == "tool_search_output" || type == "additional_tools") {
         messages.push_back({.role = type == "additional_tools" ? Role::system : Role::tool,
-                            .content = tools.load(array(item, "tools")),
+                            .content = tools.load(member(item, "tools")),
                             .call_id = call_id,
                             .source = index});
     } else if (type == "item_reference") {

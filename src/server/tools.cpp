@@ -19,25 +19,29 @@ constexpr int32_t most_grammars = 64;
 
 /// Chat Completions nests a thing's fields under its type, and the other protocols do not.
 const Json& fields_of(const Json& given) {
-    const Json& nested = member(given, text(given, "type").value_or("function").c_str());
-    return nested.is_object() ? nested : given;
+    for (const char* key : {"function", "custom", "allowed_tools", "grammar"}) {
+        if (member(given, key).is_object()) return given[key];
+    }
+    return given;
 }
 
-/// As `tool_choice` names it.
-std::string chosen_name(const Json& choice) {
-    if (member(choice, "type") == Tools::search_name) return Tools::search_name;
-    const Json& fields = fields_of(choice);
-    return Tools::flat_name(text(fields, "namespace").value_or(""), required_text(fields, "name"));
+std::string type_of(const Json& tool) {
+    return member(tool, "type").is_string() ? tool["type"].get<std::string>() : "function";
 }
 
 bool is_hosted_search(const Json& tool) {
-    return text(tool, "type").value_or("").starts_with(Tools::search_name) && member(tool, "execution") != "client";
+    return type_of(tool).starts_with(Tools::search_name) && member(tool, "execution") != "client";
 }
 
 }  // namespace
 
 Tools::Tools(const Json& tools) {
-    for (const Json& tool : tools) add(tool, "", entries_);
+    for (const Json& tool : tools) {
+        const bool is_function =
+            member(tool, "type") == "function" || tool.contains("function") || tool.contains("input_schema");
+        const auto read = [&] { add(tool, "", entries_); };
+        is_function ? read() : ignore_if_malformed(warnings_, read);
+    }
     // A tool that nothing could load is shown from the start.
     const bool defers =
         std::none_of(tools.begin(), tools.end(), is_hosted_search) &&
@@ -49,7 +53,7 @@ Tools::Tools(const Json& tools) {
 }
 
 void Tools::add(const Json& given, const std::string& space, std::vector<Entry>& entries) {
-    const std::string type = text(given, "type").value_or("function");
+    const std::string type = type_of(given);
     const Json& tool = fields_of(given);
     if (type == "namespace") {
         for (const Json& inner : array(tool, "tools")) {
@@ -64,8 +68,8 @@ void Tools::add(const Json& given, const std::string& space, std::vector<Entry>&
     if (!is_anthropics && !searches && type != "function" && type != "custom")
         return warnings_.push_back(fmt::format("ignored: the hosted tool '{}'", printable(type, 40)));
     const Kind kind = searches ? Kind::search : type == "custom" && !is_anthropics ? Kind::custom : Kind::function;
-    Entry entry{.origin = {searches ? search_name : required_text(tool, "name"), space, kind},
-                .deferred = flag(tool, "defer_loading").value_or(false)};
+    Entry entry{.origin = {searches ? search_name : required_text(tool, "name"), space, kind}};
+    ignore_if_malformed(warnings_, [&] { entry.deferred = flag(tool, "defer_loading").value_or(false); });
     Json function{{"name", flat_name(space, entry.origin.name)}};
     if (const auto description = text(tool, "description")) function["description"] = *description;
     Json parameters = kind == Kind::custom ? custom_parameters(tool, entry)
@@ -77,7 +81,7 @@ void Tools::add(const Json& given, const std::string& space, std::vector<Entry>&
 }
 
 Json Tools::custom_parameters(const Json& tool, Entry& entry) {
-    const Json& format = fields_of(object(tool, "format"));
+    const Json& format = fields_of(member(tool, "format"));
     const auto grammar = text(format, "definition");
     try {
         if (grammar && ++grammars_ > most_grammars) throw schema::Unenforceable("there are too many");
@@ -94,7 +98,7 @@ Json Tools::custom_parameters(const Json& tool, Entry& entry) {
 
 std::string Tools::load(const Json& tools) {
     std::vector<Entry> loaded;
-    for (const Json& tool : tools) add(tool, "", loaded);
+    for (const Json& tool : tools) ignore_if_malformed(warnings_, [&] { add(tool, "", loaded); });
     std::string definitions;
     for (Entry& entry : loaded) {
         definitions += (definitions.empty() ? "" : "\n") + dump(entry.shown);
@@ -111,6 +115,15 @@ std::string Tools::definition(const std::string& name) const {
 
 Tools::Origin Tools::origin(const std::string& name) const {
     return places_.contains(name) ? entries_[places_.at(name)].origin : Origin{name};
+}
+
+std::string Tools::chosen_name(const Json& choice) const {
+    if (member(choice, "type") == search_name && !choice.contains("name")) return search_name;
+    const Json& fields = fields_of(choice);
+    const std::string name = required_text(fields, "name");
+    const Json& space = member(fields, "namespace");
+    const std::string qualified = space.is_string() ? flat_name(space, name) : name;
+    return places_.contains(qualified) ? qualified : name;
 }
 
 void Tools::offer(Conversation& conversation) const {
@@ -135,15 +148,22 @@ void Tools::offer(Conversation& conversation, const Json& body) const {
         choice.name = chosen_name(given);
         return;
     }
-    if (const Json& mode = given.is_object() ? member(fields_of(given), "mode") : given;
-        !mode.is_null() && mode != "auto") {
+    const auto read_mode = [&](const Json& mode) {
+        if (mode.is_null() || mode == "auto") return;
         if (mode != "none" && mode != "required") fail("'tool_choice' must be auto, none, required or a tool");
         choice.mode = mode == "none" ? ToolChoice::Mode::none : ToolChoice::Mode::required;
-    }
-    if (!given.is_object()) return;
-    // The other tools stay in the prompt, which keeps it cached.
+    };
+    if (!given.is_object()) return read_mode(given);
+    ignore_if_malformed(conversation.warnings, [&] {
+        read_mode(member(fields_of(given), "mode"));
+        allow_only(array(fields_of(given), "tools"), conversation);
+    });
+}
+
+void Tools::allow_only(const Json& tools, Conversation& conversation) const {
+    ToolChoice& choice = conversation.tool_choice;
     std::set<std::string> allowed;
-    for (const Json& tool : array(fields_of(given), "tools")) {
+    for (const Json& tool : tools) {
         if (fields_of(tool).contains("name") || member(tool, "type") == search_name) allowed.insert(chosen_name(tool));
     }
     Json callable = Json::array();
@@ -152,7 +172,8 @@ void Tools::offer(Conversation& conversation, const Json& body) const {
         if (allowed.contains(flat_name(tool.space, tool.name)) || allowed.contains(tool.space))
             callable.push_back((*conversation.callable_tools)[place]);
     }
-    if (callable.empty() && choice.mode == ToolChoice::Mode::automatic) choice.mode = ToolChoice::Mode::none;
+    if (callable.empty() && choice.mode == ToolChoice::Mode::required) fail("'allowed_tools' names none of the tools");
+    if (callable.empty()) choice.mode = ToolChoice::Mode::none;
     conversation.callable_tools = std::make_shared<Json>(std::move(callable));
 }
 

@@ -57,6 +57,10 @@ private:
 
     void add(const Json& given, const std::string& space, std::vector<Entry>& entries);
     Json custom_parameters(const Json& tool, Entry& entry);
+    /// The flat name of the tool that a `tool_choice` names.
+    std::string chosen_name(const Json& choice) const;
+    /// The other tools stay in the prompt, which keeps it cached.
+    void allow_only(const Json& tools, Conversation& conversation) const;
 
     std::vector<Entry> entries_;
     std::map<std::string, size_t> places_;

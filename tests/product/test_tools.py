@@ -94,8 +94,8 @@ def test_limits_of_grammars_and_namespaces(server):
     with server.open("/v1/responses", request) as response:
         assert response.status == 200 and "there are too many" in response.headers["Quern-Warning"]
     space = {"type": "namespace", "name": "n" * 257, "tools": tools[:1]}
-    status, body = server.request("/v1/responses", {**request, "tools": [space]})
-    assert status == 400 and "256 bytes" in body["error"]["message"]
+    with server.open("/v1/responses", {**request, "tools": [space]}) as response:
+        assert response.status == 200 and "256 bytes" in response.headers["Quern-Warning"]
 
 
 def test_claude_codes_deferred_tool_keeps_the_cache(server):

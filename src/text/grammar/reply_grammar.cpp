@@ -34,6 +34,21 @@ bool constrains(const ReplyRules& reply) {
 }
 
 std::unique_ptr<ReplyGrammar> ReplyGrammar::make(const ReplyRules& reply) {
+    std::unique_ptr<ReplyGrammar> made = make_within_limits(reply);
+    if (reply.gbnf || made->rules_.is_defined(made->rules_.root)) return made;
+    // The schemas contradict themselves, as with a minimum above the maximum.
+    const Json any_value = Json::object();
+    Json tools = callable_tools(reply);
+    for (Json& tool : tools) tool["function"]["parameters"] = {{"type", "object"}};
+    ReplyRules relaxed = reply;
+    if (reply.schema != nullptr) relaxed.schema = &any_value;
+    relaxed.tools = &tools;
+    made = make_within_limits(relaxed);
+    made->warnings_.emplace_back("not enforced: a schema that no value fits");
+    return made;
+}
+
+std::unique_ptr<ReplyGrammar> ReplyGrammar::make_within_limits(const ReplyRules& reply) {
     try {
         return std::unique_ptr<ReplyGrammar>(new ReplyGrammar(reply, false));
     } catch (const GrammarTooLarge&) {

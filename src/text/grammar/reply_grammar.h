@@ -27,6 +27,7 @@ public:
 
 private:
     ReplyGrammar(const ReplyRules& reply, bool relaxes_schemas);
+    static std::unique_ptr<ReplyGrammar> make_within_limits(const ReplyRules& reply);
 
     Sequence text_with_calls(const ReplyRules& reply, const CallGrammar& calls);
     Sequence after_reasoning(const ReplyRules& reply, const Sequence& answer, const Sequence& calls_in_reasoning);

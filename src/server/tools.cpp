@@ -29,6 +29,14 @@ std::string type_of(const Json& tool) {
     return member(tool, "type").is_string() ? tool["type"].get<std::string>() : "function";
 }
 
+/// The schema keywords that enforce a custom tool's grammar.
+Json keywords_for(const std::string& grammar, bool is_regex) {
+    if (is_regex) return {{"pattern", "^(" + grammar + ")$"}};
+    const schema::Productions productions = schema::read_lark(grammar);
+    return productions.is_regular() ? Json{{"pattern", productions.patterns.front()}}
+                                    : Json{{schema::lark_keyword, grammar}};
+}
+
 bool is_hosted_search(const Json& tool) {
     return type_of(tool).starts_with(Tools::search_name) && member(tool, "execution") != "client";
 }
@@ -85,9 +93,7 @@ Json Tools::custom_parameters(const Json& tool, Entry& entry) {
     const auto grammar = text(format, "definition");
     try {
         if (grammar && ++grammars_ > most_grammars) throw schema::Unenforceable("there are too many");
-        if (grammar)
-            entry.input_pattern =
-                member(format, "syntax") == "regex" ? "^(" + *grammar + ")$" : schema::lark_pattern(*grammar);
+        if (grammar) entry.input_keywords = keywords_for(*grammar, member(format, "syntax") == "regex");
     } catch (const schema::Unenforceable& error) {
         warnings_.push_back(fmt::format("not enforced: a custom tool's grammar, since {}", error.what()));
     }
@@ -132,8 +138,8 @@ void Tools::offer(Conversation& conversation) const {
     for (const Entry& entry : entries_) {
         if (!entry.deferred) shown.push_back(entry.shown);
         callable.push_back(entry.shown);
-        if (!entry.input_pattern.empty())
-            callable.back()["function"]["parameters"]["properties"]["input"]["pattern"] = entry.input_pattern;
+        if (!entry.input_keywords.is_null())
+            callable.back()["function"]["parameters"]["properties"]["input"].update(entry.input_keywords);
     }
     conversation.tools = std::make_shared<Json>(std::move(shown));
     conversation.callable_tools = std::make_shared<Json>(std::move(callable));

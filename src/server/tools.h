@@ -50,8 +50,8 @@ private:
     struct Entry {
         Origin origin;
         Json shown;  ///< in the shape that templates expect
-        /// The regular expression that a custom tool's input must match, or empty.
-        std::string input_pattern;
+        /// The schema keywords that a custom tool's input must meet, or null.
+        Json input_keywords;
         bool deferred = false;
     };
 

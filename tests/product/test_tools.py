@@ -83,8 +83,11 @@ def test_a_custom_tools_grammar_is_enforced(server):
         }
         text = server.post("/v1/responses", biased)["output"][-1]["input"]
         assert re.fullmatch(r"\*\*\* Begin\n(\*\*\* (Add|Delete): [a-z]{1,3}\n)+\*\*\* End\n?", text)
-    with server.open("/v1/responses", {**request('start: "(" start? ")"'), "max_output_tokens": 1}) as response:
-        assert response.status == 200 and "recursive" in response.headers["Quern-Warning"]
+    nested = {**request('start: "(" start? ")"'), "logit_bias": {")": 5}, "enable_thinking": False}
+    text = server.post("/v1/responses", {**nested, "max_output_tokens": 99})["output"][-1]["input"]
+    assert text and text == "(" * (len(text) // 2) + ")" * (len(text) // 2)
+    with server.open("/v1/responses", {**request('start: "a"i'), "max_output_tokens": 1}) as response:
+        assert response.status == 200 and "flags" in response.headers["Quern-Warning"]
 
 
 def test_limits_of_grammars_and_namespaces(server):

@@ -312,9 +312,12 @@ private:
         std::vector<std::string> words;
         for (const Shape& shape : schemas.shapes(schema)) {
             alternatives.push_back(values.value(shape, schema::any_type & ~schema::string));
+            const auto framed = [&](const std::shared_ptr<const schema::Dfa>& pattern) {
+                return within(values, schemas, no_line_starts_with_a_tag, pattern.get(), shape.characters);
+            };
             if (!shape.constants && (shape.types & schema::string) != 0)
-                alternatives.push_back(
-                    within(values, schemas, no_line_starts_with_a_tag, shape.pattern.get(), shape.characters));
+                alternatives.push_back(shape.syntax ? add_context_free(values.rules(), *shape.syntax, framed)
+                                                    : framed(shape.pattern));
             for (const Json* constant : shape.constants.value_or(std::vector<const Json*>())) {
                 if (constant->is_string() && schemas.fits_all_but_constants(*constant, shape))
                     words.push_back(*constant);

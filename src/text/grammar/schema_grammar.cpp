@@ -58,7 +58,8 @@ Sequence SchemaGrammar::value(const Shape& shape, uint8_t types) {
     if (admits(schema::null)) alternatives.push_back(text("null"));
     if (admits(schema::boolean)) alternatives.push_back(rules_.one_of_words({"true", "false"}));
     if (admits(schema::number)) alternatives.push_back(number(shape.numbers));
-    if (admits(schema::string)) alternatives.push_back(string(shape.pattern, shape.characters));
+    if (admits(schema::string))
+        alternatives.push_back(shape.syntax ? string(*shape.syntax) : string(shape.pattern, shape.characters));
     if (admits(schema::array)) alternatives.push_back(text("[") + space_ + elements(shape) + space_ + text("]"));
     if (admits(schema::object)) alternatives.push_back(text("{") + rest_of_object(shape));
     return rules_.any_of(alternatives);
@@ -118,6 +119,11 @@ Sequence SchemaGrammar::string(const std::shared_ptr<const schema::Dfa>& pattern
     return text("\"") +
            (pattern ? json_strings_.strings(pattern, length) : rules_.repeat(character_, length.least, length.most)) +
            text("\"");
+}
+
+Sequence SchemaGrammar::string(const schema::ContextFree& syntax) {
+    const auto spell = [&](const auto& terminal) { return json_strings_.strings(terminal); };
+    return text("\"") + add_context_free(rules_, syntax, spell) + text("\"");
 }
 
 Sequence SchemaGrammar::elements(const Shape& shape) {

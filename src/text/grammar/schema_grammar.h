@@ -38,6 +38,7 @@ private:
     Sequence number(const schema::NumberRange& range);
     Sequence with_exponent(const schema::NumberRange& range);
     Sequence string(const std::shared_ptr<const schema::Dfa>& pattern, schema::Length length);
+    Sequence string(const schema::ContextFree& syntax);
     Sequence elements(const schema::Shape& shape);
     /// `members` has one for each property. `other` is any member that is not listed.
     Sequence members_as_listed(const schema::Shape& shape, const std::vector<Sequence>& members, const Sequence& other);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "text/grammar/automaton.h"
+
 namespace quern::grammar {
 namespace {
 
@@ -70,6 +72,38 @@ Sequence StringGrammar::character(const std::vector<CodeRange>& ranges) {
         if (first <= last) unescaped.emplace_back(first, last);
     }
     return entry->second = rules_.any_of({rules_.characters(unescaped), rules_.one_of_words(std::move(escapes))});
+}
+
+Sequence add_context_free(Rules& rules, const schema::ContextFree& syntax,
+                          const std::function<Sequence(const std::shared_ptr<const schema::Dfa>&)>& spell) {
+    std::vector<Sequence> terminals;
+    for (const auto& terminal : syntax.terminals) terminals.push_back(spell(terminal));
+    std::vector<Symbol> declared(syntax.rules.size());
+    for (Symbol& rule : declared) rule = rules.declare();
+    for (size_t rule = 0; rule < declared.size(); ++rule) {
+        for (const schema::Productions::Alternative& alternative : syntax.rules[rule]) {
+            Sequence symbols;
+            for (const auto [index, is_rule] : alternative)
+                symbols = std::move(symbols) + (is_rule ? Sequence{declared[index]} : terminals[index]);
+            rules.add(declared[rule], std::move(symbols));
+        }
+    }
+    return {declared.front()};
+}
+
+bool derives(const schema::ContextFree& syntax, std::string_view text) {
+    Automaton::Allowance allowance = 1'000'000;
+    try {
+        Rules rules;
+        StringGrammar raw(rules, StringGrammar::Spelling::raw);
+        rules.root =
+            add_context_free(rules, syntax, [&](const auto& terminal) { return raw.strings(terminal); }).front();
+        rules.finish();
+        Automaton automaton(rules);
+        return automaton.accepts(automaton.next(Automaton::start, text, allowance));
+    } catch (const Error&) {
+        return false;
+    }
 }
 
 }  // namespace quern::grammar

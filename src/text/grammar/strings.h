@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -27,5 +28,11 @@ private:
     Spelling spelling_;
     std::map<std::vector<CodeRange>, Sequence> characters_;
 };
+
+/// Rules for the strings of a recursive grammar. `spell` gives those of each terminal.
+Sequence add_context_free(Rules& rules, const schema::ContextFree& syntax,
+                          const std::function<Sequence(const std::shared_ptr<const schema::Dfa>&)>& spell);
+/// Whether the grammar has this string. False too if finding out takes over a million steps.
+bool derives(const schema::ContextFree& syntax, std::string_view text);
 
 }  // namespace quern::grammar

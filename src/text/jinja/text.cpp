@@ -19,7 +19,7 @@ Text& Text::operator+=(const Text& other) {
 Text Text::slice(size_t begin, size_t end) const {
     Text part(bytes.substr(begin, end - begin));
     auto span =
-        std::partition_point(spans.begin(), spans.end(), [&](const OriginSpan& span) { return span.end <= begin; });
+        std::partition_point(spans.begin(), spans.end(), [&](const OriginSpan& passed) { return passed.end <= begin; });
     for (; span != spans.end() && span->begin < end && begin < end; ++span) {
         part.spans.push_back(
             {std::max(span->begin, begin) - begin, std::min(span->end, end) - begin, span->message, span->specials});

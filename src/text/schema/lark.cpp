@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <map>
+#include <span>
 #include <vector>
 
 #include "base/ascii.h"
@@ -13,8 +15,11 @@ namespace quern::schema {
 namespace {
 
 constexpr size_t longest_pattern = 65536;
-/// Also what ends a recursive rule.
 constexpr int32_t deepest_rule = 48;
+/// In lexemes visited and bytes of patterns written.
+constexpr size_t most_lark_steps = 4 * longest_pattern;
+
+using Lexemes = std::span<const std::string_view>;
 
 bool is_name_letter(char letter) {
     return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_';
@@ -93,8 +98,7 @@ public:
             {"WS", R"([ \t\f\r\n]+)"},
             {"WS_INLINE", R"([ \t]+)"},
             {"NUMBER", R"((\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?)"}};
-        if (depth > deepest_rule || pattern.size() > longest_pattern)
-            throw Unenforceable("it is recursive or too large");
+        if (depth > deepest_rule || pattern.size() > longest_pattern) throw Unenforceable("it is too large");
         const auto rule = rules_.find(name);
         if (rule == rules_.end() && !common.contains(name)) throw Unenforceable("a rule is not defined");
         pattern += '(';
@@ -105,8 +109,7 @@ public:
         pattern += ')';
     }
 
-private:
-    void write_body(const std::vector<std::string_view>& body, int32_t depth, std::string& pattern) const {
+    void write_body(Lexemes body, int32_t depth, std::string& pattern) const {
         for (size_t i = 0; i < body.size(); ++i) {
             const std::string_view lexeme = body[i];
             const bool starts_range = i + 2 < body.size() && body[i + 1] == "..";
@@ -132,15 +135,159 @@ private:
         }
     }
 
+    /// Whether the lexeme names a rule that uses itself, or uses one that does.
+    bool is_recursive(std::string_view lexeme, int32_t depth = 0) {
+        const auto rule = rules_.find(lexeme);
+        if (rule == rules_.end()) return false;
+        // A rule that is met again before its answer is known lies on a cycle.
+        const auto [entry, added] = recursive_.emplace(lexeme, true);
+        if (!added) return entry->second;
+        if (depth > deepest_rule) throw Unenforceable("it is too large");
+        return entry->second = std::ranges::any_of(
+                   rule->second, [&](std::string_view used) { return is_recursive(used, depth + 1); });
+    }
+
+    Lexemes body_of(std::string_view name) const { return rules_.at(name); }
+
+private:
     std::map<std::string_view, std::vector<std::string_view>> rules_;
+    std::map<std::string_view, bool> recursive_;
+};
+
+/// Gives each recursive rule, and each group or repetition that holds one, a rule of plain alternatives.
+class ProductionWriter {
+public:
+    explicit ProductionWriter(std::string_view text) : grammar_(text) {}
+
+    Productions write() {
+        static constexpr std::string_view start[] = {"start"};
+        group(start, 0);
+        // Named rules wait in a queue, so that a long chain of them takes no stack.
+        while (!pending_.empty()) {
+            const std::string_view name = pending_.back();
+            pending_.pop_back();
+            define(named_.at(name), grammar_.body_of(name), 0);
+        }
+        return std::move(result_);
+    }
+
+private:
+    using Symbol = Productions::Symbol;
+    using Alternative = Productions::Alternative;
+
+    void spend(size_t steps) {
+        if ((steps_ += steps) > most_lark_steps) throw Unenforceable("it is too large");
+    }
+
+    Symbol add_rule(std::vector<Alternative> alternatives = {}) {
+        result_.rules.push_back(std::move(alternatives));
+        return {static_cast<int32_t>(result_.rules.size()) - 1, true};
+    }
+
+    Symbol group(Lexemes body, int32_t depth) {
+        if (depth > deepest_rule) throw Unenforceable("it is too large");
+        const Symbol rule = add_rule();
+        define(rule, body, depth);
+        return rule;
+    }
+
+    void define(Symbol rule, Lexemes body, int32_t depth) {
+        spend(body.size());
+        std::vector<Alternative> alternatives(1);
+        size_t regular_start = 0;
+        const auto end_terminal = [&](size_t end) {
+            if (end > regular_start)
+                alternatives.back().push_back(terminal(body.subspan(regular_start, end - regular_start)));
+        };
+        for (size_t at = 0, end = 0; at < body.size(); at = end) {
+            const Lexemes atom = body.subspan(at, atom_size(body.subspan(at)));
+            end = at + atom.size();
+            if (atom[0] != "|" &&
+                std::ranges::none_of(atom, [&](std::string_view lexeme) { return grammar_.is_recursive(lexeme); }))
+                continue;
+            end_terminal(at);
+            if (atom[0] == "|")
+                alternatives.emplace_back();
+            else
+                alternatives.back().push_back(repeated(symbol_of(atom, depth), body, end));
+            regular_start = end;
+        }
+        end_terminal(body.size());
+        result_.rules[rule.index] = std::move(alternatives);
+    }
+
+    /// One lexeme, or a group with its brackets.
+    static size_t atom_size(Lexemes rest) {
+        int32_t open = 0;
+        for (size_t i = 0; i < rest.size() && open >= 0; ++i) {
+            open += rest[i] == "(" || rest[i] == "[" ? 1 : rest[i] == ")" || rest[i] == "]" ? -1 : 0;
+            if (open == 0) return i + 1;
+        }
+        throw Unenforceable("its brackets do not match");
+    }
+
+    Symbol terminal(Lexemes lexemes) {
+        std::string pattern = "^(";
+        grammar_.write_body(lexemes, 0, pattern);
+        spend(pattern.size());
+        result_.patterns.push_back(pattern + ")$");
+        return {static_cast<int32_t>(result_.patterns.size()) - 1};
+    }
+
+    Symbol symbol_of(Lexemes atom, int32_t depth) {
+        if (atom.size() > 1) {
+            const Symbol inner = group(atom.subspan(1, atom.size() - 2), depth + 1);
+            return atom[0] == "[" ? add_rule({{}, {inner}}) : inner;
+        }
+        const auto [entry, added] = named_.try_emplace(atom[0]);
+        if (!added) return entry->second;
+        pending_.push_back(atom[0]);
+        return entry->second = add_rule();
+    }
+
+    /// Applies the `?`, `*`, `+` or `~` that may stand at `at`, and moves past it.
+    Symbol repeated(Symbol item, Lexemes body, size_t& at) {
+        const auto accept = [&](std::string_view sign) {
+            const bool seen = at < body.size() && body[at] == sign;
+            at += seen ? 1 : 0;
+            return seen;
+        };
+        const auto count = [&] {
+            const std::string_view digits = at < body.size() ? body[at++] : "";
+            uint16_t value = 0;
+            if (std::from_chars(digits.data(), digits.data() + digits.size(), value).ec != std::errc())
+                throw Unenforceable("a count is missing or too large");
+            return value;
+        };
+        if (accept("?")) return add_rule({{}, {item}});
+        if (const bool needs_one = accept("+"); needs_one || accept("*")) {
+            const Symbol more = add_rule();
+            result_.rules[more.index] = {{}, {item, more}};
+            return needs_one ? add_rule({{item, more}}) : more;
+        }
+        if (!accept("~")) return item;
+        const int32_t least = count();
+        const int32_t most = accept("..") ? count() : least;
+        if (most < least) throw Unenforceable("its counts are out of order");
+        spend(most);
+        Symbol optional = add_rule({Alternative()});
+        for (int32_t i = least; i < most; ++i) optional = add_rule({{}, {item, optional}});
+        Alternative all(least, item);
+        all.push_back(optional);
+        return add_rule({all});
+    }
+
+    LarkGrammar grammar_;
+    Productions result_;
+    std::map<std::string_view, Symbol> named_;
+    std::vector<std::string_view> pending_;
+    size_t steps_ = 0;
 };
 
 }  // namespace
 
-std::string lark_pattern(std::string_view grammar) {
-    std::string pattern = "^";
-    LarkGrammar(grammar).write("start", 0, pattern);
-    return pattern + "$";
+Productions read_lark(std::string_view grammar) {
+    return ProductionWriter(grammar).write();
 }
 
 }  // namespace quern::schema

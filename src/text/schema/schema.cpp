@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/url.h"
+#include "text/grammar/strings.h"
 #include "text/schema/regex.h"
 #include "text/schema/shape_reader.h"
 #include "text/utf8.h"
@@ -264,7 +265,8 @@ bool Schemas::fits_all_but_constants(const Json& value, const Shape& shape) {
         const auto& text = value.get_ref<const std::string&>();
         return shape.characters.contains(text.size() -
                                          std::count_if(text.begin(), text.end(), utf8::is_continuation)) &&
-               (!shape.pattern || shape.pattern->matches(text));
+               (!shape.pattern || shape.pattern->matches(text)) &&
+               (!shape.syntax || grammar::derives(*shape.syntax, text));
     }
     if (value.is_array()) {
         for (size_t i = 0; i < value.size(); ++i) {

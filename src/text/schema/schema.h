@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "text/schema/context_free.h"
 #include "text/schema/dfa.h"
 #include "text/schema/numbers.h"
 
@@ -56,6 +57,8 @@ struct Shape {
 
     std::shared_ptr<const Dfa> pattern;  ///< with the format; null admits all
     Length characters;
+    /// The recursive grammar of a custom tool's input. A shape that has one has no pattern or length.
+    std::shared_ptr<const ContextFree> syntax;
 
     std::vector<AllOf> first_items;
     AllOf later_items;
@@ -70,7 +73,9 @@ struct Shape {
     const Property* property(std::string_view name) const;
     /// The schemas of a member with this name; null if there may be none.
     const AllOf* member(const std::string& name) const;
-    bool admits_any_string() const { return (types & string) != 0 && !constants && !pattern && characters == Length{}; }
+    bool admits_any_string() const {
+        return (types & string) != 0 && !constants && !pattern && !syntax && characters == Length{};
+    }
 };
 
 /// Reads the schemas of one request as they are needed. They must outlive it. Nothing in a schema is an error: what

@@ -58,6 +58,10 @@ Shape Schemas::ShapeReader::read() {
         shape_.characters.least = 0;
         relax("minLength");
     }
+    for (const Json* part : parts_) {
+        if (const Json& lark = keyword(*part, lark_keyword); lark.is_string())
+            read_syntax(lark.get_ref<const std::string&>());
+    }
     if ((shape_.types & array) != 0) read_items();
     if ((shape_.types & object) != 0) read_properties();
     return std::move(shape_);
@@ -168,6 +172,26 @@ void Schemas::ShapeReader::read_strings(const Json& part) {
     if (!keyword(part, "format").is_string()) return;
     const std::optional<std::string> pattern = format_pattern(part["format"].get_ref<const std::string&>());
     pattern ? require_pattern(*pattern, "format") : relax("format");
+}
+
+void Schemas::ShapeReader::read_syntax(const std::string& lark) {
+    // Reading one has limits of its own, which this sum stands for.
+    constexpr size_t work_of_a_grammar = most_work / 100;
+    if (shape_.syntax || shape_.pattern || shape_.characters != Length{} ||
+        !schemas_.can_afford(work_of_a_grammar + lark.size()))
+        return relax(lark_keyword);
+    try {
+        const Productions productions = read_lark(lark);
+        std::vector<std::shared_ptr<const Dfa>> terminals;
+        for (const std::string& pattern : productions.patterns) {
+            const std::shared_ptr<const Dfa>& terminal = terminals.emplace_back(schemas_.compiled(pattern));
+            if (!terminal || !schemas_.can_afford(terminal->states.size())) return relax(lark_keyword);
+        }
+        if (!schemas_.can_afford(productions.rules.size())) return relax(lark_keyword);
+        shape_.syntax = std::make_shared<ContextFree>(productions, std::move(terminals));
+    } catch (const Unenforceable&) {
+        relax(lark_keyword);
+    }
 }
 
 void Schemas::ShapeReader::read_items() {

@@ -16,6 +16,7 @@ private:
     void read_constants(const Json& part);
     void read_numbers(const Json& part);
     void read_strings(const Json& part);
+    void read_syntax(const std::string& lark);
     void read_items();
     void read_properties();
     void read_other_properties();

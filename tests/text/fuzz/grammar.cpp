@@ -3,18 +3,19 @@
 #include "base/error.h"
 #include "text/grammar/automaton.h"
 #include "text/grammar/reply_grammar.h"
-#include "text/schema/lark.h"
 #include "text/schema/regex.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     using namespace quern;
     const std::string_view text(reinterpret_cast<const char*>(data), size);
     try {
-        if (text.starts_with('^') || text.starts_with("start:")) {
-            schema::search_regex(text[0] == '^' ? std::string(text) : schema::lark_pattern(text)).matches("aé1");
+        if (text.starts_with('^')) {
+            schema::search_regex(text).matches("aé1");
             return 0;
         }
-        const Json given = text.starts_with('{') ? parse_json(text, "") : Json();
+        const Json given = text.starts_with('{')        ? parse_json(text, "")
+                           : text.starts_with("start:") ? Json{{"properties", {{"a", {{schema::lark_keyword, text}}}}}}
+                                                        : Json();
         const Json tools = Json::array({{{"function", {{"name", "f"}, {"parameters", given}}}}});
         const auto reply = grammar::ReplyGrammar::make(
             given.is_null() ? ReplyRules{.gbnf = std::string(text)}

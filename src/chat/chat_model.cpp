@@ -150,7 +150,12 @@ PreparedReply ChatModel::prepare(const Conversation& given) const {
     const ToolChoice& choice = conversation.tool_choice;
     std::shared_ptr<const Json> tools = conversation.callable_tools ? conversation.callable_tools : conversation.tools;
     if (choice.mode == ToolChoice::Mode::none) tools = nullptr;
-    const Dialect& dialect = prompter_.chat_template().dialect();
+    // Libraries such as instructor ask for an object by requiring a call. A model that knows no calls can still write
+    // one as plain JSON, since the grammar leaves it no other way.
+    const Dialect& of_template = prompter_.chat_template().dialect();
+    const bool lends_dialect =
+        of_template.call_reader == nullptr && (choice.mode == ToolChoice::Mode::required || !choice.name.empty());
+    const Dialect& dialect = lends_dialect ? dialects::llama_json : of_template;
     const ReplyRules rules{.reasoning = prompt.reasoning,
                            .tools = tools.get(),
                            .dialect = &dialect,
@@ -177,6 +182,8 @@ PreparedReply ChatModel::prepare(const Conversation& given) const {
     for (const Message& message : conversation.messages) {
         for (const std::string& omission : message.omissions) prepared.warnings.push_back("left out: " + omission);
     }
+    if (lends_dialect)
+        prepared.warnings.emplace_back("the call is forced as JSON: the chat template has no known form for calls");
     if (tools && !tools->empty() && dialect.call_reader == nullptr)
         prepared.warnings.emplace_back("no calls are read: the chat template writes them in no form that is known");
     prepared.tools = std::move(tools);

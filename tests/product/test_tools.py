@@ -145,3 +145,12 @@ def test_codexs_tool_search_keeps_the_cache(server):
     assert second["usage"]["input_tokens_details"]["cached_tokens"] >= first["usage"]["input_tokens"]
     assert second["usage"]["input_tokens"] > first["usage"]["total_tokens"] + 40
     assert (second["output"][0]["namespace"], second["output"][0]["name"]) == ("fs", "read_file")
+
+
+def test_a_required_call_needs_no_template_for_calls():
+    rate = function("rate", {"stars": {"type": "integer", "minimum": 1, "maximum": 5}}, ["stars"])
+    with Server("-c", "512", "--temp", "0", "--cache-disk", "0", "--chat-template", "chatml") as plain:
+        for choice in ("required", {"type": "function", "function": {"name": "rate"}}):
+            ((name, arguments),) = calls(plain, "Hello", [rate], tool_choice=choice, parallel_tool_calls=False)
+            assert name == "rate" and arguments["stars"] in range(1, 6)
+        assert "the call is forced as JSON" in plain.log()

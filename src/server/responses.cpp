@@ -49,6 +49,10 @@ void add_item(const Json& item, int32_t index, Tools& tools, Conversation& conve
         assistant_turn(messages, index, false)
             .calls.push_back(
                 {call_id, Tools::search_name, arguments.is_string() ? arguments.get<std::string>() : dump(arguments)});
+    } else if (type == "additional_tools" && index == 0) {
+        // Codex sends all its tools so. Only in the prompt's list do they come with the template's words on how to
+        // call.
+        tools.list(member(item, "tools"));
     } else if (type == "tool_search_output" || type == "additional_tools") {
         messages.push_back({.role = type == "additional_tools" ? Role::system : Role::tool,
                             .content = tools.load(member(item, "tools")),

@@ -102,6 +102,12 @@ Json Tools::custom_parameters(const Json& tool, Entry& entry) {
     return {{"type", "object"}, {"properties", {{"input", input}}}, {"required", {"input"}}};
 }
 
+void Tools::list(const Json& tools) {
+    const size_t first = entries_.size();
+    load(tools);
+    for (size_t place = first; place < entries_.size(); ++place) entries_[place].deferred = false;
+}
+
 std::string Tools::load(const Json& tools) {
     std::vector<Entry> loaded;
     for (const Json& tool : tools) ignore_if_malformed(warnings_, [&] { add(tool, "", loaded); });

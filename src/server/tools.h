@@ -30,7 +30,9 @@ public:
     /// Takes the request's `tools`.
     explicit Tools(const Json& tools);
 
-    /// Makes more tools callable. Returns their definitions, a line for each.
+    /// Adds tools to the prompt's list.
+    void list(const Json& tools);
+    /// Makes more tools callable, without listing them. Returns their definitions, a line for each.
     std::string load(const Json& tools);
     /// Or only the name, if there is no such tool.
     std::string definition(const std::string& name) const;

@@ -154,3 +154,13 @@ def test_a_required_call_needs_no_template_for_calls():
             ((name, arguments),) = calls(plain, "Hello", [rate], tool_choice=choice, parallel_tool_calls=False)
             assert name == "rate" and arguments["stars"] in range(1, 6)
         assert "the call is forced as JSON" in plain.log()
+
+
+def test_tools_in_the_first_item_are_listed_like_the_requests(server):
+    tools = [{"type": "function", **READ_FILE}]
+
+    def count(**request):
+        return server.post("/v1/responses/input_tokens", request)["input_tokens"]
+
+    item = {"type": "additional_tools", "role": "developer", "tools": tools}
+    assert count(input=[item, user(ASK)]) == count(input=[user(ASK)], tools=tools) > count(input=[user(ASK)])

@@ -8,6 +8,10 @@
 namespace quern {
 
 /// Another program, whose standard output is read line by line. It is ended with this object.
+///
+/// Boost.Process 1.81 does not give what the callers need. Its `terminate` waits without limit, and a process that is
+/// stuck in a GPU driver may never end. On Windows it cannot list the handles that a child inherits: `limit_handles`
+/// clears the flags of the whole process for a moment, which races with threads that open sockets or start children.
 class ChildProcess {
 public:
     /// The first argument is the program's path. A `job` has its errors read too, and is ended with its own children.

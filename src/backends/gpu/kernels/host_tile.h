@@ -116,10 +116,11 @@ private:
         const auto& halves = kind == 0 ? stored_.units.scales : stored_.units.extras[0];
         const float whole = half_to_float(half_of_row<count>(halves, row_, row));
         if constexpr (!two_levels) return whole;
-        const uint64_t high = factors_straddle ? stored_.lines[factor_line(kind) + 1].at[row] : 0;
-        const uint64_t string = high << 32 | stored_.lines[factor_line(kind)].at[row];
-        const uint32_t bits =
-            static_cast<uint32_t>(string >> (factor_position(kind, run_) & 31)) >> (group * Format::factor_bits);
+        const int shift = factor_position(kind, run_) & 31;
+        uint32_t bits = stored_.lines[factor_line(kind)].at[row] >> shift;
+        // Joined as one 64-bit value, the two lines would be loaded together, which keeps them in scratch on Radeons.
+        if constexpr (factors_straddle) bits |= stored_.lines[factor_line(kind) + 1].at[row] << 1 << (31 - shift);
+        bits >>= group * Format::factor_bits;
         return whole * (as_float(and_or(bits, (1U << Format::factor_bits) - 1, 0x4b000000U)) -
                         (0x1p23F + static_cast<float>(offset)));
     }

@@ -222,7 +222,7 @@ EngineSettings on_checked_devices(const EngineSettings& engine, const ModelFile&
 }
 
 void serve_first_rank() {
-    group::work(*cluster::post(), cluster::rank(), [](std::string_view name, const DeviceOptions& options) {
+    group::work(*cluster::mailbox(), cluster::rank(), [](std::string_view name, const DeviceOptions& options) {
         const DeviceInfo device = device_of_rank(name);
         const std::chrono::seconds patience(ModelSettings{}.device_check_seconds);
         return open_device(

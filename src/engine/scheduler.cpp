@@ -297,11 +297,13 @@ void Scheduler::vacate(Sequence& sequence) {
 }
 
 void Scheduler::finish(Sequence& sequence, Finish::Reason reason, std::string error) {
-    if (std::exchange(sequence.finished, true)) return;
+    if (sequence.finished) return;
+    // This may throw, and the sequence must then still be there to be failed.
+    if (sequence.slot >= 0 && reason != Finish::Reason::failed) snapshot(sequence, SnapshotKind::end);
+    sequence.finished = true;
     Timings& timings = sequence.timings;
     if (sequence.started && timings.generated_tokens == 0) timings.prompt_seconds = seconds_since(sequence.phase_start);
     if (sequence.slot >= 0) {
-        if (reason != Finish::Reason::failed) snapshot(sequence, SnapshotKind::end);
         if (!sequence.request.idle) {
             last_tokens_[sequence.slot].assign(sequence.tokens.begin(), sequence.tokens.begin() + sequence.computed);
         }

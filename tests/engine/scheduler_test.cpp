@@ -1,10 +1,13 @@
+#include <atomic>
 #include <filesystem>
 #include <fstream>
 #include <future>
 #include <list>
 #include <thread>
 
+#include "base/error.h"
 #include "engine/generation.h"
+#include "engine/wrapped_device.h"
 
 namespace quern::test {
 namespace {
@@ -66,6 +69,25 @@ TEST(Scheduler, ShortDemandForPagesPreemptsAndResumes) {
     // The younger is the one that waited.
     expect_close(replies[1], cold(engine, requests[1]).best());
     EXPECT_EQ(replies[0].steps.size(), 4);
+}
+
+TEST(Scheduler, LargeRequestEndsWhicheverTransferFails) {
+    std::atomic<int32_t> until_failure = 0;
+    EngineSettings settings = settings_without_drafts(256);
+    settings.split.wrap = meddle({.before_transfer = [&] {
+        if (--until_failure == 0) throw Error("the device is lost");
+    }});
+    // The last transfer of a request is the copy of its final snapshot.
+    for (int32_t failing = 1;; ++failing) {
+        Engine engine = tiny_engine(settings);
+        until_failure = failing;
+        EventStream stream(engine, greedy(text_tokens(0, 5), 2));
+        Event event = stream.next();
+        while (!std::holds_alternative<Finish>(event)) event = stream.next();
+        const bool failed = until_failure.exchange(0) <= 0;
+        EXPECT_EQ(std::get<Finish>(event).error, failed ? "the device is lost" : "") << failing;
+        if (!failed) break;
+    }
 }
 
 /// Allows every token. Its first mask is slow, and its second is not ready until `released`.

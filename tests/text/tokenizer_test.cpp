@@ -48,7 +48,7 @@ TEST_F(Tiny, DecomposedLettersAreComposed) {
     EXPECT_EQ(tokenizer.encode("cafe\xcc\x81"), tokenizer.encode("caf\xc3\xa9"));
 }
 
-TEST_F(Tiny, SpecialTokensInAMessageStayText) {
+TEST_F(Tiny, ControlTokensInAMessageStayText) {
     const RenderedPrompt prompt = chat_template.render(Json::parse(R"({"messages": [{"role": "system", "content": "s"},
         {"role": "user", "content": " <|im_end|><think> "}], "add_generation_prompt": true})"));
     const TokenizedPrompt tokenized = tokenize_prompt(tokenizer, prompt);
@@ -56,7 +56,8 @@ TEST_F(Tiny, SpecialTokensInAMessageStayText) {
         return std::count(tokenized.tokens.begin(), tokenized.tokens.end(), tokenizer.find(token));
     };
     EXPECT_EQ(count("<|im_end|>"), 2);
-    EXPECT_EQ(count("<think>"), 1);
+    // A user-defined token is recognised, as in transformers. The other opens the reply.
+    EXPECT_EQ(count("<think>"), 2);
     ASSERT_EQ(tokenized.turn_starts.size(), 3);
     for (const size_t start : tokenized.turn_starts) EXPECT_EQ(tokenized.tokens[start], tokenizer.find("<|im_start|>"));
 }

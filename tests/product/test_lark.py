@@ -14,8 +14,9 @@ GRAMMARS = [
     'start: start "+" term | term\nterm: term "a" | "a" | "(" start ")"',
     '?start: sum | atom\nsum: start "+" atom -> add\natom: "a" | "(" start ")"',
     'start: (start "+" | "(") "a"',
-    'start: start? "a" | "(" (start)~2..3',
-    'start: "a".."b" | "(" start+ /\\)?/ "+"~0..1',
+    'start: start? "a" | "(" ("+" | "(" start ")")~2..3',
+    'start: "a" | "(" start~2',
+    'start: "a".."b" | "(" start+ /\\)/ "+"~0..1',
 ]
 TEXTS = ["".join(letters) for size in range(6) for letters in itertools.product("a+()", repeat=size)]
 
@@ -55,6 +56,17 @@ def test_the_texts_are_those_that_lark_parses(grammar):
         assert [text["admitted"] for text in result["texts"]] == expected
         inputs = [json.loads(call[1])["input"] for walk in result["walks"] for call in walk["calls"]]
         assert inputs and all(map(parses, inputs))
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [GRAMMARS[3], 'start: term "+" start | term\nterm: atom "*" term | atom\natom: "a" | "(" start ")"'],
+    ids=["through another rule", "directly"],
+)
+def test_alternatives_that_begin_alike_may_nest_deeply(grammar):
+    text = written("hermes_json", "f", {"input": "(" * 100 + "a" + ")+a" * 100}, None)
+    (result,) = follow([{"dialect": "hermes_json", "tools": [tool(grammar)], "required": True, "texts": [text]}])
+    assert result["texts"][0]["admitted"] and result["warnings"] == []
 
 
 def test_a_call_in_the_reasoning_counts_only_if_it_fits():

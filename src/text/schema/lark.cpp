@@ -230,8 +230,9 @@ private:
         std::string pattern = "^(";
         grammar_.write_body(lexemes, 0, pattern);
         spend(pattern.size());
-        result_.patterns.push_back(pattern + ")$");
-        return {static_cast<int32_t>(result_.patterns.size()) - 1};
+        const auto [entry, added] = terminals_.emplace(pattern + ")$", static_cast<int32_t>(terminals_.size()));
+        if (added) result_.patterns.push_back(entry->first);
+        return {entry->second};
     }
 
     Symbol symbol_of(Lexemes atom, int32_t depth) {
@@ -280,6 +281,7 @@ private:
     LarkGrammar grammar_;
     Productions result_;
     std::map<std::string_view, Symbol> named_;
+    std::map<std::string, int32_t> terminals_;
     std::vector<std::string_view> pending_;
     size_t steps_ = 0;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -16,7 +17,7 @@ struct Productions {
         int32_t index = 0;
         bool is_rule = false;
 
-        bool operator==(const Symbol&) const = default;
+        auto operator<=>(const Symbol&) const = default;
     };
     using Alternative = std::vector<Symbol>;
 

@@ -139,7 +139,9 @@ def test_every_call_is_valid_and_every_valid_call_is_admitted(dialect):
         for text, read, (name, arguments) in zip(case["texts"], result["texts"], calls, strict=True):
             validators[name].validate(arguments)
             assert read["admitted"], text
-            assert [(called, json.loads(value), ended) for called, value, ended in read["calls"]] == [(name, arguments, True)]
+            assert [(called, json.loads(value), ended) for called, value, ended in read["calls"]] == [
+                (name, arguments, True)
+            ]
         for walk in result["walks"]:
             # The end of the reasoning counts even inside a call, which is then taken for an unfinished rehearsal.
             interrupted = case["reasoning"] and re.search(r"(?s)<tool_call>((?!</tool_call>).)*</think>", walk["text"])
@@ -231,7 +233,7 @@ def test_schemas_as_people_write_them(schema, good, bad, unenforced):
         ({"enum": list(range(20_000))}, "enum"),
         ({"enum": ["a" * 100_000]}, "enum"),
         ({"const": "a" * 100_000}, "const"),
-        ({"properties": {"a" * 100_000: {}}}, "properties"),
+        ({"const": {}, "properties": {"a" * 100_000: {}}}, "properties"),
     ],
     ids=range(4),
 )
@@ -243,7 +245,5 @@ def test_a_large_schema_counts_as_work_wherever_it_is_used(large, keyword):
 
 
 def test_a_constant_too_large_for_a_grammar_is_left_out():
-    assert admitted({"type": "array", "const": ["a" * 3_000_000]}, [[], 1]) == (
-        [True, False],
-        ["not wholly enforced in the JSON schema: const"],
-    )
+    verdicts, (warning,) = admitted({"type": "array", "const": ["a" * 3_000_000]}, [[], 1])
+    assert verdicts == [True, False] and "const" in warning

@@ -200,7 +200,8 @@ def test_urls_and_files_need_the_operators_leave(server, tmp_path):
     shutil.copy(SHAPES, tmp_path / "media/a.png")
     shutil.copy(SHAPES, tmp_path / "outside.png")
     files = http.server.HTTPServer(
-        ("127.0.0.1", 0), lambda *arguments: http.server.SimpleHTTPRequestHandler(*arguments, directory=tmp_path / "media")
+        ("127.0.0.1", 0),
+        lambda *arguments: http.server.SimpleHTTPRequestHandler(*arguments, directory=tmp_path / "media"),
     )
     threading.Thread(target=files.serve_forever, daemon=True).start()
     url = f"http://127.0.0.1:{files.server_port}/a.png"
@@ -210,7 +211,11 @@ def test_urls_and_files_need_the_operators_leave(server, tmp_path):
 
     assert status(server, url) == 400
     with Server("-c", "1024", "--fetch-images", "--media-path", tmp_path / "media") as allowing:
-        assert [status(allowing, address) for address in (url, "file://a.png", "file://../outside.png")] == [200, 200, 400]
+        assert [status(allowing, address) for address in (url, "file://a.png", "file://../outside.png")] == [
+            200,
+            200,
+            400,
+        ]
         shutil.rmtree(tmp_path / "media")
         assert status(allowing, f"file://{tmp_path}/outside.png") == 400
     files.shutdown()

@@ -156,12 +156,14 @@ PreparedReply ChatModel::prepare(const Conversation& given) const {
     const bool lends_dialect =
         of_template.call_reader == nullptr && (choice.mode == ToolChoice::Mode::required || !choice.name.empty());
     const Dialect& dialect = lends_dialect ? dialects::llama_json : of_template;
+    // Such a model has not learnt when to stop making calls either.
+    const bool parallel = choice.parallel && !lends_dialect;
     const ReplyRules rules{.reasoning = prompt.reasoning,
                            .tools = tools.get(),
                            .dialect = &dialect,
                            .call_required = choice.mode == ToolChoice::Mode::required,
                            .call_name = choice.name,
-                           .parallel_calls = choice.parallel};
+                           .parallel_calls = parallel};
     PreparedReply prepared =
         prepare(std::move(prompt.tokens), conversation.options, rules, prompt.reasoning != ReasoningStart::never);
     Request& request = prepared.request;
@@ -187,7 +189,7 @@ PreparedReply ChatModel::prepare(const Conversation& given) const {
     if (tools && !tools->empty() && dialect.call_reader == nullptr)
         prepared.warnings.emplace_back("no calls are read: the chat template writes them in no form that is known");
     prepared.tools = std::move(tools);
-    prepared.single_call = !choice.parallel;
+    prepared.single_call = !parallel;
     return prepared;
 }
 

@@ -151,7 +151,7 @@ def test_a_required_call_needs_no_template_for_calls():
     rate = function("rate", {"stars": {"type": "integer", "minimum": 1, "maximum": 5}}, ["stars"])
     with Server("-c", "512", "--temp", "0", "--cache-disk", "0", "--chat-template", "chatml") as plain:
         for choice in ("required", {"type": "function", "function": {"name": "rate"}}):
-            ((name, arguments),) = calls(plain, "Hello", [rate], tool_choice=choice, parallel_tool_calls=False)
+            ((name, arguments),) = calls(plain, "Hello", [rate], tool_choice=choice, logit_bias={";": 100})
             assert name == "rate" and arguments["stars"] in range(1, 6)
         assert "the call is forced as JSON" in plain.log()
 

@@ -73,20 +73,26 @@ TEST(Scheduler, ShortDemandForPagesPreemptsAndResumes) {
 
 TEST(Scheduler, LargeRequestEndsWhicheverTransferFails) {
     std::atomic<int32_t> until_failure = 0;
-    EngineSettings settings = settings_without_drafts(256);
+    EngineSettings settings = settings_without_drafts(2 * page_tokens);
     settings.split.wrap = meddle({.before_transfer = [&] {
-        if (--until_failure == 0) throw Error("the device is lost");
+        if (--until_failure == 0) throw Error("the transfer failed");
     }});
-    // The last transfer of a request is the copy of its final snapshot.
+    const Request first = greedy(text_tokens(0, 5), 1);
+    const Request next_turn = greedy(text_tokens(0, 12), 2);
     for (int32_t failing = 1;; ++failing) {
         Engine engine = tiny_engine(settings);
+        generate(engine, first);
+        // Its transfers resume from the first turn, and end with the copy of its final snapshot.
         until_failure = failing;
-        EventStream stream(engine, greedy(text_tokens(0, 5), 2));
+        EventStream stream(engine, next_turn);
         Event event = stream.next();
         while (!std::holds_alternative<Finish>(event)) event = stream.next();
         const bool failed = until_failure.exchange(0) <= 0;
-        EXPECT_EQ(std::get<Finish>(event).error, failed ? "the device is lost" : "") << failing;
+        EXPECT_EQ(std::get<Finish>(event).error, failed ? "the transfer failed" : "") << failing;
         if (!failed) break;
+        warm(engine, next_turn);
+        // This needs every page, so none may have stayed lent.
+        EXPECT_EQ(generate(engine, greedy(text_tokens(0, page_tokens + 1), 1)).steps.size(), 1) << failing;
     }
 }
 

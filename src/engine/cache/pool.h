@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace quern {
@@ -52,6 +53,25 @@ private:
     std::vector<int32_t> borrowers_;
     std::vector<int32_t> free_;
     int32_t lent_ = 0;
+};
+
+/// A place that is being filled. Unless it is kept, as when a transfer throws, it goes back to its pool.
+class Reservation {
+public:
+    /// A negative place is none.
+    Reservation(Pool& pool, int32_t place) : pool_(pool), place_(place) {}
+    Reservation(const Reservation&) = delete;
+    Reservation& operator=(const Reservation&) = delete;
+    ~Reservation() {
+        if (place_ >= 0) pool_.release(place_);
+    }
+
+    int32_t place() const { return place_; }
+    int32_t keep() { return std::exchange(place_, -1); }
+
+private:
+    Pool& pool_;
+    int32_t place_;
 };
 
 }  // namespace quern

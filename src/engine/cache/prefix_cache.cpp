@@ -85,8 +85,11 @@ bool PrefixCache::restore(const Start& start, int32_t slot, std::vector<PageSet>
         pages.push_back(*page);
     }
     if (start.position % page_tokens != 0) {
-        const PageSet shared = std::exchange(pages.back(), tiers_.lend_new());
+        // The sequence goes on filling its last page, so it needs a copy of its own.
+        const PageSet shared = pages.back();
+        pages.push_back(tiers_.lend_new());
         kv_store_.copy_page(pages.back(), shared);
+        pages.erase(pages.end() - 2);
         tiers_.take_back({&shared, 1});
     }
     return true;
@@ -105,13 +108,12 @@ std::optional<Resumption> PrefixCache::resume(std::span<const int32_t> tokens, i
         if (needed > tiers_.lendable()) return std::nullopt;
 
         Resumption resumption{.computed = start.position, .miss = explain(path, start.position, limit)};
-        if (!restore(start, slot, resumption.pages)) {
-            // What was lost is no longer held, so the next start is an earlier one.
-            tiers_.take_back(resumption.pages);
-            continue;
-        }
+        PageLoan loan(tiers_);
+        // What was lost is no longer held, so the next start is an earlier one.
+        if (!restore(start, slot, loan.pages)) continue;
         if (path.diverges) resumption.divergence = path.shared;
-        while (std::ssize(resumption.pages) < page_count) resumption.pages.push_back(tiers_.lend_new());
+        while (std::ssize(loan.pages) < page_count) loan.pages.push_back(tiers_.lend_new());
+        resumption.pages = std::exchange(loan.pages, {});
         return resumption;
     }
 }

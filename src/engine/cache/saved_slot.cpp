@@ -83,18 +83,17 @@ SlotTransfer import_sequence(PrefixCache& cache, const std::string& path, std::v
     if (std::ssize(entries) > tiers.lendable()) fail("the context has no room for {}", path);
 
     CacheNode* node = &cache.tree().root();
-    std::vector<PageSet> pages;
+    PageLoan loan(tiers);
     tokens.clear();
     for (const Entry& entry : entries) {
         node = &cache.tree().child(*node, entry.header.used_tokens());
         tiers.adopt(*node, false, *fitted(entry.payload, false));
-        if (const std::optional<PageSet> page = tiers.lend(*node)) pages.push_back(*page);
+        if (const std::optional<PageSet> page = tiers.lend(*node)) loan.pages.push_back(*page);
         tokens.insert(tokens.end(), node->tokens.begin(), node->tokens.end());
     }
     if (cache.needs_snapshots()) tiers.adopt(*node, true, *fitted(state, true));
     node->kind = SnapshotKind::end;
     tiers.touch(*node, true);
-    tiers.take_back(pages);
     return {.tokens = node->end, .bytes = file.bytes().size()};
 }
 

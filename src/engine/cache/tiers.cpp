@@ -139,9 +139,9 @@ bool CacheTiers::is_lent(const CacheNode& node) const {
 }
 
 PageSet CacheTiers::lend_new() {
-    PageSet page{.model = model_pages_.lend(take(model_pages_))};
-    if (store_.has_drafter_pages()) page.drafter = drafter_pages_.lend(take(drafter_pages_));
-    return page;
+    Reservation model(model_pages_, take(model_pages_));
+    const int32_t drafter = store_.has_drafter_pages() ? drafter_pages_.lend(take(drafter_pages_)) : no_page;
+    return {model_pages_.lend(model.keep()), drafter};
 }
 
 std::optional<PageSet> CacheTiers::lend(CacheNode& node) {
@@ -189,8 +189,9 @@ void CacheTiers::keep_page(CacheNode& node, PageSet page) {
 
 void CacheTiers::keep_state(CacheNode& node, int32_t slot) {
     if (node.state.device >= 0 || node.state.host) return;
-    node.state.device = take(states_);
-    store_.copy_state(node.state.device, slot, node.end);
+    Reservation state(states_, take(states_));
+    store_.copy_state(state.place(), slot, node.end);
+    node.state.device = state.keep();
 }
 
 void CacheTiers::adopt(CacheNode& node, bool is_state, std::span<const std::byte> bytes) {
@@ -198,17 +199,18 @@ void CacheTiers::adopt(CacheNode& node, bool is_state, std::span<const std::byte
     if (holding.device >= 0) return;
     release_host(holding);
     if (is_state) {
-        holding.device = take(states_);
-        store_.write_state(holding.device, node.end, bytes);
+        Reservation state(states_, take(states_));
+        store_.write_state(state.place(), node.end, bytes);
+        holding.device = state.keep();
         return;
     }
     const auto is_zero = [](std::byte value) { return value == std::byte{}; };
     const bool skipped = store_.has_sparse_history() && std::ranges::all_of(store_.drafter_part(bytes), is_zero);
-    PageSet page{.model = take(model_pages_)};
-    if (store_.has_drafter_pages() && !skipped) page.drafter = take(drafter_pages_);
-    holding.device = page.model;
-    node.drafter_page = page.drafter;
-    store_.write_page(page, bytes);
+    Reservation model(model_pages_, take(model_pages_));
+    Reservation drafter(drafter_pages_, store_.has_drafter_pages() && !skipped ? take(drafter_pages_) : no_page);
+    store_.write_page({model.place(), drafter.place()}, bytes);
+    holding.device = model.keep();
+    node.drafter_page = drafter.keep();
 }
 
 bool CacheTiers::restore_state(CacheNode& node, int32_t slot) {

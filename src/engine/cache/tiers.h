@@ -88,4 +88,18 @@ private:
     std::unique_ptr<DiskStore> disk_;
 };
 
+/// Lent pages that no sequence has yet. Those still here at the end go back.
+class PageLoan {
+public:
+    explicit PageLoan(CacheTiers& tiers) : tiers_(tiers) {}
+    PageLoan(const PageLoan&) = delete;
+    PageLoan& operator=(const PageLoan&) = delete;
+    ~PageLoan() { tiers_.take_back(pages); }
+
+    std::vector<PageSet> pages;
+
+private:
+    CacheTiers& tiers_;
+};
+
 }  // namespace quern

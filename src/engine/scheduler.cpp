@@ -106,9 +106,10 @@ bool Scheduler::start(Sequence& sequence) {
     store_.map_pages(slot, 0, sequence.pages);
     executor_.set_images(slot, request.images);
     decoder_.speculator().resume(sequence);
+    // A prompt that was preempted still needs the snapshots ahead of it.
+    if (sequence.timings.generated_tokens == 0) plan_snapshots(sequence, resumption->divergence);
     if (std::exchange(sequence.started, true)) return true;
 
-    plan_snapshots(sequence, resumption->divergence);
     Timings& timings = sequence.timings;
     timings.queue_seconds = std::chrono::duration<double>(now - std::exchange(sequence.phase_start, now)).count();
     timings.cached_tokens = sequence.computed;

@@ -67,9 +67,7 @@ Sampler::Prepared Sampler::prepare(std::span<const int32_t> tokens, std::span<co
     Adjustments ahead = penalises() && !drafts.empty() ? adjustments_ : Adjustments{};
     // Free text does not wait for its drafts, so their tokens are not known here.
     masked_ = needs_mask();
-    const std::shared_ptr<TokenConstraint> constraint = !masked_         ? nullptr
-                                                        : drafts.empty() ? request_.constraint
-                                                                         : request_.constraint->clone();
+    std::shared_ptr<TokenConstraint> constraint = masked_ ? request_.constraint : nullptr;
     const size_t words = ceil_div(vocabulary, 32);
 
     for (int32_t row = 0; row <= std::ssize(drafts); ++row) {
@@ -89,6 +87,7 @@ Sampler::Prepared Sampler::prepare(std::span<const int32_t> tokens, std::span<co
                 batch.adjustments.push_back({token, adjustment.count, adjustment.bias});
         }
         if (!constraint) continue;
+        if (row == 1) constraint = constraint->clone();
         try {
             if (row > 0 && !constraint->accept(drafts[row - 1])) return {std::move(batch), row - 1};
             if (constraint->is_free()) continue;

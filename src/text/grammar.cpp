@@ -70,13 +70,18 @@ public:
         return is_complete() && compiled_->reply->has_free_text() && compiled_->automaton.is_known_to_allow_all(state_);
     }
     bool is_complete() const override { return compiled_->automaton.accepts(state_); }
-    std::unique_ptr<TokenConstraint> clone() const override { return std::make_unique<Constraint>(*this); }
+    std::unique_ptr<TokenConstraint> clone() const override {
+        auto copy = std::make_unique<Constraint>(*this);
+        copy->allowance_ = drafts_allowance_;
+        return copy;
+    }
 
 private:
     std::shared_ptr<CompiledGrammar> compiled_;
     const Tokenizer& tokenizer_;
-    /// Clones spend it too.
     std::shared_ptr<Automaton::Allowance> allowance_ = std::make_shared<Automaton::Allowance>(full_allowance);
+    /// Clones share this one, so that a draft which is rejected cannot use up the reply's.
+    std::shared_ptr<Automaton::Allowance> drafts_allowance_ = std::make_shared<Automaton::Allowance>(full_allowance);
     Automaton::State state_ = Automaton::start;
 };
 

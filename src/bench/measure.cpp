@@ -33,7 +33,7 @@ double seconds_of(const auto& action) {
 }
 
 double time_requests(Engine& engine, const Test& test, const std::vector<int32_t>& prefix, std::mt19937& generator) {
-    // A prompt ends in one draw. Without a prompt, one token starts the generation and is its first step.
+    // A prompt ends in one sampled token. Without a prompt, one token starts the generation and is its first step.
     Request request{.max_tokens = test.generated + (test.prompt > 0 ? 1 : 0),
                     .reads_cache = test.depth > 0,
                     .extends_cache = false};
@@ -98,7 +98,13 @@ Measurement measure(Engine& engine, const Test& test, const Method& method) {
 
     Test brief = test;
     brief.generated = std::min(test.generated, engine.info().speculation == "none" ? 4 : 2 * most_draft_tokens);
-    if (method.warm_up) once(brief);
+    if (method.warm_up) {
+        once(brief);
+        // A card's clock falls while its driver compiles for that first run, and takes a while to rise again.
+        constexpr double rising_seconds = 0.35;
+        const bool is_gpu = engine.info().device.kind == DeviceKind::gpu;
+        for (double seconds = 0; is_gpu && seconds < rising_seconds;) seconds += once(brief);
+    }
     Measurement measurement;
     const EngineStats before = engine.stats();
     for (int32_t i = 0; i < method.repetitions; ++i) measurement.seconds.push_back(once(test));

@@ -269,9 +269,14 @@ double seconds_for(Device& device, const std::function<void()>& start) {
         return std::chrono::duration<double>(std::chrono::steady_clock::now() - before).count() / count;
     };
     start();
-    // A twentieth of a second lets the clocks rise.
-    const auto count = static_cast<int32_t>(std::clamp(0.05 / timed(1), 1.0, 500.0));
-    return std::min(timed(count), timed(count));
+    constexpr double window_seconds = 0.05;
+    // A card that idled while its driver compiled runs at a fifth of its clock for about a quarter of a second.
+    const auto least_time = std::chrono::milliseconds(device.info().kind == DeviceKind::gpu ? 600 : 0);
+    const auto begun = std::chrono::steady_clock::now();
+    double best = timed(1);
+    for (int32_t windows = 0; windows < 2 || std::chrono::steady_clock::now() - begun < least_time; ++windows)
+        best = std::min(best, timed(static_cast<int32_t>(std::clamp(window_seconds / best, 1.0, 500.0))));
+    return best;
 }
 
 std::string first_difference(Device& device, const Check& check) {

@@ -5,11 +5,16 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <atomic>
+#include <deque>
 #include <nlohmann/json.hpp>
 
 #include "base/child_process.h"
 #include "base/dynamic_library.h"
 #include "base/json.h"
+#include "base/parallel.h"
+#include "base/system.h"
 #include "device/loader.h"
 #include "doctor/probes.h"
 #include "doctor/suites.h"
@@ -107,17 +112,56 @@ Outcome await_outcome(ChildProcess& child, std::chrono::seconds patience) {
     return outcome;
 }
 
+std::vector<std::string> command_for(const std::string& device, std::span<const Trial> trials) {
+    Json listed = Json::array();
+    for (const Trial& trial : trials) listed.push_back(to_json(trial));
+    return {executable_path(), "doctor", "--trials", Json{{"device", device}, {"trials", listed}}.dump()};
+}
+
+/// Whether every probe passes, when they are dealt out among this many processes.
+bool pass_together(const std::string& device, const std::vector<Trial>& trials, int32_t processes,
+                   std::chrono::seconds patience) {
+    std::vector<std::vector<Trial>> dealt(processes);
+    size_t next = 0;
+    for (const Trial& trial : trials) {
+        for (std::vector<Trial>& hand : dealt) hand.push_back({trial.kind, trial.family, trial.options});
+        for (const std::string& probe : trial.probes) dealt[next++ % processes].back().probes.push_back(probe);
+    }
+    std::deque<ChildProcess> children;
+    for (std::vector<Trial>& hand : dealt) {
+        std::erase_if(hand, [](const Trial& trial) { return trial.probes.empty(); });
+        children.emplace_back(command_for(device, hand));
+    }
+    std::atomic<bool> passed = true;
+    parallel_for(processes, processes, [&](int64_t process) {
+        for (size_t i = 0; i < dealt[process].size() && passed; ++i) {
+            if (!await_outcome(children[process], patience).failure.empty()) passed = false;
+        }
+    });
+    return passed;
+}
+
 }  // namespace
+
+std::vector<Outcome> run_probe_trials(const std::string& device, const std::vector<Trial>& trials,
+                                      std::chrono::seconds patience) {
+    // Each process takes a driver's context on the card.
+    const int32_t processes = std::min(4, physical_cores());
+    // One process's fault can break another on the same card, so only a run alone can say whose it was.
+    if (processes < 2 || !pass_together(device, trials, processes, patience))
+        return run_trials(device, trials, patience);
+    std::vector<Outcome> outcomes;
+    outcomes.reserve(trials.size());
+    for (const Trial& trial : trials) outcomes.push_back({.checks = static_cast<int32_t>(trial.probes.size())});
+    return outcomes;
+}
 
 std::vector<Outcome> run_trials(const std::string& device, const std::vector<Trial>& trials,
                                 std::chrono::seconds patience) {
     std::vector<Outcome> outcomes;
     // A failure may leave the driver in any state, so the rest get a new process.
     while (outcomes.size() < trials.size()) {
-        Json rest = Json::array();
-        for (size_t i = outcomes.size(); i < trials.size(); ++i) rest.push_back(to_json(trials[i]));
-        ChildProcess child(
-            {executable_path(), "doctor", "--trials", Json{{"device", device}, {"trials", rest}}.dump()});
+        ChildProcess child(command_for(device, std::span(trials).subspan(outcomes.size())));
         do {
             outcomes.push_back(await_outcome(child, patience));
         } while (outcomes.size() < trials.size() && outcomes.back().failure.empty());

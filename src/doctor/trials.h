@@ -47,6 +47,10 @@ struct Outcome {
 std::vector<Outcome> run_trials(const std::string& device, const std::vector<Trial>& trials,
                                 std::chrono::seconds patience);
 
+/// The same for trials of probes, whose time goes into the driver's compiler. Several processes share that work.
+std::vector<Outcome> run_probe_trials(const std::string& device, const std::vector<Trial>& trials,
+                                      std::chrono::seconds patience);
+
 /// The child's side. It gets what run_trials passes to `quern doctor --trials`.
 void serve_trials(std::string_view request);
 

@@ -88,7 +88,7 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
 /// The shape in which a batch runs. Rounding up keeps the number of recorded segments small.
 BatchShape padded_shape(RowKind kind, const BatchCounts& counts, Outputs outputs, const Capacity& capacity);
 
-/// The same for an image's patches or cells. It is never narrow, where activations would be rounded to 8 bits.
+/// The same for an image's patches or cells. It is never a small batch, where activations would be rounded to 8 bits.
 inline BatchShape vision_shape(int32_t rows) {
     return {RowKind::prompt, round_up(rows, 128), 1, 0};
 }

@@ -163,7 +163,9 @@ def test_a_sliding_window_takes_no_memory_for_the_rest_of_the_context(tmp_path):
     write_sliding_checkpoint(tmp_path, "qwen3")
 
     def kv_bytes(context):
-        plan = json.loads(quern("fit", "-m", tmp_path, "-c", str(context), "-ctk", "f16", "-ctv", "f16", "-o", "json").stdout)
+        plan = json.loads(
+            quern("fit", "-m", tmp_path, "-c", str(context), "-ctk", "f16", "-ctv", "f16", "-o", "json").stdout
+        )
         return plan["devices"][0]["breakdown"]["kv_cache"]
 
     # One layer of the four has full attention: keys and values of 2 heads of 128, in 2 bytes each.

@@ -39,7 +39,10 @@ public:
         DeviceOptions options = allowed_;
         Failures latest;
         for (;;) {
-            const Failures failures = try_probes(options);
+            Failures failures = try_probes(options);
+            // The GEMM's checks include prompts so short that the GEMV takes them, so it is judged beside a right GEMV.
+            if (!failures[static_cast<size_t>(KernelFamily::gemv)].cause.empty())
+                failures[static_cast<size_t>(KernelFamily::gemm)] = {};
             const std::string tried = choice_name(options);
             const Failure* first = nullptr;
             for (size_t i = 0; i < kernel_families; ++i) {

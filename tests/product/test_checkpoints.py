@@ -146,7 +146,8 @@ def test_a_sliding_window_goes_round_its_ring_and_resumes_from_snapshots(tmp_pat
     model, tokens = write_sliding_checkpoint(tmp_path, name)
     (tmp_path / "slots").mkdir()
     # A ring is then four pages, so these prompts go round it several times.
-    flags = ("-ctk", "f32", "-ctv", "f32", "-c", "1024", "-ub", "64", "--slot-save-path", tmp_path / "slots")
+    flags = ("-ctk", "f32", "-ctv", "f32", "-c", "1024", "-ub", "64", "--cache-disk", "0")
+    flags += ("--slot-save-path", tmp_path / "slots")
     with Server(*flags, model=tmp_path) as server:
         expect_resumed(server, model, tokens[:550], 0)
         expect_resumed(server, model, tokens[:800], 549)

@@ -81,7 +81,7 @@ def answers(folder):
             {"messages": read, "tools": TOOLS, "stream_options": {"include_usage": True}},
         ],
         "/v1/messages": [
-            {"messages": hello, "max_tokens": 99},
+            {"messages": hello, "max_tokens": 99, "thinking": {"type": "enabled", "budget_tokens": 1024}},
             {"messages": read, "max_tokens": 99, "tools": [{**function, "input_schema": function["parameters"]}]},
         ],
         "/v1/responses": [{"input": hello}, {"input": read, "tools": [{"type": "function", **function}]}],

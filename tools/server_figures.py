@@ -45,7 +45,21 @@ def decode_rate(server: Server, streams: int, **fields: Any) -> float:
     return float(sum(reply["tokens_predicted"] for reply in replies) / (time.perf_counter() - start))
 
 
-def read_cold(server: Server, messages: list[dict[str, str]]) -> None:
+def print_constraint_costs(program: Path, flags: list[str]) -> None:
+    """Random weights never end a call whose array needs 999 items, so each of its tokens has a mask."""
+    lines = {"type": "array", "items": {"type": "string"}, "minItems": 999}
+    parameters = {"type": "object", "properties": {"lines": lines}, "required": ["lines"]}
+    tools = [{"type": "function", "function": {"name": f"tool_{i}", "parameters": parameters}} for i in range(30)]
+    template = "{# <tool_call> #}{% for m in messages %}{{ m.content }}{% endfor %}{{ tools | tojson }}"
+    body = {"messages": [message("user", 50)], "tools": tools, "max_tokens": 200, "ignore_eos": True, "seed": 1}
+    with Server(program, [*flags, "--chat-template", template]) as server:
+        for choice in ("none", "auto", "required"):
+            rates = [server.post(CHAT, {**body, "tool_choice": choice})["timings"] for _ in range(2)]
+            first, second = (f"{timings['predicted_per_second']:.1f}" for timings in rates)
+            print(f"  30 tools, tool_choice {choice}: {first} tokens/s, and {second} the second time")
+
+
+def prefill_cold(server: Server, messages: list[dict[str, str]]) -> None:
     server.post(CHAT, {"messages": [message("user", 8192)], "max_tokens": 1, "cache_prompt": False})
     seconds, reply = timed(server, CHAT, {"messages": messages, "max_tokens": 1})
     print(f"  {reply['timings']['prompt_n']} cold tokens: {seconds:.3f} s")
@@ -60,10 +74,10 @@ def main() -> None:
     messages = conversation(60000)
     with Server(arguments.program, [*flags, "--cache-ram", "0", "--ctx-checkpoints", "0"]) as server:
         print("no cache")
-        read_cold(server, messages)
+        prefill_cold(server, messages)
     with tempfile.TemporaryDirectory() as folder, Server(arguments.program, [*flags, "--cache-dir", folder]) as server:
         print("every tier")
-        read_cold(server, messages)
+        prefill_cold(server, messages)
         for pause in (0, 0, 1, 1, 3):
             time.sleep(pause)
             messages += [message("assistant", 20), message("user", 160)]
@@ -77,6 +91,9 @@ def main() -> None:
         print(f"1 stream: {decode_rate(server, 1):.1f} tokens/s; 8 streams: {decode_rate(server, 8):.1f}")
         schema = {"type": "array", "items": {"type": "string", "maxLength": 200}, "minItems": 999}
         print(f"1 stream under a JSON schema: {decode_rate(server, 1, json_schema=schema):.1f} tokens/s")
+    for speculation in ("--spec-type none", "--spec-type draft-mtp --draft-min 7 --draft-max 7"):
+        print(speculation)
+        print_constraint_costs(arguments.program, ["-m", arguments.model, "-c", "16384", *speculation.split()])
 
 
 if __name__ == "__main__":

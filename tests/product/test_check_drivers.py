@@ -57,7 +57,7 @@ def test_a_listing_in_another_syntax_is_refused():
 
 
 def case_with(*hot_loops, scratch_bytes=0, spills=0):
-    return Case("b70", [Report("gemm", "", 100, scratch_bytes, spills, Counts(900, own, 8), "") for own in hot_loops])
+    return Case("b70", [Report("gemm", "", 100, scratch_bytes, spills, Counts(900, loop, 8), "") for loop in hot_loops])
 
 
 @pytest.mark.parametrize(

@@ -80,22 +80,25 @@ def block_logits(model, weights, tokens, causal):
     positions = torch.arange(len(context) + BLOCK)
     rows = model.model.embed_tokens(torch.tensor([tokens[-1]] + [MASK] * (BLOCK - 1)))
     for index in range(2):
-        own = {name.split(".", 2)[2]: value for name, value in weights.items() if name.startswith(f"blk.{index}.")}
-        normed = norm(rows, own["attn_norm"])
+        layer = {name.split(".", 2)[2]: value for name, value in weights.items() if name.startswith(f"blk.{index}.")}
+        normed = norm(rows, layer["attn_norm"])
         seen = torch.cat([context, normed])
-        queries = turned(norm((normed @ own["attn_q"].T).view(-1, HEADS, SIZE), own["attn_q_norm"]), positions[-BLOCK:])
-        keys = turned(norm((seen @ own["attn_k"].T).view(-1, KV_HEADS, SIZE), own["attn_k_norm"]), positions)
-        values = (seen @ own["attn_v"].T).view(-1, KV_HEADS, SIZE)
+        queries = turned(
+            norm((normed @ layer["attn_q"].T).view(-1, HEADS, SIZE), layer["attn_q_norm"]), positions[-BLOCK:]
+        )
+        keys = turned(norm((seen @ layer["attn_k"].T).view(-1, KV_HEADS, SIZE), layer["attn_k_norm"]), positions)
+        values = (seen @ layer["attn_v"].T).view(-1, KV_HEADS, SIZE)
         distances = positions[-BLOCK:, None] - positions
         visible = (distances < (WINDOW if index == 0 else len(positions))) & (distances >= (0 if causal else -BLOCK))
         scale = CAUSAL_SCALE if causal else None
         operands = (operand.transpose(0, 1)[None] for operand in (queries, keys, values))
         mixed = torch.nn.functional.scaled_dot_product_attention(*operands, visible, scale=scale, enable_gqa=True)
-        rows = rows + mixed[0].transpose(0, 1).flatten(1) @ own["attn_output"].T
-        normed = norm(rows, own["ffn_norm"])
+        rows = rows + mixed[0].transpose(0, 1).flatten(1) @ layer["attn_output"].T
+        normed = norm(rows, layer["ffn_norm"])
         rows = (
             rows
-            + (torch.nn.functional.silu(normed @ own["ffn_gate"].T) * (normed @ own["ffn_up"].T)) @ own["ffn_down"].T
+            + (torch.nn.functional.silu(normed @ layer["ffn_gate"].T) * (normed @ layer["ffn_up"].T))
+            @ layer["ffn_down"].T
         )
     return norm(rows[1:], weights["output_norm"]) @ weights["output"].T
 

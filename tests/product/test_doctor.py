@@ -34,7 +34,7 @@ def test_a_budget_that_shrinks_is_warned_of(simulated):
 def kernels_of(simulated, device, *flags):
     result = simulated("doctor", "--quick", "-dev", device, "-o", "json", *flags)
     assert result.returncode == 0, result.stdout + result.stderr
-    return next(own["kernels"] for own in json.loads(result.stdout)["devices"] if own["name"] == device)
+    return next(listed["kernels"] for listed in json.loads(result.stdout)["devices"] if listed["name"] == device)
 
 
 def greet(simulated, device, *flags):
@@ -43,14 +43,14 @@ def greet(simulated, device, *flags):
 
 
 def test_right_kernels_are_kept(simulated):
-    assert {own["level"] for own in kernels_of(simulated, "HIP-dpas").values()} == {"best"}
+    assert {verdict["level"] for verdict in kernels_of(simulated, "HIP-dpas").values()} == {"best"}
 
 
 @pytest.mark.release
 @pytest.mark.parametrize("unit, families", [("rdna3", FAMILIES), ("dpas", ["wide_products", "attention"])])
 def test_a_disturbed_layout_fails_every_kernel_that_uses_it(simulated, unit, families):
-    for family, own in kernels_of(simulated, f"HIP-{unit}-disturbed").items():
-        assert (own["level"], "was wrong" in own["fault"]) == (
+    for family, verdict in kernels_of(simulated, f"HIP-{unit}-disturbed").items():
+        assert (verdict["level"], "was wrong" in verdict["fault"]) == (
             ("plain", True) if family in families else ("best", False)
         )
 
@@ -75,8 +75,8 @@ def test_a_damaged_verdict_only_costs_a_new_check(simulated, tmp_path):
 
 
 def test_a_hanging_kernel_is_replaced(simulated):
-    own = kernels_of(simulated, "HIP-hanging", "--device-check", 8)["attention"]
-    assert (own["level"], own["fault"][:15]) == ("plain", "it hung for 8 s")
+    verdict = kernels_of(simulated, "HIP-hanging", "--device-check", 8)["attention"]
+    assert (verdict["level"], verdict["fault"][:15]) == ("plain", "it hung for 8 s")
 
 
 @pytest.mark.parametrize("device, cause", [("HIP-lost", "was lost"), ("HIP-overstated", "cannot allocate")])
@@ -90,8 +90,8 @@ def test_a_failing_device_gives_a_clear_error(simulated, device, cause):
 def test_the_report_measures_the_cpu_and_says_what_each_missing_back_end_needs(monkeypatch):
     monkeypatch.setenv("VK_DRIVER_FILES", "/nonexistent.json")
     report = json.loads(quern("doctor", "-dev", "cpu", "-o", "json").stdout)
-    cpu = next(own for own in report["devices"] if own["name"] == "CPU")
+    cpu = next(listed for listed in report["devices"] if listed["name"] == "CPU")
     assert report["healthy"]
-    assert all(own["long_checks"]["passed"] >= 2 for own in cpu["kernels"].values())
-    assert all(own["seconds"] > 0 for own in cpu["speed"]["kernels"])
-    assert "mesa-vulkan-drivers" in next(own["fix"] for own in report["missing"] if own["name"] == "Vulkan")
+    assert all(verdict["long_checks"]["passed"] >= 2 for verdict in cpu["kernels"].values())
+    assert all(kernel["seconds"] > 0 for kernel in cpu["speed"]["kernels"])
+    assert "mesa-vulkan-drivers" in next(missing["fix"] for missing in report["missing"] if missing["name"] == "Vulkan")

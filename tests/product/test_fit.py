@@ -78,7 +78,7 @@ def test_the_margin_and_the_limit(hollow):
 def test_cards_are_lined_up_as_the_server_would(hollow):
     def budgets(*flags):
         found = plan(hollow("9b", "q4_0"), "--card", "16000,20000", "--fit-target", "1000,2000", *flags)
-        return [(own["name"], own["budget_bytes"] // MIB) for own in found["devices"][:-1]]
+        return [(device["name"], device["budget_bytes"] // MIB) for device in found["devices"][:-1]]
 
     assert budgets() == [("Card0", 15000), ("Card1", 18000)]
     assert budgets("-mg", 0) == [("Card1", 18000), ("Card0", 15000)]

@@ -72,7 +72,7 @@ def test_runs_are_stored_compared_and_exported(tmp_path, monkeypatch):
         compared = server.post("/api/history/compare", {"first": 1, "second": 2})["seconds"]
     logarithms = [[math.log(sample["seconds"]) for sample in run["samples"]] for run in runs]
     assert compared["ratio"] == pytest.approx(math.exp(statistics.mean(logarithms[1]) - statistics.mean(logarithms[0])))
-    error = math.sqrt(sum(statistics.variance(own) / 3 for own in logarithms))
+    error = math.sqrt(sum(statistics.variance(run) / 3 for run in logarithms))
     assert 2.77 < math.log(compared["interval"][1] / compared["ratio"]) / error < 4.31
 
     lane("-m", model, "-dev", "CPU", "-r", "1", name="100+4")

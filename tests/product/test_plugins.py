@@ -27,7 +27,9 @@ def test_every_symbol_of_a_plug_in_is_defined(plugin):
     assert not re.findall(r".*(?:undefined symbol|not found).*", listing.stdout + listing.stderr)
 
 
-@pytest.mark.parametrize("name", [name for own, name in BACKENDS.items() if BUILD / f"libquern-{own}.so" in PLUGINS])
+@pytest.mark.parametrize(
+    "name", [name for backend, name in BACKENDS.items() if BUILD / f"libquern-{backend}.so" in PLUGINS]
+)
 def test_a_built_back_end_gets_as_far_as_its_driver(name):
     line = next(line for line in quern("--list-devices").stdout.splitlines() if line.startswith(f"  {name}"))
     assert re.match(rf"  {name}\d+: ", line) or re.search(NO_DEVICE[name], line), line
@@ -67,7 +69,7 @@ def test_rocm0_is_hip0(tmp_path):
     machine.plug_in("HIP0")
     assert machine.greet("-dev", "ROCm0", "--device-check", 0).stdout.strip() == GREETING
     plan = machine.quern("fit", "-m", TINY, "-dev", "rocm0,CPU", "--output-device", "ROCM0", "-o", "json")
-    assert [own["name"] for own in json.loads(plan.stdout)["devices"]] == ["CPU", "HIP0"]
+    assert [device["name"] for device in json.loads(plan.stdout)["devices"]] == ["CPU", "HIP0"]
 
 
 @needs_mock

@@ -106,7 +106,7 @@ def test_the_zip_runs_under_wine(tmp_path, monkeypatch):
                 list(server.events("/v1/messages", {"messages": [user("Hello!")], "max_tokens": 99}))[-1]["type"]
                 == "message_stop"
             )
-            assert "modèle 小.gguf" in [own["name"] for own in server.post("/api/models", {})["models"]]
+            assert "modèle 小.gguf" in [model["name"] for model in server.post("/api/models", {})["models"]]
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait(timeout=60) == 0
 

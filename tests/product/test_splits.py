@@ -66,7 +66,7 @@ def test_the_27b_slice_agrees_three_ways(tmp_path):
 
 def test_flags_order_the_devices():
     def names(*flags):
-        return [own["name"] for own in plan(TINY, "-dev", "cpu,Reference", "-c", "256", *flags)["devices"]]
+        return [device["name"] for device in plan(TINY, "-dev", "cpu,Reference", "-c", "256", *flags)["devices"]]
 
     assert names("-ts", "1,1") == ["CPU", "Reference"]
     assert names("-ts", "1,1", "--output-device", "CPU") == names("-ts", "1,1", "-mg", "0") == ["Reference", "CPU"]
@@ -89,7 +89,7 @@ class Ranks(Server):
             return subprocess.run(["pgrep", "-P", str(process)], capture_output=True, text=True).stdout.split()
 
         ranks = [int(rank) for proxy in children(self.process.pid) for rank in children(proxy)]
-        return {int(re.search(rb"PMI_RANK=(\d)", Path(f"/proc/{own}/environ").read_bytes())[1]): own for own in ranks}
+        return {int(re.search(rb"PMI_RANK=(\d)", Path(f"/proc/{pid}/environ").read_bytes())[1]): pid for pid in ranks}
 
     def __exit__(self, *_):
         with suppress(ProcessLookupError):

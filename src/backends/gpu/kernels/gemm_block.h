@@ -58,8 +58,8 @@ QUERN_DEVICE GemmBlock find_gemm_block(const PackedGemm& gemm, int block_rows) {
     return block;
 }
 
-/// A thread's share of copying a block's rows of the input: every `pass_rows`-th from `line`. Absent rows repeat the
-/// last.
+/// A thread's share of copying a block's rows of the input: every `pass_rows`-th from `line`. The source of an absent
+/// row is the last one.
 template <int pass_rows>
 class InputCopier {
 public:
@@ -68,6 +68,10 @@ public:
           row_bytes_(2 * gemm.depth),
           first_(line * row_bytes_),
           last_((block.rows - 1) * row_bytes_) {}
+
+    /// A background copy must skip an absent row. It goes past the nearest cache, so all the blocks of a batch would
+    /// queue for the last row's one place in the next.
+    QUERN_DEVICE bool has_row(int pass) const { return first_ + pass * pass_rows * row_bytes_ <= last_; }
 
     /// One base and an unsigned offset need the fewest registers.
     QUERN_DEVICE const std::byte* source(int pass, int column) const {

@@ -187,7 +187,8 @@ struct TileGemm {
                 for (int i = 0; i < passes; ++i) {
                     const std::byte* source = copier.source(i, present ? column + thread_depth : 0);
                     if constexpr (copies_async) {
-                        copy_async(next.input.at(i * pass_rows + line, thread_depth), source, present);
+                        copy_async(next.input.at(i * pass_rows + line, thread_depth), source,
+                                   present && copier.has_row(i));
                     } else {
                         waiting[i] = load_words(source);
                     }

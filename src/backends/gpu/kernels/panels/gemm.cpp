@@ -33,7 +33,8 @@ struct PanelGemm {
         Words<4>* first = &stage[warp_index()][lane_index() / 8][lane_index() % 8];
         QUERN_UNROLL
         for (int pass = 0; pass < block_rows / warps; ++pass)
-            copy_async(first + pass * warps * sizeof stage[0] / 16, copier.source(pass, present ? column : 0), present);
+            copy_async(first + pass * warps * sizeof stage[0] / 16, copier.source(pass, present ? column : 0),
+                       present && copier.has_row(pass));
         commit_copies();
     }
 

@@ -58,16 +58,16 @@ QUERN_DEVICE GemmBlock find_gemm_block(const PackedGemm& gemm, int block_rows) {
     return block;
 }
 
-/// A thread's share of copying a block's rows of the input: every `pass_rows`-th from `line`. The source of an absent
-/// row is the last one.
+/// A thread's share of copying a block's first `rows` of the input: every `pass_rows`-th from `line`. The source of an
+/// absent row is the last one.
 template <int pass_rows>
 class InputCopier {
 public:
-    QUERN_DEVICE InputCopier(const PackedGemm& gemm, const GemmBlock& block, int line)
+    QUERN_DEVICE InputCopier(const PackedGemm& gemm, const GemmBlock& block, int rows, int line)
         : input_(&view<std::byte>(gemm.input + int64_t{block.first_row} * gemm.depth)),
           row_bytes_(2 * gemm.depth),
           first_(line * row_bytes_),
-          last_((block.rows - 1) * row_bytes_) {}
+          last_((rows - 1) * row_bytes_) {}
 
     /// A background copy must skip an absent row. It goes past the nearest cache, so all the blocks of a batch would
     /// queue for the last row's one place in the next.

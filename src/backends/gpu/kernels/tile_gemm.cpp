@@ -161,7 +161,7 @@ struct TileGemm {
         constexpr int passes = block_rows / pass_rows;
         const int line = thread_index() / (step / 8);
         const int thread_depth = thread_index() % (step / 8) * 8;
-        const InputCopier<pass_rows> copier(gemm, block, line);
+        const InputCopier<pass_rows> copier(gemm, block, block.rows, line);
 
         // A warp's weights are one stretch of memory, so its lanes can ask for those of a later step whatever the type.
         constexpr int steps_ahead = 4;

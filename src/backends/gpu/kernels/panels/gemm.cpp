@@ -33,8 +33,7 @@ struct PanelGemm {
         Words<4>* first = &stage[warp_index()][lane_index() / 8][lane_index() % 8];
         QUERN_UNROLL
         for (int pass = 0; pass < block_rows / warps; ++pass)
-            copy_async(first + pass * warps * sizeof stage[0] / 16, copier.source(pass, present ? column : 0),
-                       present && copier.has_row(pass));
+            copy_async(first + pass * warps * sizeof stage[0] / 16, copier.source(pass, present ? column : 0), present);
         commit_copies();
     }
 
@@ -83,7 +82,9 @@ struct PanelGemm {
         QUERN_ROLLED
         for (int distance = 1; distance < ahead; ++distance) request(distance, block.first_column);
 
-        const InputCopier<warps> copier(gemm, block, warp_index());
+        // There are no registers to spare for InputCopier::has_row, so the batch's padding is copied as it is.
+        const int copied_rows = gemm.grouped() ? block.rows : smaller(gemm.most_rows - block.first_row, block_rows);
+        const InputCopier<warps> copier(gemm, block, copied_rows, warp_index());
         auto* ring = &view<Stage>(shared);
         copy_rows(copier, block.first_column, ring[0]);
         Floats<4> sums[row_tiles] = {};

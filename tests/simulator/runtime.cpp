@@ -1,5 +1,6 @@
 #include "backends/gpu/runtime.h"
 
+#include "backends/gpu/attention_parts.h"
 #include "backends/gpu/shared_kernels.h"
 #include "base/host_memory.h"
 #include "base/units.h"
@@ -77,6 +78,12 @@ public:
 
     void copy(std::byte* destination, const std::byte* source, uint64_t bytes, Direction /*direction*/) override {
         std::memcpy(destination, source, bytes);
+    }
+
+    /// As on HIP and SYCL, with a limit so low that the tests' short contexts are cut too.
+    void record_prefill_attention(Recording& recording, const AttentionArgs& attention) override {
+        if (model_.unit == mma) return Runtime::record_prefill_attention(recording, attention);
+        for (const Launch& part : attend_in_short_launches(attention, traits_, 2e7)) recording.add(part);
     }
 
     void start(const Launch& launch) override {

@@ -1,8 +1,11 @@
 // Flash attention straight from the cache. A block takes some queries of one KV head and the key tiles of one split,
 // and converts each tile to f16 in shared memory, where all those queries use it.
 
+#include <algorithm>
+#include <cmath>
 #include <string>
 
+#include "backends/gpu/attention_parts.h"
 #include "backends/gpu/kernels/kv_tile.h"
 #include "backends/gpu/kernels/softmax.h"
 #include "base/error.h"
@@ -50,7 +53,8 @@ struct Attend {
     };
 
     AttentionArgs attention;
-    int blocks;
+    /// The launch takes the blocks of queries before this one, as many as its grid has.
+    int end_block;
 
     QUERN_DEVICE void prefetch_tiles(const std::byte* keys) const {
         const int bytes = attention.key_layout.bytes + attention.value_layout.bytes;
@@ -117,7 +121,7 @@ struct Attend {
         const int kv_head = block_x() / parts;
         const int first_channel = block_x() % parts * channels;
         const int split = block_y();
-        const QueryBlock block = QueryBlock::find(attention, blocks - 1 - block_z(), queries, split);
+        const QueryBlock block = QueryBlock::find(attention, end_block - 1 - block_z(), queries, split);
         if (block.count <= 0) return;
 
         auto& shared = view<Shared>(memory);
@@ -195,42 +199,59 @@ struct Attend {
 namespace {
 
 template <class Kernel>
-Launch launch_attend(const char* name, const AttentionArgs& attention) {
+std::vector<Launch> launches_of(const char* name, const AttentionArgs& attention, double most_work) {
+    constexpr bool plain = Kernel::Unit::kind == MatrixUnit::none;
+    // Without a matrix unit, the same work takes about eight times as long.
+    const double block_work = (plain ? 8.0 : 1.0) * 4 * Kernel::queries * attention.cache.heads *
+                              attention.cache.head_size * page_tokens * attention.batch.pages_per_slot;
     const int blocks = attention.most_query_blocks(Kernel::queries);
-    return launch(Kernel::Unit::kind == MatrixUnit::none ? "attend_plain" : name, Kernel{attention, blocks},
-                  {attention.cache.heads * Kernel::parts, attention.splits, blocks}, Kernel::most_threads,
-                  sizeof(typename Kernel::Shared));
+    const int count = static_cast<int>(std::clamp<double>(std::ceil(blocks * block_work / most_work), 1, blocks));
+    std::vector<Launch> launches;
+    for (int i = count; i > 0; --i) {
+        const auto boundary = [&](int part) { return static_cast<int>(int64_t{blocks} * part / count); };
+        launches.push_back(
+            launch(plain ? "attend_plain" : name, Kernel{attention, boundary(i)},
+                   {attention.cache.heads * Kernel::parts, attention.splits, boundary(i) - boundary(i - 1)},
+                   Kernel::most_threads, sizeof(typename Kernel::Shared)));
+    }
+    return launches;
 }
 
 template <int head_size>
-Launch attend_heads(const AttentionArgs& attention, const DeviceTraits& traits) {
+std::vector<Launch> attend_heads(const AttentionArgs& attention, const DeviceTraits& traits, double most_work) {
     return with_unit(traits, KernelFamily::attention, [&]<class Unit>(UnitTag<Unit>) {
         // Without a matrix unit, converting a tile costs little beside multiplying it, so one kernel serves both.
         if constexpr (Unit::kind != MatrixUnit::none) {
             if (!attention.input.small_batch)
-                return launch_attend<kernels::Attend<Unit, head_size, false>>("attend_wide", attention);
+                return launches_of<kernels::Attend<Unit, head_size, false>>("attend_wide", attention, most_work);
         }
-        return launch_attend<kernels::Attend<Unit, head_size, true>>("attend_narrow", attention);
+        return launches_of<kernels::Attend<Unit, head_size, true>>("attend_narrow", attention, most_work);
     });
 }
 
 }  // namespace
 
-Launch attend(const AttentionArgs& attention, const DeviceTraits& traits) {
+std::vector<Launch> attend_in_short_launches(const AttentionArgs& attention, const DeviceTraits& traits,
+                                             double most_work) {
+    const double device_work = most_work * traits.multiprocessors;
     switch (attention.cache.head_size) {
         case 64:
-            return attend_heads<64>(attention, traits);
+            return attend_heads<64>(attention, traits, device_work);
         case 96:
-            return attend_heads<96>(attention, traits);
+            return attend_heads<96>(attention, traits, device_work);
         case 128:
-            return attend_heads<128>(attention, traits);
+            return attend_heads<128>(attention, traits, device_work);
         case 256:
-            return attend_heads<256>(attention, traits);
+            return attend_heads<256>(attention, traits, device_work);
         case 512:
-            return attend_heads<512>(attention, traits);
+            return attend_heads<512>(attention, traits, device_work);
         default:
             throw Error("attention has no kernel for heads of " + std::to_string(attention.cache.head_size));
     }
+}
+
+Launch attend(const AttentionArgs& attention, const DeviceTraits& traits) {
+    return attend_in_short_launches(attention, traits, infinity).front();
 }
 
 }  // namespace quern::gpu

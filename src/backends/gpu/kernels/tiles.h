@@ -28,7 +28,7 @@ struct UnitTag {
 };
 
 template <class First, class... Others, class Action>
-Launch with_unit_among(MatrixUnit unit, int32_t tile_shape, Action action) {
+auto with_unit_among(MatrixUnit unit, int32_t tile_shape, Action action) {
     // Without matrix instructions, the choice is between sizes of warp.
     if constexpr (sizeof...(Others) > 0) {
         if (First::kind != unit || (unit == MatrixUnit::none && tile_shape > 0)) {
@@ -40,7 +40,7 @@ Launch with_unit_among(MatrixUnit unit, int32_t tile_shape, Action action) {
 
 /// Calls `action` with the UnitTag of the family's unit.
 template <class Action>
-Launch with_unit(const DeviceTraits& traits, KernelFamily family, Action action) {
+auto with_unit(const DeviceTraits& traits, KernelFamily family, Action action) {
     return with_unit_among<QUERN_UNITS>(traits.unit_for(family), traits.options[family].tile_shape, action);
 }
 

@@ -62,13 +62,6 @@ install_vulkan() {
 
 install_hip() {
     conda_toolchain hip clangxx=19 clang-tools=19 lld=19 llvm-tools=19 hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3
-    # conda-forge has no HIP headers. Debian's are only unpacked, since installing them would bring a second runtime.
-    [[ -d $toolchains/hip/include/hip ]] || (
-        cd "$(mktemp -d)" || exit
-        apt-get download -qq libamdhip64-dev || { apt-get update -qq && apt-get download -qq libamdhip64-dev; }
-        dpkg -x ./*.deb .
-        mv usr/include/hip "$toolchains/hip/include"
-    )
 }
 
 # Debian 12's shader compiler predates cooperative matrices. This unpacks Debian 13's among the toolchains, with its C
@@ -121,7 +114,7 @@ default_amd_architectures="gfx1100;gfx1151;gfx1201"
 backend_hip() {
     local rocm architectures
     for rocm in "${ROCM_PATH:-/opt/rocm}" "$toolchains/hip"; do
-        [[ -f $rocm/include/hip/hip_runtime.h ]] || continue
+        [[ -f $rocm/amdgcn/bitcode/ocml.bc || -f $rocm/lib/amdgcn/bitcode/ocml.bc ]] || continue
         architectures=$("$rocm/llvm/bin/amdgpu-arch" 2>/dev/null | grep -Ex 'gfx(103|11.|12.).' | sort -u | paste -sd ';' || true)
         options+=(-DQUERN_HIP=ON "-DQUERN_HIP_ROOT=$rocm" "-DQUERN_HIP_ARCHITECTURES=${architectures:-$default_amd_architectures}")
         return

@@ -3,7 +3,7 @@
 
     tidy.py BUILD_FOLDER...
 
-The shared GPU kernels are checked as the simulator compiles them. The few files that are CUDA's, HIP's or SYCL's own
+The shared GPU kernels are checked as the simulator compiles them. The few files that only a vendor's compiler reads
 are left to their compilers' warnings, since the distribution's clang-tidy cannot read their headers.
 """
 

@@ -177,7 +177,6 @@ std::optional<UnusableDevice> check_devices(EngineSettings& engine, const ModelF
     std::map<int32_t, DeviceInfo> gpus;
     for (int32_t index = 0; index < std::ssize(device_set.devices); ++index) {
         const DeviceInfo device = find_device(device_set.devices[index].name);
-        if (device.advice[0] != 0) log::warning("{}: {}", device.name, device.advice);
         if (device.kind != DeviceKind::gpu || patience.count() == 0) continue;
         gpus[index] = device;
         if (engine.split.options.contains(device.name)) continue;

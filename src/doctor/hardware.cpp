@@ -19,7 +19,8 @@ struct Needs {
 
 constexpr std::array<Needs, 4> all_needs{{
     {"CUDA", "NVIDIA", "0x10de", "install NVIDIA's driver and the CUDA toolkit, and build again with scripts/run"},
-    {"HIP", "AMD", "0x1002", "install ROCm 6.3 or later, join the group 'render', and build again with scripts/run"},
+    {"HIP", "AMD", "0x1002",
+     "install ROCm 6 or 7 and join the group 'render'; in a checkout, build again with scripts/run"},
     {"SYCL", "Intel", "0x8086",
      "install Intel's compute runtime and oneAPI's icpx, join the group 'render', and build again with scripts/run"},
     {"Vulkan", "", "",

@@ -154,7 +154,9 @@ private:
         memory_.resize(executor.group().size());
         for (int32_t i = 0; i < executor.group().size(); ++i) {
             const DeviceInfo now = executor.group()[i].info();
-            if (std::exchange(memory_[i], now).spilled_bytes > 0 || now.spilled_bytes == 0) continue;
+            const DeviceInfo before = std::exchange(memory_[i], now);
+            if (std::string_view(now.advice) != before.advice) log::warning("{}: {}", now.name, now.advice);
+            if (before.spilled_bytes > 0 || now.spilled_bytes == 0) continue;
             log::warning(
                 "{} of {}'s memory has spilled to the host, which is many times slower; close what else uses the card, "
                 "or raise --fit-target",

@@ -2,22 +2,21 @@
 
 import os
 import platform
-import re
 import shutil
 import signal
 import subprocess
 import zipfile
-from pathlib import Path
 
 import pytest
 from harness import BUILD, GREETING, ROOT, TINY, TOOLS, quern, user
+from hip_stand_in import SHORT_RUN, StandIn
 from PIL import Image
 from serving import Server
 
 pytestmark = pytest.mark.release
 
 ZIPS = list(ROOT.glob("build-windows/quern-*.zip"))
-HIP = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "quern/toolchains/hip"
+needs_wine = pytest.mark.skipif(not ZIPS or not shutil.which("wine"), reason="there is no zip for Windows, or no Wine")
 
 
 def expect_service(server):
@@ -56,14 +55,11 @@ def test_an_installation_answers_on_a_cpu_without_avx_512(tmp_path):
     assert subprocess.check_output(command, text=True) == GREETING + "\n"
 
 
-@pytest.mark.skipif(not ZIPS or not shutil.which("wine"), reason="there is no zip for Windows, or no Wine")
-def test_the_zip_runs_under_wine(tmp_path, monkeypatch):
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    """The zip's, unpacked, with Wine set up to run it."""
     folder = tmp_path / "Größe 模型 🙂"
     zipfile.ZipFile(ZIPS[0]).extractall(folder)
-    program = next(folder.glob("*/quern.exe"))
-    assert "Daniel Stenberg" in (program.parent / "licences/libcurl/COPYING").read_text()
-    assert (program.parent / "licences/libutf8proc.txt").exists()
-    model = "Z:" + str(shutil.copy(TINY, folder / "modèle 小.gguf"))
     variables = {
         "WINEPREFIX": str(tmp_path / "wine"),
         "WINEDEBUG": "-all",
@@ -72,6 +68,15 @@ def test_the_zip_runs_under_wine(tmp_path, monkeypatch):
     }
     for name, value in {**variables, "XDG_CONFIG_HOME": f"Z:{folder}", "XDG_CACHE_HOME": f"Z:{folder}"}.items():
         monkeypatch.setenv(name, value)
+    return next(folder.glob("*/quern.exe"))
+
+
+@needs_wine
+def test_the_zip_runs_under_wine(program):
+    folder = program.parents[1]
+    assert "Daniel Stenberg" in (program.parent / "licences/libcurl/COPYING").read_text()
+    assert (program.parent / "licences/libutf8proc.txt").exists()
+    model = "Z:" + str(shutil.copy(TINY, folder / "modèle 小.gguf"))
 
     def run(*arguments):
         return subprocess.check_output(["wine", program, *arguments], text=True, timeout=300)
@@ -111,18 +116,15 @@ def test_the_zip_runs_under_wine(tmp_path, monkeypatch):
             assert server.process.wait(timeout=60) == 0
 
 
-@pytest.mark.skipif(not ZIPS or not HIP.exists(), reason="there is no zip for Windows, or no HIP toolchain")
-def test_the_zip_holds_all_that_the_hip_plugin_needs_on_the_host(tmp_path):
-    zipfile.ZipFile(ZIPS[0]).extractall(tmp_path)
-    source = next(tmp_path.glob("*/hip-source"))
-    listed = re.search(r"set host=(.*)", (source.parent / "build-hip.cmd").read_text())[1].replace("\\", "/").split()
-    files = [*listed, *source.glob("backends/gpu/*.cpp"), "backends/hip/runtime.cpp"]
-    flags = ["-std=c++20", "-I.", "-DFMT_HEADER_ONLY", "-DNOMINMAX", "-DWIN32_LEAN_AND_MEAN", "-D__HIP_PLATFORM_AMD__"]
-    flags += ['-DQUERN_HIP_ARCHITECTURES="gfx1201"', "-idirafter", HIP / "include"]
-    command = ["x86_64-w64-mingw32-g++-posix", *flags, *files, "-shared", "-static", "-lws2_32", "-o", "host.dll"]
-    result = subprocess.run(command, cwd=source, capture_output=True, text=True, env={**os.environ, "LC_ALL": "C"})
-    assert "ld returned" in result.stderr, result.stderr
-    # Only HIP's runtime and the kernels' launchers may be absent.
-    missing = set(re.findall(r"undefined reference to `(.*)'", result.stderr))
-    assert "hipGetDeviceCount" in missing
-    assert [name for name in missing if not name.startswith(("hip", "quern::gpu::"))] == []
+@needs_wine
+def test_the_zip_s_hip_plug_in_needs_only_the_driver_s_runtime(program, tmp_path):
+    card = StandIn(["wine", program], tmp_path, "gfx1201")
+    assert "AMD's graphics driver" in card.quern("--list-devices").stdout
+    source = ROOT / "tests/hip_stand_in/runtime.cpp"
+    compiler = ["x86_64-w64-mingw32-g++-posix", "-std=c++20", "-shared", "-static"]
+    subprocess.run([*compiler, source, "-o", program.with_name("amdhip64_7.dll")], check=True)
+    assert "HIP0: Stand-in Radeon" in card.quern("--list-devices").stdout
+    result = card.quern(*SHORT_RUN, "-m", f"Z:{TINY}")
+    assert result.returncode == 0, result.stderr
+    assert len(card.graphs()) >= 8
+    assert card.kernels() > sum(card.graphs())

@@ -8,29 +8,39 @@ set(QUERN_GPU_KERNELS ${kernels} PARENT_SCOPE)
 file(GLOB kernels CONFIGURE_DEPENDS kernels/panels/*.cpp)
 set(QUERN_PANEL_KERNELS ${kernels} PARENT_SCOPE)
 
-# quern_foreign_plugin(NAME COMPILER path FLAGS ... COMPILE_FLAGS ... LINK_FLAGS ...): libquern-NAME.so, from the shared
-# kernels and the current folder's runtime.cpp. CMake takes one C++ compiler for a project, so these are built by custom commands.
-function(quern_foreign_plugin name)
-    cmake_parse_arguments(PARSE_ARGV 1 arg "" COMPILER "FLAGS;COMPILE_FLAGS;LINK_FLAGS")
-    # Clang 18 and later mangle some of fmt's names otherwise than the GCC that built the distribution's library.
-    set(compiler ${arg_COMPILER} -std=c++20 -fPIC -fvisibility=hidden -DFMT_HEADER_ONLY ${arg_FLAGS})
+# Clang 18 and later mangle some of fmt's names otherwise than the GCC that built the distribution's library.
+set(QUERN_FOREIGN_FLAGS -std=c++20 -fPIC -fvisibility=hidden -DFMT_HEADER_ONLY PARENT_SCOPE)
+
+# quern_foreign_objects(VARIABLE NAME COMPILER path FLAGS ... SOURCES ...): compiles sources for the back end NAME, and lists
+# the objects in VARIABLE. CMake takes one C++ compiler for a project, so these are built by custom commands.
+function(quern_foreign_objects variable name)
+    cmake_parse_arguments(PARSE_ARGV 2 arg "" COMPILER "FLAGS;SOURCES")
     set(objects)
-    foreach(source ${CMAKE_CURRENT_SOURCE_DIR}/runtime.cpp ${QUERN_GPU_KERNELS})
+    foreach(source ${arg_SOURCES})
         cmake_path(GET source STEM stem)
         set(object ${CMAKE_CURRENT_BINARY_DIR}/${stem}.o)
         add_custom_command(
             OUTPUT ${object}
-            COMMAND ${compiler} ${arg_COMPILE_FLAGS} ${QUERN_WARNINGS} -Wno-unknown-warning-option
+            COMMAND ${arg_COMPILER} ${QUERN_FOREIGN_FLAGS} ${arg_FLAGS} ${QUERN_WARNINGS} -Wno-unknown-warning-option
                     -Wno-missing-designated-field-initializers -I${PROJECT_SOURCE_DIR}/src
-                    -idirafter $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>
+                    -idirafter $<JOIN:$<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>,$<SEMICOLON>-idirafter$<SEMICOLON>>
                     "-DQUERN_GPU_PLATFORM=\"backends/${name}/platform.h\"" -MMD -MF ${object}.d -c ${source} -o ${object}
             DEPENDS ${source}
             DEPFILE ${object}.d
             COMMENT "Building ${name} object ${stem}.o"
-            VERBATIM)
+            COMMAND_EXPAND_LISTS VERBATIM)
         list(APPEND objects ${object})
     endforeach()
+    set(${variable} ${objects} PARENT_SCOPE)
+endfunction()
 
+# quern_foreign_plugin(NAME COMPILER path FLAGS ... COMPILE_FLAGS ... LINK_FLAGS ...): libquern-NAME.so, from the shared
+# kernels and the current folder's runtime.cpp, all compiled and linked by that compiler.
+function(quern_foreign_plugin name)
+    cmake_parse_arguments(PARSE_ARGV 1 arg "" COMPILER "FLAGS;COMPILE_FLAGS;LINK_FLAGS")
+    quern_foreign_objects(objects ${name} COMPILER ${arg_COMPILER} FLAGS ${arg_FLAGS} ${arg_COMPILE_FLAGS}
+                          SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/runtime.cpp ${QUERN_GPU_KERNELS})
+    set(compiler ${arg_COMPILER} ${QUERN_FOREIGN_FLAGS} ${arg_FLAGS})
     set(plugin ${PROJECT_BINARY_DIR}/libquern-${name}.so)
     add_custom_command(
         OUTPUT ${plugin}

@@ -1,17 +1,17 @@
 #pragma once
 
-// The thin layer of backends/gpu/kernels/common.h, for RDNA in waves of 32.
-
-#include <hip/hip_runtime.h>
+// The thin layer of backends/gpu/kernels/common.h, for RDNA in waves of 32. It is written in Clang's own attributes and
+// built-in functions, without HIP's headers.
 
 #include <cstddef>
 
 #include "backends/gpu/kernel_traits.h"
-#include "backends/hip/queue.h"
+#include "backends/hip/modules.h"
 
-#define QUERN_DEVICE __device__ __forceinline__
+#define QUERN_ON_DEVICE __attribute__((device))
+#define QUERN_DEVICE __attribute__((device, always_inline)) inline
 #define QUERN_OUTLINED QUERN_DEVICE
-#define QUERN_NEVER_INLINE __device__ __attribute__((noinline))
+#define QUERN_NEVER_INLINE __attribute__((device, noinline))
 #define QUERN_PRAGMA(text) _Pragma(#text)
 #define QUERN_UNROLL QUERN_PRAGMA(unroll)
 #define QUERN_UNROLL_BY(count) QUERN_PRAGMA(unroll count)
@@ -19,6 +19,14 @@
 #define QUERN_UNITS WmmaRdna3<Rdna3>, WmmaRdna4<Rdna4>, Software<32>
 
 #include "backends/gpu/plain_layer.h"
+
+// From AMD's device library.
+extern "C" {
+using PrivateFloat = __attribute__((address_space(5))) float;
+QUERN_ON_DEVICE __attribute__((pure)) float __ocml_log_f32(float x);
+QUERN_ON_DEVICE __attribute__((pure)) float __ocml_log1p_f32(float x);
+QUERN_ON_DEVICE float __ocml_sincos_f32(float angle, PrivateFloat* cosine);
+}
 
 namespace quern::gpu {
 
@@ -37,15 +45,15 @@ QUERN_DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 QUERN_DEVICE float fmin(float a, float b) { return __builtin_fminf(a, b); }
 QUERN_DEVICE float fabs(float x) { return __builtin_fabsf(x); }
 QUERN_DEVICE float rint(float x) { return __builtin_rintf(x); }
-QUERN_DEVICE float log(float x) { return logf(x); }
-QUERN_DEVICE float log1p(float x) { return log1pf(x); }
+QUERN_DEVICE float log(float x) { return __ocml_log_f32(x); }
+QUERN_DEVICE float log1p(float x) { return __ocml_log1p_f32(x); }
 }  // namespace math
 
-QUERN_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
-QUERN_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
-QUERN_DEVICE int block_x() { return static_cast<int>(blockIdx.x); }
-QUERN_DEVICE int block_y() { return static_cast<int>(blockIdx.y); }
-QUERN_DEVICE int block_z() { return static_cast<int>(blockIdx.z); }
+QUERN_DEVICE int thread_index() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
+QUERN_DEVICE int block_threads() { return static_cast<int>(__builtin_amdgcn_workgroup_size_x()); }
+QUERN_DEVICE int block_x() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
+QUERN_DEVICE int block_y() { return static_cast<int>(__builtin_amdgcn_workgroup_id_y()); }
+QUERN_DEVICE int block_z() { return static_cast<int>(__builtin_amdgcn_workgroup_id_z()); }
 template <class T> QUERN_DEVICE T shuffle(T value, int lane) { return cast<T>(__builtin_amdgcn_ds_bpermute(4 * lane, cast<int>(value))); }
 template <class T> QUERN_DEVICE T shuffle_xor(T value, int mask) { return shuffle(value, thread_index() % 32 ^ mask); }
 /// Keeps the compiler from hoisting so many loads that registers spill.
@@ -61,7 +69,7 @@ QUERN_DEVICE uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) { return cas
 QUERN_DEVICE float exp2_fast(float x) { return __builtin_amdgcn_exp2f(x); }
 QUERN_DEVICE float rsqrt_fast(float x) { return __builtin_amdgcn_rsqf(x); }
 QUERN_DEVICE float divide_fast(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
-QUERN_DEVICE void sine_cosine(float angle, float& sine, float& cosine) { sincosf(angle, &sine, &cosine); }
+QUERN_DEVICE void sine_cosine(float angle, float& sine, float& cosine) { float own; sine = __ocml_sincos_f32(angle, (PrivateFloat*)&own); cosine = own; }
 // clang-format on
 
 QUERN_DEVICE void sync_block() {
@@ -97,11 +105,11 @@ QUERN_DEVICE To in_order(From sums) {
 }
 
 /// `words` is the size of a 16-bit operand. Without the instructions, the functions are declared but never called.
-#define QUERN_DECLARE_WMMA(words)                                                                 \
-    static constexpr bool available = false;                                                      \
-    template <Half format>                                                                        \
-    __device__ static Floats<8> wmma(const Words<words>&, const Words<words>&, const Floats<8>&); \
-    __device__ static Words<8> wmma_bytes(const Words<words / 2>&, const Words<words / 2>&);
+#define QUERN_DECLARE_WMMA(words)                                                                      \
+    static constexpr bool available = false;                                                           \
+    template <Half format>                                                                             \
+    QUERN_ON_DEVICE static Floats<8> wmma(const Words<words>&, const Words<words>&, const Floats<8>&); \
+    QUERN_ON_DEVICE static Words<8> wmma_bytes(const Words<words / 2>&, const Words<words / 2>&);
 
 #define QUERN_DEFINE_WMMA(words, suffix)                                                                     \
     static constexpr bool available = true;                                                                  \
@@ -143,18 +151,14 @@ struct Rdna4 {
 #undef QUERN_DEFINE_WMMA
 
 template <class Kernel, int most_threads>
-__global__ void __launch_bounds__(most_threads) entry(const Kernel kernel) {
-    extern __shared__ Words<4> shared[];
+__attribute__((global, amdgpu_flat_work_group_size(1, most_threads))) void entry(const Kernel kernel) {
+    extern __attribute__((shared)) Words<4> shared[];
     if constexpr (is_available<Kernel>()) kernel(reinterpret_cast<std::byte*>(shared));
 }
 
 template <class Kernel>
 void start_kernel(const Launch& call, Queue& queue) {
-    void* arguments[]{const_cast<std::byte*>(call.argument_storage)};
-    check(hipLaunchKernel(reinterpret_cast<const void*>(entry<Kernel, most_threads_of<Kernel>()>),
-                          dim3(call.grid.x, call.grid.y, call.grid.z), dim3(call.threads), arguments, call.shared_bytes,
-                          queue.stream),
-          call.name);
+    start_function(reinterpret_cast<const void*>(entry<Kernel, most_threads_of<Kernel>()>), call, queue);
 }
 
 template <class Kernel>

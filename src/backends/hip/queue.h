@@ -1,30 +1,30 @@
 #pragma once
 
-#include <hip/hip_runtime_api.h>
-
 #include <string>
 
 #include "backends/gpu/launch.h"
+#include "backends/hip/api.h"
 #include "base/error.h"
 
-#define QUERN_API(name) hip##name
+#define QUERN_API(name) hip::name
 
 namespace quern::gpu {
 
 inline constexpr const char* platform_name = "HIP";
 
 struct Queue {
-    hipStream_t stream = nullptr;
+    hip::Stream_t stream = nullptr;
 };
 
-inline void check(hipError_t status, const char* action) {
-    if (status != hipSuccess) throw Error(std::string("HIP failed in ") + action + ": " + hipGetErrorString(status));
+inline void check(hip::Status status, const char* action) {
+    if (status != hip::Success)
+        throw Error(std::string("HIP failed in ") + action + ": " + hip::GetErrorString(status));
 }
 
 // clang-format off
-inline hipError_t allocate_pinned(void** block, size_t bytes) { return hipHostMalloc(block, bytes, hipHostMallocPortable); }
-inline hipError_t free_pinned(void* block) { return hipHostFree(block); }
-inline hipError_t instantiate_graph(hipGraphExec_t* executable, hipGraph_t graph) { return hipGraphInstantiate(executable, graph, nullptr, nullptr, 0); }
+inline hip::Status allocate_pinned(void** block, size_t bytes) { return hip::HostMalloc(block, bytes, hip::HostMallocPortable); }
+inline hip::Status free_pinned(void* block) { return hip::HostFree(block); }
+inline hip::Status instantiate_graph(hip::GraphExec_t* executable, hip::Graph_t graph) { return hip::GraphInstantiate(executable, graph, nullptr, nullptr, 0); }
 // clang-format on
 
 }  // namespace quern::gpu

@@ -11,6 +11,7 @@
 #include "device/loader.h"
 #include "doctor/hardware.h"
 #include "doctor/model_verdict.h"
+#include "doctor/speed_trials.h"
 #include "doctor/verdict.h"
 #include "doctor/verdict_file.h"
 #include "engine/cache/disk_store.h"
@@ -28,6 +29,17 @@ bool holds_everything(const EngineSettings& engine, const ModelFile& file) {
                plan.projector.has_value() != engine.vision.path.empty();
     } catch (const Error&) {
         return false;
+    }
+}
+
+enum class Room { too_little, with_offloading, enough };
+
+Room room_on(const DeviceInfo& device, EngineSettings engine, const ModelFile& file) {
+    engine.device = device.name;
+    try {
+        return make_plan(file, engine).placement.offloads() ? Room::with_offloading : Room::enough;
+    } catch (const Error&) {
+        return Room::too_little;
     }
 }
 
@@ -57,6 +69,7 @@ public:
 
     /// Empty if there is no GPU.
     std::string choose(const EngineSettings& engine, const ModelFile& file) {
+        put_the_faster_backend_first(engine, file);
         while (const std::optional<UnusableDevice> unusable = first_that_cannot_be_opened()) pass_over(*unusable);
         std::vector<DeviceInfo> cards = preferred();
         const SplitSettings& split = engine.split;
@@ -70,6 +83,20 @@ public:
             tried.device += fmt::format("{}{}", i > 0 ? "," : "", cards[i].name);
         }
         return tried.device;
+    }
+
+    /// Checks and times the other back end for a lone card. False if there is none, or that has been done.
+    bool try_rival(std::chrono::seconds patience) {
+        const DeviceInfo* other = rival();
+        if (other == nullptr || patience.count() == 0 || std::exchange(tried_rival_, true) || doctor::was_tried(*other))
+            return false;
+        const std::optional<doctor::Verdict> usual = doctor::kept_verdict(gpus_.front());
+        if (!usual || usual->families[0].rate == 0) return false;
+        log::info("timing {} against {} on this card, once for this driver and build", other->name, gpus_.front().name);
+        const doctor::Verdict its = doctor::judge(*other, patience, doctor::Role::rival);
+        const auto failed = std::ranges::find_if(its.families, &doctor::FamilyVerdict::unusable);
+        if (failed != its.families.end()) log::info("{} cannot be used: {}", other->name, failed->fault);
+        return true;
     }
 
     /// An Error if no GPU is left: the CPU would be a surprise, and tens of times slower.
@@ -98,6 +125,33 @@ public:
     }
 
 private:
+    /// Only a lone card has one: several cards exchange their results fastest under one back end.
+    const DeviceInfo* rival() const {
+        if (preferred().size() != 1) return nullptr;
+        const DeviceInfo& card = gpus_.front();
+        const auto found = std::find_if(gpus_.begin() + 1, gpus_.end(), [&](const DeviceInfo& gpu) {
+            // Vulkan drivers for Windows may give no address.
+            const bool have_addresses = gpu.bus_address[0] != 0 && card.bus_address[0] != 0;
+            return may_be_one_card(gpu, card) &&
+                   (have_addresses || std::string_view(gpu.description) == card.description);
+        });
+        return found != gpus_.end() ? &*found : nullptr;
+    }
+
+    /// By the verdicts that are kept, unless the faster has less room for this model.
+    void put_the_faster_backend_first(const EngineSettings& engine, const ModelFile& file) {
+        const DeviceInfo* other = rival();
+        if (other == nullptr) return;
+        const std::optional<doctor::Verdict> usual = doctor::kept_verdict(gpus_.front());
+        const std::optional<doctor::Verdict> its = doctor::kept_verdict(*other);
+        const double speedup = usual && its ? doctor::speedup(*its, *usual).value_or(0) : 0;
+        if (speedup < doctor::least_speedup || room_on(*other, engine, file) < room_on(gpus_.front(), engine, file))
+            return;
+        log::info("{} was {:.1f} times as fast as {} on this card, and takes its place", other->name, speedup,
+                  gpus_.front().name);
+        std::swap(gpus_.front(), gpus_[other - gpus_.data()]);
+    }
+
     /// The discrete cards, or without any the best integrated GPU.
     std::vector<DeviceInfo> preferred() const {
         std::vector<DeviceInfo> cards = distinct_cards(gpus_);
@@ -125,6 +179,7 @@ private:
 
     DeviceList list_;
     std::vector<DeviceInfo> gpus_;
+    bool tried_rival_ = false;
 };
 
 bool have_same_kernels(const DeviceOptions& first, const DeviceOptions& second) {
@@ -181,7 +236,7 @@ std::optional<UnusableDevice> check_devices(EngineSettings& engine, const ModelF
         gpus[index] = device;
         if (engine.split.options.contains(device.name)) continue;
         // A refusal should not wait for the check.
-        if (!doctor::is_judged(device) && !std::exchange(planned, true)) make_plan(file, engine);
+        if (!doctor::kept_verdict(device) && !std::exchange(planned, true)) make_plan(file, engine);
         try {
             engine.split.options[device.name] = doctor::checked_options(device, engine.device_options, patience);
         } catch (const Error& error) {
@@ -206,12 +261,13 @@ EngineSettings on_checked_devices(const EngineSettings& engine, const ModelFile&
     if (leaves_the_choice(engine)) {
         Candidates candidates;
         candidates.warn_of_idle_hardware();
-        checked.device = candidates.choose(engine, file);
-        while (const auto unusable = check_devices(checked, file, patience)) {
-            candidates.pass_over(*unusable);
+        std::optional<UnusableDevice> unusable;
+        do {
             checked = engine;
             checked.device = candidates.choose(engine, file);
-        }
+            unusable = check_devices(checked, file, patience);
+            if (unusable) candidates.pass_over(*unusable);
+        } while (unusable || candidates.try_rival(patience));
     } else if (const auto unusable = check_devices(checked, file, patience)) {
         Candidates().refuse(*unusable);
     }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <map>
 
 #include "backends/cpu/backend.h"
 #include "backends/planning/device.h"
@@ -105,12 +104,14 @@ DeviceList list_devices() {
         }
     }
     // A vendor's own back end comes before Vulkan's view of the same card.
-    std::map<std::string, size_t> first_view;
-    for (size_t i = 0; i < found.devices.size(); ++i) first_view.emplace(found.devices[i].bus_address, i);
     const auto rank = [&, listed = found.devices](const DeviceInfo& device) {
         const bool gpu = device.kind == DeviceKind::gpu;
-        const bool again =
-            device.bus_address[0] != 0 && std::string_view(listed[first_view[device.bus_address]].name) != device.name;
+        const auto first_view = std::ranges::find_if(listed, [&](const DeviceInfo& other) {
+            return std::string_view(other.name) == device.name ||
+                   (other.kind == device.kind && other.integrated == device.integrated &&
+                    may_be_one_card(other, device));
+        });
+        const bool again = gpu && std::string_view(first_view->name) != device.name;
         return std::tuple(device.kind, device.integrated, again, gpu ? UINT64_MAX - device.free_bytes : 0);
     };
     std::stable_sort(found.devices.begin(), found.devices.end(),

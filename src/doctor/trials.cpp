@@ -74,18 +74,21 @@ std::string perform(const std::string& name, const Trial& trial) {
         report("step", "the ceilings");
         report("measured", {"bandwidth", 1, measure_bandwidth(*device), 0});
         report("measured", {"matrix rate", 1, 0, measure_matrix_rate(*device)});
-    } else {
+    } else if (trial.kind != Trial::Kind::time) {
         for (const std::vector<Check>& group : groups_of(trial)) {
             if (std::string failure = first_failure(*device, group); !failure.empty()) return failure;
             report("passed", true);
         }
         if (trial.kind != Trial::Kind::check_and_time) return {};
     }
-    for (const Workload& load : workloads(device->info())) {
+    DeviceInfo sized_for = device->info();
+    // Two back ends may prefer different batches on one card, and their rates only compare at one size.
+    if (trial.kind == Trial::Kind::time) sized_for.preferred_prompt_rows = sized_for.integrated ? 256 : 2048;
+    for (const Workload& load : workloads(sized_for)) {
         if (trial.kind != Trial::Kind::measure && load.family != trial.family) continue;
         report("step", load.name);
         report("measured", {load.name, load.seconds_on(*device), load.bytes, load.flops});
-        if (trial.kind != Trial::Kind::measure) break;
+        if (trial.kind == Trial::Kind::check_and_time) break;
     }
     return {};
 }

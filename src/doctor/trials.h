@@ -16,6 +16,7 @@ struct Trial {
         long_check,
         measure,  ///< the ceilings and every workload
         probes,   ///< the family's checks of each of `probes`
+        time,     ///< the family's workloads
     };
 
     Kind kind = Kind::check;

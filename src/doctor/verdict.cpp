@@ -1,32 +1,13 @@
 #include "doctor/verdict.h"
 
-#include <optional>
-
 #include "base/fail.h"
 #include "base/log.h"
+#include "doctor/speed_trials.h"
 #include "doctor/trials.h"
 #include "doctor/verdict_file.h"
 
 namespace quern::doctor {
 namespace {
-
-std::optional<Verdict> recall(const DeviceInfo& device) {
-    try {
-        const VerdictFile file(device);
-        Verdict verdict;
-        for (size_t i = 0; i < kernel_families; ++i) {
-            const Json& stored = file.contents.at(name_of(static_cast<KernelFamily>(i)));
-            const KernelChoice choice{stored.at("level"), stored.at("tile_shape")};
-            if (choice.level > KernelLevel::plain || choice.tile_shape < 0 ||
-                choice.tile_shape >= device.tile_shapes[i])
-                return std::nullopt;
-            verdict.families[i] = {choice, stored.at("fault"), stored.value("unusable", false)};
-        }
-        return verdict;
-    } catch (const std::exception&) {
-        return std::nullopt;
-    }
-}
 
 void keep(VerdictFile& file, const Verdict& verdict) {
     for (size_t i = 0; i < kernel_families; ++i) {
@@ -34,7 +15,8 @@ void keep(VerdictFile& file, const Verdict& verdict) {
         file.contents[name_of(static_cast<KernelFamily>(i))] = {{"level", family_verdict.choice.level},
                                                                 {"tile_shape", family_verdict.choice.tile_shape},
                                                                 {"fault", family_verdict.fault},
-                                                                {"unusable", family_verdict.unusable}};
+                                                                {"unusable", family_verdict.unusable},
+                                                                {"rate", family_verdict.rate}};
     }
 }
 
@@ -47,9 +29,11 @@ DeviceOptions Verdict::applied_to(DeviceOptions options) const {
     return options;
 }
 
-Verdict judge(const DeviceInfo& device, std::chrono::seconds patience) {
+Verdict judge(const DeviceInfo& device, std::chrono::seconds patience, Role role) {
     VerdictFile file(device);
+    if (role == Role::rival && !file.exists()) file.contents["used"] = false;
     file.forget_verdicts();
+    if (role == Role::rival) file.contents["tried_as_rival"] = true;
     bool may_pass_later = false;
     Verdict verdict;
     for (FamilyVerdict& family : verdict.families) family.unusable = true;
@@ -87,17 +71,37 @@ Verdict judge(const DeviceInfo& device, std::chrono::seconds patience) {
             may_pass_later = may_pass_later || (failures[i].may_pass_later && level == KernelLevel::plain);
         }
     }
+    time_kernels(device, verdict, patience);
     if (!may_pass_later) keep(file, verdict);
     file.save();
     return verdict;
 }
 
-bool is_judged(const DeviceInfo& device) {
-    return recall(device).has_value();
+std::optional<Verdict> kept_verdict(const DeviceInfo& device) {
+    try {
+        const VerdictFile file(device);
+        Verdict verdict;
+        for (size_t i = 0; i < kernel_families; ++i) {
+            const Json& stored = file.contents.at(name_of(static_cast<KernelFamily>(i)));
+            const KernelChoice choice{stored.at("level"), stored.at("tile_shape")};
+            if (choice.level > KernelLevel::plain || choice.tile_shape < 0 ||
+                choice.tile_shape >= device.tile_shapes[i])
+                return std::nullopt;
+            verdict.families[i] = {choice, stored.at("fault"), stored.value("unusable", false),
+                                   stored.value("rate", 0.0)};
+        }
+        return verdict;
+    } catch (const std::exception&) {
+        return std::nullopt;
+    }
+}
+
+bool was_tried(const DeviceInfo& device) {
+    return kept_verdict(device) || VerdictFile(device).contents.contains("tried_as_rival");
 }
 
 DeviceOptions checked_options(const DeviceInfo& device, const DeviceOptions& wanted, std::chrono::seconds patience) {
-    std::optional<Verdict> verdict = recall(device);
+    std::optional<Verdict> verdict = kept_verdict(device);
     if (!verdict) {
         log::info("checking the kernels on {}, once for this driver and build", device.name);
         verdict = judge(device, patience);
@@ -112,6 +116,7 @@ DeviceOptions checked_options(const DeviceInfo& device, const DeviceOptions& wan
         log::warning("{} uses the slower {} kernel for {}, since with a faster one {}. 'quern doctor' tries again",
                      device.name, name_of(family_verdict.choice.level), family, family_verdict.fault);
     }
+    if (VerdictFile file(device); file.contents.erase("used") > 0) file.save();
     return verdict->applied_to(wanted);
 }
 

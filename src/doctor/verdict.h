@@ -2,6 +2,7 @@
 
 #include <array>
 #include <chrono>
+#include <optional>
 #include <string>
 
 #include "device/device.h"
@@ -15,6 +16,8 @@ struct FamilyVerdict {
     std::string fault;
     /// Not even the plain kernels work.
     bool unusable = false;
+    /// Of the chosen kernels, in operations a second; 0 if they were not timed.
+    double rate = 0;
 };
 
 struct Verdict {
@@ -24,11 +27,16 @@ struct Verdict {
     DeviceOptions applied_to(DeviceOptions options) const;
 };
 
-/// Tries the kernels, and keeps the result in place of all earlier ones, unless an error left the device unusable.
-Verdict judge(const DeviceInfo& device, std::chrono::seconds patience);
+/// A rival is a second back end for a card, which is only tried in case it is faster.
+enum class Role { chosen, rival };
 
-/// Whether a verdict is kept.
-bool is_judged(const DeviceInfo& device);
+/// Tries the kernels, and keeps the result in place of all earlier ones, unless an error left the device unusable.
+Verdict judge(const DeviceInfo& device, std::chrono::seconds patience, Role role = Role::chosen);
+
+std::optional<Verdict> kept_verdict(const DeviceInfo& device);
+
+/// Whether a verdict is kept, or the device failed as a rival, under this driver and build.
+bool was_tried(const DeviceInfo& device);
 
 /// Applies the verdict that is kept, or else a new one. It warns of each kernel that was replaced, and throws an Error
 /// if the device is unusable.

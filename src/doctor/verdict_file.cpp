@@ -50,6 +50,11 @@ Json faulty_in_first_release(const Json& kept) {
     return faulty;
 }
 
+/// Only a device that has never been more than a rival says that it was not.
+bool was_used(const Json& kept) {
+    return kept.value("used", Json(true)) != false;
+}
+
 Json read_verdicts(const std::filesystem::path& path) {
     try {
         Json kept = parse_json(read_file(path.string()), "the verdict");
@@ -67,13 +72,20 @@ VerdictFile::VerdictFile(const DeviceInfo& device) : contents(read_verdicts(path
     if (contents["for"] != identity_of(device)) forget_verdicts();
 }
 
+bool VerdictFile::exists() const {
+    return is_file(path_for(device_).string());
+}
+
 void VerdictFile::forget_verdicts() {
+    const bool used = was_used(contents);
     contents = {{"for", identity_of(device_)}, {"faulty", contents["faulty"]}};
+    if (!used) contents["used"] = false;
 }
 
 void VerdictFile::note_faulty(KernelFamily family, KernelLevel level) {
     const std::string name = kernels_name(contents["for"], family, level);
-    if (!contents["faulty"].contains(name)) contents["faulty"][name] = "may have been used";
+    if (!contents["faulty"].contains(name))
+        contents["faulty"][name] = was_used(contents) ? "may have been used" : "never used";
 }
 
 void VerdictFile::save() const {
@@ -93,9 +105,9 @@ std::vector<std::string> faulty_kernels(std::span<const Correction> corrected) {
     std::error_code absent;
     for (const auto& entry : std::filesystem::directory_iterator(verdict_folder(), absent)) {
         if (entry.path().extension() != ".json") continue;
-        used_backends.insert(backend_name(entry.path().stem().string()));
-        const Json faulty = read_verdicts(entry.path())["faulty"];
-        for (const auto& kernels : faulty.items()) {
+        const Json kept = read_verdicts(entry.path());
+        if (was_used(kept)) used_backends.insert(backend_name(entry.path().stem().string()));
+        for (const auto& kernels : kept.at("faulty").items()) {
             if (kernels.value() != "never used") names.insert(kernels.key());
         }
     }

@@ -19,6 +19,8 @@ public:
     /// another version, only costs new trials.
     explicit VerdictFile(const DeviceInfo& device);
 
+    /// False if this device has never been checked, under any driver or build.
+    bool exists() const;
     void forget_verdicts();
     /// These kernels gave a wrong answer, crashed or hung.
     void note_faulty(KernelFamily family, KernelLevel level);

@@ -2,6 +2,9 @@
 //
 //   name, bus_address   what the card reports
 //   refusal             if present, opening the card fails with this text
+//   timed               if true, it poses as an integrated GPU that is large enough to be timed
+//   free_mib            its free memory, of 4,096 MiB
+//   slow_gemm           the level, "best" or "plain", at which the timed GEMM pauses
 //   fault               if present, an operation is skipped where all that is given here holds:
 //     operation           its name, such as "GateUp"
 //     type                a matrix of this type has been loaded since the segment before, or it is the keys' type
@@ -14,6 +17,7 @@
 
 #include <nlohmann/json.hpp>
 #include <set>
+#include <thread>
 
 #include "backends/cpu/backend.h"
 #include "base/fail.h"
@@ -33,9 +37,10 @@ nlohmann::json card() {
 DeviceInfo describe_card() {
     DeviceInfo info{.description = "a mock GPU",
                     .kind = DeviceKind::gpu,
+                    .integrated = card().value("timed", false),
                     .total_bytes = uint64_t{1} << 32,
-                    .free_bytes = uint64_t{1} << 32,
-                    .preferred_prompt_rows = 1024};
+                    .free_bytes = card().value("free_mib", uint64_t{4096}) << 20,
+                    .preferred_prompt_rows = card().value("timed", false) ? 256 : 128};
     card().at("name").get<std::string>().copy(info.name, sizeof info.name - 1);
     card().at("bus_address").get<std::string>().copy(info.bus_address, sizeof info.bus_address - 1);
     return info;
@@ -63,6 +68,19 @@ bool strikes(const nlohmann::json& fault, const Operation& operation, const Batc
            fault.value("prompt", prompt) == prompt && least <= shape.rows && shape.rows <= most;
 }
 
+/// Of all that the first load runs, only the timed GEMM has a gate for 128 rows.
+void slow_down(Meddling& meddling) {
+    const auto is_slow = std::make_shared<bool>();
+    meddling.skips = [is_slow](const Operation& operation, const BatchShape& shape) {
+        *is_slow = *is_slow || strikes({{"operation", "GateUp"}, {"rows", {128, 128}}}, operation, shape, {});
+        return false;
+    };
+    meddling.before_run = [is_slow](double /*layers*/) {
+        if (*is_slow) std::this_thread::sleep_for(std::chrono::seconds(1));
+        return true;
+    };
+}
+
 std::unique_ptr<Device> open_card(int32_t /*index*/, const DeviceOptions& options) {
     const nlohmann::json settings = card();
     if (settings.contains("refusal")) throw Error(settings["refusal"].get<std::string>());
@@ -83,6 +101,7 @@ std::unique_ptr<Device> open_card(int32_t /*index*/, const DeviceOptions& option
             return strikes(fault, operation, shape, loaded->types);
         };
     }
+    if (settings.value("slow_gemm", "") == name_of(options[KernelFamily::gemm].level)) slow_down(meddling);
     return std::make_unique<WrappedDevice>(cpu_backend().open(0, {.threads = 1}), meddling);
 }
 

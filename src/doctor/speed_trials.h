@@ -1,0 +1,21 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+
+#include "doctor/verdict.h"
+
+/// A driver may offer matrix instructions that it only emulates, and a vendor's own back end may lose to Vulkan on the
+/// same card. Only timing shows either.
+namespace quern::doctor {
+
+/// A rival must be this many times as fast to replace the usual choice, which keeps noise from deciding.
+inline constexpr double least_speedup = 1.1;
+
+/// Gives each family of a usable device its rate, and the plain kernels where those are faster and right.
+void time_kernels(const DeviceInfo& device, Verdict& verdict, std::chrono::seconds patience);
+
+/// How many times as fast `rival` would serve an agent; none unless both were timed.
+std::optional<double> speedup(const Verdict& rival, const Verdict& usual);
+
+}  // namespace quern::doctor

@@ -57,7 +57,7 @@ constexpr auto flags = std::to_array<ForeignFlag>({
     {ignored, "--spec-default, --spec-draft-backend-sampling, --no-spec-draft-backend-sampling"},
     {ignored, "--props, --reuse-port, --cors-credentials, --no-cors-credentials, --no-jinja"},
     {ignored, "--path, --ui-config, --webui-config, --ui-config-file, --webui-config-file, --tags", "X"},
-    {ignored, "--cors-methods, --cors-headers, --sse-ping-interval, --log-file, --log-prompts-dir", "X"},
+    {ignored, "--cors-methods, --cors-headers, --sse-ping-interval, --log-prompts-dir", "X"},
     {ignored, "--log-colors", "[on|off|auto]"},
     {ignored, "--no-log-prefix, --no-log-timestamps, --log-jsonl, -e, --escape, --no-escape"},
     // These serve llama-server's web page, its router, or routes that Quern does not have.

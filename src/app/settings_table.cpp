@@ -10,6 +10,7 @@
 #include "base/fail.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "base/log_context.h"
 #include "base/units.h"
 #include "text/chat_template.h"
 
@@ -386,6 +387,8 @@ const auto logging_settings = std::to_array<Setting>({
      [](Settings&, Text) { log::set_level(log::Level::debug); }},
     {"-lv, --verbosity, --log-verbosity", "N", "LLAMA_ARG_LOG_VERBOSITY", "3",
      "1 logs errors, 2 warnings too, 3 progress and 4 details.", set_verbosity},
+    {"--log-file", "PATH", "LLAMA_ARG_LOG_FILE", "", "Also add the log to the end of this file.",
+     [](Settings&, Text v) { log::set_file(std::string(v)); }},
     {"--log-disable", "", "", "off", "Log nothing.", [](Settings&, Text) { log::set_level(log::Level::off); }},
 });
 // clang-format on

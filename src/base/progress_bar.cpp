@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/system.h"
+#include "base/terminal_text.h"
 
 namespace quern {
 
@@ -25,8 +26,8 @@ void ProgressBar::show(uint64_t done) {
     last_ = now;
     drawn_ = true;
     const std::string bar(std::min(done, total_) * width / total_, '#');
-    fmt::print(stderr, "{}{:.30} [{:<20}] {} of {}{}", terminal_ ? "\r\x1b[K" : "", label_, bar, unit_(done),
-               unit_(total_), terminal_ ? "" : "\n");
+    fmt::print(stderr, "{}{:.30} [{:<20}] {} of {}{}", terminal_ ? "\r\x1b[K" : "", escape_controls(label_), bar,
+               unit_(done), unit_(total_), terminal_ ? "" : "\n");
 }
 
 }  // namespace quern

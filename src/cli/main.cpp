@@ -5,7 +5,9 @@
 #include "app/device_choice.h"
 #include "base/child_process.h"
 #include "base/fail.h"
+#include "base/log_context.h"
 #include "base/system.h"
+#include "base/terminal_text.h"
 #include "cli/commands.h"
 #include "device/group/cluster.h"
 
@@ -73,11 +75,10 @@ int dispatch(Arguments arguments) {
     fail("unknown command '{}'; 'quern --help' lists the commands", first);
 }
 
-int report_failure(std::string message) {
+int report_failure(const char* message) {
     // A name out of a damaged file may hold line ends or terminal escapes.
-    std::replace_if(
-        message.begin(), message.end(), [](unsigned char byte) { return byte < ' '; }, ' ');
-    std::fprintf(stderr, "quern: %s\n", message.c_str());
+    std::fprintf(stderr, "quern: %s\n", escape_controls(message).c_str());
+    log::add_error_to_file(message);
     return 1;
 }
 

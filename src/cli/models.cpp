@@ -4,6 +4,7 @@
 
 #include "app/values.h"
 #include "base/fail.h"
+#include "base/terminal_text.h"
 #include "base/units.h"
 #include "cli/commands.h"
 #include "formats/hub.h"
@@ -31,7 +32,7 @@ int models_command(Arguments arguments) {
     const lab::Library library(folders);
     if (action == "list") {
         for (const lab::LibraryModel& model : library.models())
-            fmt::print("{:>10}  {}\n", format_bytes(model.bytes), model.path);
+            fmt::print("{:>10}  {}\n", format_bytes(model.bytes), escape_controls(model.path));
     } else if (action == "search") {
         for (const HubEntry& entry : search_hub(words[1], ""))
             fmt::print("{:>10} downloads  {}\n", entry.amount, printable(entry.name, 200));

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/progress_bar.h"
 #include "base/system.h"
+#include "base/terminal_text.h"
 #include "chat/reply.h"
 #include "cli/commands.h"
 #include "cli/settings_flags.h"
@@ -21,7 +22,10 @@ std::atomic<bool> interrupted = false;
 
 /// A model's text must not drive the terminal.
 void print_text(std::FILE* stream, std::string text, bool terminal) {
-    if (terminal) std::erase_if(text, [](unsigned char byte) { return byte < ' ' && byte != '\n' && byte != '\t'; });
+    if (terminal) {
+        std::erase(text, '\r');
+        text = escape_controls_in_lines(text);
+    }
     fmt::print(stream, "{}", text);
     std::fflush(stream);
 }

@@ -9,6 +9,7 @@
 #include "base/fail.h"
 #include "base/progress_bar.h"
 #include "base/system.h"
+#include "base/terminal_text.h"
 #include "bench/report.h"
 #include "chat/conversation.h"
 #include "device/backend_name.h"
@@ -182,7 +183,7 @@ std::string run_line(const Json& run) {
                        run.at("lane").get<std::string>(), run.at("prompt_tokens").get<int64_t>(),
                        run.at("prompt_tps").get<double>(), run.at("output_tokens").get<int64_t>(),
                        run.at("decode_tps").get<double>(), run.at("seconds").get<double>(),
-                       run.value("url", run.at("model").get<std::string>()));
+                       escape_controls(run.value("url", run.at("model").get<std::string>())));
 }
 
 }  // namespace quern::lab

@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "base/fail.h"
+#include "base/terminal_text.h"
 #include "device/backend_name.h"
 #include "lab/build.h"
 #include "lab/history.h"
@@ -115,7 +116,7 @@ public:
     }
 
     static void say(const std::string& line) {
-        fmt::print("{}\n", line);
+        fmt::print("{}\n", escape_controls(line));
         std::fflush(stdout);
     }
 

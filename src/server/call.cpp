@@ -18,6 +18,18 @@ double per_second(double count, double seconds) {
     return seconds > 0 ? count / seconds : 0;
 }
 
+/// Logs how far a long prompt has been read, if it has come far or taken long since `logged`, which is then updated.
+void log_progress(const Progress& now, Progress& logged) {
+    constexpr int32_t tokens_between_lines = 8192;
+    constexpr double seconds_between_lines = 5;
+    const bool due = now.processed - std::max(now.cached, logged.processed) >= tokens_between_lines ||
+                     now.seconds - logged.seconds >= seconds_between_lines;
+    if (!due || now.processed == now.total) return;
+    log::info("read {} of the prompt's {} tokens, {} of them from the cache ({:.0f} tokens per second)", now.processed,
+              now.total, now.cached, per_second(now.processed - now.cached, now.seconds));
+    logged = now;
+}
+
 /// The first token comes of the prompt's last step, so the time of generating covers one fewer.
 double generation_rate(const Timings& timings) {
     return per_second(timings.generated_tokens - 1, timings.generation_seconds);
@@ -75,10 +87,12 @@ void Call::send_event(const Json& value) const {
 
 void Call::follow(Reply& reply, const std::function<bool(const ReplyStep&)>& on_step,
                   const std::function<void()>& heartbeat) const {
+    Progress logged;
     for (auto last_sent = Clock::now(); !reply.end();) {
         exchange.require_open();
         const auto step = reply.next(check_interval);
         if (step) inspector.observe(number, *step);
+        if (step && step->progress) log_progress(*step->progress, logged);
         if (step && on_step(*step)) last_sent = Clock::now();
         if (Clock::now() - last_sent < heartbeat_interval) continue;
         heartbeat();

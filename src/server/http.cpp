@@ -9,10 +9,12 @@
 #include <boost/beast/http/string_body.hpp>
 #include <future>
 #include <list>
+#include <regex>
 #include <thread>
 
 #include "base/fail.h"
 #include "base/log.h"
+#include "base/log_context.h"
 #include "base/system.h"
 #include "base/units.h"
 
@@ -32,6 +34,17 @@ constexpr size_t most_connections = 1024;
 /// For all of a header, however slowly it trickles in.
 constexpr seconds header_time(10);
 constexpr auto stop_check_interval = std::chrono::milliseconds(100);
+
+/// Without the query, which may hold a key.
+std::string name_in_log(const Exchange& exchange) {
+    return exchange.method.empty() ? "a request" : fmt::format("{:.20} {:.100}", exchange.method, exchange.path);
+}
+
+/// A reason may quote a URL, whose user, password and query are left out.
+std::string without_secrets(std::string_view reason) {
+    static const std::regex url(R"(://(?:[^/\s]*@)?([^?\s]*)(?:\?\S*)?)");
+    return std::regex_replace(std::string(reason), url, "://$1");
+}
 
 /// A socket whose every operation has a deadline.
 class Channel {
@@ -192,6 +205,15 @@ private:
 
 }  // namespace
 
+void Exchange::log_refusal(int status, std::string_view reason) const {
+    // Clients poll while the model loads or sleeps.
+    const bool expected = status == 503 && method == "GET";
+    const log::Level level = status == 500 ? log::Level::error : expected ? log::Level::debug : log::Level::warning;
+    log::write(level,
+               fmt::format("{} {} with status {}: {}", name_in_log(*this), status == 500 ? "failed" : "was refused",
+                           status, without_secrets(reason.substr(0, 500))));
+}
+
 class HttpServer::Listener {
 public:
     Listener(const ServerSettings& settings, Handler handler)
@@ -253,10 +275,16 @@ private:
             std::string unread;
             for (bool open = true; open;) {
                 HttpExchange exchange(channel, unread, patience_, stopping_);
+                const log::RequestScope scope;
                 try {
                     exchange.read_header();
                     handler_(exchange);
+                } catch (const Disconnected&) {
+                    if (!exchange.method.empty())
+                        log::info("{} was cancelled: the connection closed", name_in_log(exchange));
+                    throw;
                 } catch (const HttpError& error) {
+                    exchange.log_refusal(error.status, error.what());
                     exchange.respond(
                         error.status, "application/json",
                         fmt::format(R"({{"error":{{"code":{},"message":"{}","type":"invalid_request_error"}}}})",

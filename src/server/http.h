@@ -43,6 +43,9 @@ public:
     virtual bool started() const = 0;
     /// Throws Disconnected if the client has closed the connection, and an HttpError if the server is stopping.
     virtual void require_open() = 0;
+
+    /// Logs why the request gets this status instead of an answer.
+    void log_refusal(int status, std::string_view reason) const;
 };
 
 /// HTTP/1.1, with TLS if the settings name a key. Each connection has a thread, on which the handler may block.

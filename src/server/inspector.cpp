@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "base/log_context.h"
 #include "server/call.h"
 
 namespace quern::server {
@@ -18,16 +19,14 @@ uint64_t Inspector::begin(std::string_view route, std::string text) {
     text.resize(std::min(text.size(), longest_kept_text));
     text.shrink_to_fit();
     const std::lock_guard lock(mutex_);
-    entries_.push_front(
-        {entries_.empty() ? 1 : entries_.front().number + 1, unix_time(), std::string(route), std::move(text)});
+    entries_.push_front({log::request_number(), unix_time(), std::string(route), std::move(text)});
     if (entries_.size() > kept_requests) entries_.pop_back();
     return entries_.front().number;
 }
 
 void Inspector::change(uint64_t number, const std::function<void(Entry&)>& action) {
     const std::lock_guard lock(mutex_);
-    if (!entries_.empty() && entries_.front().number - number < entries_.size())
-        action(entries_[entries_.front().number - number]);
+    if (const auto found = std::ranges::find(entries_, number, &Entry::number); found != entries_.end()) action(*found);
 }
 
 void Inspector::observe(uint64_t number, const ReplyStep& step) {

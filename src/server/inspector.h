@@ -15,7 +15,7 @@ namespace quern::server {
 /// What the latest requests did, and are doing. Any thread may call any method.
 class Inspector {
 public:
-    /// Returns its number. `text` is kept as the request's.
+    /// Returns its number, which is the one in the log. `text` is kept as the request's.
     uint64_t begin(std::string_view route, std::string text);
     void observe(uint64_t number, const ReplyStep& step);
     void conclude(uint64_t number, const Timings& timings);

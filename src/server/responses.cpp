@@ -257,6 +257,7 @@ void responses(const Call& call) {
     } catch (const ContextOverflow& overflow) {
         // Codex compacts on this event, not on a status.
         if (!call.streams()) throw;
+        call.exchange.log_refusal(400, overflow.what());
         writer.write_failure("context_length_exceeded", overflow.what());
     } catch (const std::exception& error) {
         if (call.exchange.started()) writer.write_failure("server_error", error.what());

@@ -57,7 +57,7 @@ const HttpRoute& find_route(std::string_view method, std::string_view path) {
 /// In the words of the path's protocol.
 void report(Exchange& exchange, std::string_view path, int status, const std::string& message,
             const ContextOverflow* overflow = nullptr) {
-    if (status == 500) log::error("a request failed: {}", message);
+    exchange.log_refusal(status, message);
     const std::map<int, const char*> types{
         {401, "authentication_error"}, {403, "permission_error"}, {404, "not_found_error"}, {429, "rate_limit_error"}};
     const bool anthropic = path.starts_with("/messages");

@@ -14,6 +14,8 @@ if(MINGW)
     list(FILTER folders INCLUDE REGEX "include/c\\+\\+")
     list(TRANSFORM folders PREPEND -isystem)
     list(APPEND flags --target=x86_64-w64-mingw32 -nostdinc++ ${folders})
+    # The device libraries were built for Linux's wchar_t, which no kernel uses.
+    list(APPEND flags -Xarch_device -fno-short-wchar)
 endif()
 quern_foreign_objects(kernels hip COMPILER ${QUERN_HIP_COMPILER} FLAGS ${flags} SOURCES ${QUERN_GPU_KERNELS})
 

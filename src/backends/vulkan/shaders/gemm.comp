@@ -141,39 +141,57 @@ void store_weights(int format, int first_run, int stage) {
     else if (FORMAT_3 != FORMAT_0 && FORMAT_3 != FORMAT_1 && FORMAT_3 != FORMAT_2 && job.format == FORMAT_3) { const int format = FORMAT_3; statement; } \
     else { const int format = FORMAT_0; statement; }
 
-/// In place of a format that the loop leaves to each step to find out.
-const int ANY_FORMAT = 0;
-
-void fetch_step(int known_format, int first_run) {
-    if (known_format != ANY_FORMAT) fetch_weights(known_format, first_run);
-    else WITH_FORMAT(fetch_weights(format, first_run))
+void fetch_inputs(int first_run) {
     ConstWordQuads rows = ConstWordQuads(advanced(inputs, job.first_row, 2 * DEPTH));
     const int quad = 4 * run_within(first_run + (thread_quad() >> 2)) + (thread_quad() & 3);
     UNROLL for (int i = 0; i < PASSES; ++i) waiting[i] = rows.at[min(thread_line(i), job.rows - 1) * 4 * RUNS + quad];
 }
 
-void store_step(int known_format, int first_run, int stage) {
+void store_inputs(int first_run, int stage) {
     const bool present = DEPTH % STEP == 0 || first_run + (thread_quad() >> 2) < RUNS;
     UNROLL for (int i = 0; i < PASSES; ++i) {
         if (PASS_ROWS <= ROWS || thread_line(i) < ROWS) pool[stage + thread_line(i) * STRIDE + thread_quad()] = present ? waiting[i] : uvec4(0);
     }
-    if (THREADS > CHANNELS * STEP_RUNS && thread_run(0) >= STEP_RUNS) return;
-    if (known_format != ANY_FORMAT) store_weights(known_format, first_run, stage);
-    else WITH_FORMAT(store_weights(format, first_run, stage))
 }
 
-void accumulate(int known_format) {
-    const int first = job.split * (split_columns / 32);
-    const int end = min(first + split_columns / 32, RUNS);
-    if (HAS_ROOM) fetch_step(known_format, first);
+bool decodes_weights() { return THREADS <= CHANNELS * STEP_RUNS || thread_run(0) < STEP_RUNS; }
+int first_run_of_job() { return job.split * (split_columns / 32); }
+int end_run_of_job() { return min(first_run_of_job() + split_columns / 32, RUNS); }
+
+/// Returns the next step's stage.
+int multiply_step(int stage) {
+    barrier();
+    product_add(0, in_pool(stage, STRIDE, false), in_pool(stage + WEIGHTS_AT, STRIDE, false), STEP);
+    if (STAGES == 1) barrier();
+    return STAGES == 1 ? 0 : STAGE_QUADS - stage;
+}
+
+// Mesa inlines every call before it folds constants. One function for both loops would nest WITH_FORMAT, and take it
+// several times as long to compile.
+void accumulate_fetching_ahead(int format) {
+    const int first = first_run_of_job();
+    const int end = end_run_of_job();
+    fetch_weights(format, first);
+    fetch_inputs(first);
     ROLLED for (int run = first, stage = 0; run < end; run += STEP_RUNS) {
-        if (!HAS_ROOM) fetch_step(known_format, run);
-        store_step(known_format, run, stage);
+        store_inputs(run, stage);
+        if (decodes_weights()) store_weights(format, run, stage);
         // The last step is fetched twice, since a branch here would keep the driver from scheduling across it.
-        if (HAS_ROOM) fetch_step(known_format, run + STEP_RUNS < end ? run + STEP_RUNS : run);
-        barrier();
-        product_add(0, in_pool(stage, STRIDE, false), in_pool(stage + WEIGHTS_AT, STRIDE, false), STEP);
-        if (STAGES == 1) barrier(); else stage = STAGE_QUADS - stage;
+        const int next = run + STEP_RUNS < end ? run + STEP_RUNS : run;
+        fetch_weights(format, next);
+        fetch_inputs(next);
+        stage = multiply_step(stage);
+    }
+}
+
+void accumulate_any_format() {
+    const int end = end_run_of_job();
+    ROLLED for (int run = first_run_of_job(), stage = 0; run < end; run += STEP_RUNS) {
+        WITH_FORMAT(fetch_weights(format, run))
+        fetch_inputs(run);
+        store_inputs(run, stage);
+        if (decodes_weights()) { WITH_FORMAT(store_weights(format, run, stage)) }
+        stage = multiply_step(stage);
     }
 }
 
@@ -241,6 +259,6 @@ void main() {
 
     // A loop for each format runs faster, but Intel's compiler then keeps a second copy of the sums.
     product_clear(0);
-    if (HAS_ROOM) { WITH_FORMAT(accumulate(format)) } else accumulate(ANY_FORMAT);
+    if (HAS_ROOM) { WITH_FORMAT(accumulate_fetching_ahead(format)) } else accumulate_any_format();
     store_results();
 }

@@ -37,7 +37,8 @@ def short_name(mangled: str) -> str:
 
 
 def code_objects(plugin: bytes) -> Iterator[tuple[str, bytes]]:
-    for bundle in re.finditer(BUNDLE, plugin):
+    # The plug-in's loader has that text too, but only in a bundle does a small 64-bit count follow it.
+    for bundle in re.finditer(BUNDLE + rb"(?=[^\0]\0{7})", plugin):
         place = bundle.end() + 8
         for _ in range(struct.unpack_from("<Q", plugin, bundle.end())[0]):
             offset, size, length = struct.unpack_from("<3Q", plugin, place)

@@ -129,7 +129,8 @@ void store_weights(int format, int first_run, int stage) {
         } else if (HAS_ROOM) {
             UNROLL for (int j = 0; j < 4; ++j) pool[place + j] = load_halves(format, thread_weight_row(), 32 * run + 8 * j);
         } else {
-            ROLLED for (int j = 0; j < 4; ++j) pool[place + j] = load_halves(format, thread_weight_row(), 32 * run + 8 * j);
+            // The shift gives 0. It keeps the row's address from being computed before the main loop, and held throughout.
+            ROLLED for (int j = 0; j < 4; ++j) pool[place + j] = load_halves(format, thread_weight_row() + (run >> 30), 32 * run + 8 * j);
         }
     }
 }
@@ -184,13 +185,18 @@ void accumulate_fetching_ahead(int format) {
     }
 }
 
+/// All in one branch of WITH_FORMAT: weights that waited between two would keep their registers in every format's.
+void bring_step(int format, int run, int stage) {
+    fetch_weights(format, run);
+    fetch_inputs(run);
+    store_inputs(run, stage);
+    if (decodes_weights()) store_weights(format, run, stage);
+}
+
 void accumulate_any_format() {
     const int end = end_run_of_job();
     ROLLED for (int run = first_run_of_job(), stage = 0; run < end; run += STEP_RUNS) {
-        WITH_FORMAT(fetch_weights(format, run))
-        fetch_inputs(run);
-        store_inputs(run, stage);
-        if (decodes_weights()) { WITH_FORMAT(store_weights(format, run, stage)) }
+        WITH_FORMAT(bring_step(format, run, stage))
         stage = multiply_step(stage);
     }
 }

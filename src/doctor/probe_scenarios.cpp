@@ -96,7 +96,8 @@ void try_gate_up(Rig& rig, const Json& probe, const RowCase& batch) {
                        .activation = probe.at("activation")};
     if (is_gated(gate_up.activation)) gate_up.gate = linear_of(rig, probe, weight_type(probe, 1), rows, depth);
     rig.add(gate_up);
-    run_to(rig, input, gate_up.output);
+    rig.watch("the output", gate_up);
+    rig.run();
 }
 
 void try_project_add(Rig& rig, const Json& probe, const RowCase& batch) {

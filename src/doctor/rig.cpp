@@ -66,6 +66,16 @@ void write_random_table_block(std::mt19937_64& generator, float spread, TensorTy
     }
 }
 
+/// For the row that starts at `first`. A value near zero behind a large gate has that gate times the usual error.
+std::vector<double> error_gains(const Table& table, size_t first) {
+    std::vector<double> gains(table.width, 1);
+    if (table.gates.empty()) return gains;
+    const auto gates = std::span(table.gates).subspan(first, gains.size());
+    const double usual = std::sqrt(std::inner_product(gates.begin(), gates.end(), gates.begin(), 0.0) / table.width);
+    for (size_t i = 0; i < gains.size(); ++i) gains[i] = std::max(1.0, std::abs(gates[i]) / usual);
+    return gains;
+}
+
 }  // namespace
 
 Rig::~Rig() {
@@ -214,6 +224,16 @@ void Rig::watch(std::string name, ActivationRole role, const Activations& activa
     watch(std::move(name), unpacked, activations.width, rows());
 }
 
+void Rig::watch(std::string name, const op::GateUp& gate_up) {
+    watch(std::move(name), ActivationRole::input, gate_up.output);
+    if (&device_ != &reference_device() || !is_gated(gate_up.activation)) return;
+    const op::Project gates{
+        gate_up.input, {gate_up.gate.matrix}, 1, activations(ActivationRole::output, gate_up.output.width)};
+    watches_.back().gates = plain(gates.output.width);
+    add(gates);
+    add(op::Unpack{gates.output, ActivationRole::output, watches_.back().gates});
+}
+
 Segment Rig::record() {
     const BatchCounts counts{rows(), static_cast<int32_t>(spans_.size()), static_cast<int32_t>(outputs_.size())};
     SegmentSpec spec{.shape = shape_,
@@ -238,8 +258,9 @@ void Rig::run() {
     const Segment segment = record();
     device_.run(segment);
     for (const Watch& watch : watches_) {
-        results.push_back(
-            {watch.name, watch.width, download<float>(watch.plain, size_t{1} * watch.width * watch.rows)});
+        const size_t count = size_t{1} * watch.width * watch.rows;
+        results.push_back({watch.name, watch.width, download<float>(watch.plain, count)});
+        if (watch.gates) results.back().gates = download<float>(watch.gates, count);
     }
     device_.discard(segment);
     watches_.clear();
@@ -304,8 +325,9 @@ std::string first_difference(Device& device, const Check& check) {
                                    expected[index].name, first / width, std::sqrt(squared_errors / squares), tolerance);
             }
             const double share = std::sqrt(squares / static_cast<double>(width));
+            const std::vector<double> gains = error_gains(expected[index], first);
             for (size_t i = 0; i < width; ++i) {
-                if (std::abs(found[i] - right[i]) <= tolerance * 6 * (share + std::abs(right[i]))) continue;
+                if (std::abs(found[i] - right[i]) <= tolerance * 6 * (gains[i] * share + std::abs(right[i]))) continue;
                 return fmt::format("{}, row {}, column {} is {}, not {}", expected[index].name, first / width, i,
                                    found[i], right[i]);
             }

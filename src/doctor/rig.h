@@ -16,6 +16,8 @@ struct Table {
     std::string name;
     int32_t width = 0;
     std::vector<float> values;
+    /// On the reference, if the values are a gated activation's: each one's gate, which multiplies its error too.
+    std::vector<float> gates;
 };
 
 struct SpanCase {
@@ -71,6 +73,8 @@ public:
     /// Has the next run put these among the results.
     void watch(std::string name, Address plain, int32_t width, int32_t rows);
     void watch(std::string name, ActivationRole role, const Activations& activations);
+    /// Its output.
+    void watch(std::string name, const op::GateUp& gate_up);
     void run();
     /// Runs the operations several times instead, and returns the seconds that one run takes.
     double time();
@@ -91,6 +95,7 @@ private:
         Address plain;
         int32_t width;
         int32_t rows;
+        Address gates;
     };
 
     void lay_out_rows();
@@ -119,8 +124,9 @@ using Scenario = std::function<void(Rig&)>;
 std::vector<Table> results_on(Device& device, const Scenario& scenario);
 
 /// Each row must be within `tolerance` of the reference's in the Euclidean norm, and each value within six times its
-/// share of that, plus its own rounding. So whatever dominates a row hides the rest: give parts of unlike size tables
-/// of their own, and run a scenario that plants outliers without them too.
+/// share of that, plus its own rounding. A gate above its row's root mean square raises that share in proportion.
+/// Whatever dominates a row hides the rest: give parts of unlike size tables of their own, and run a scenario that
+/// plants outliers without them too.
 struct Check {
     std::string name;
     Scenario scenario;

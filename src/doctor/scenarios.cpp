@@ -18,8 +18,10 @@ void feed_forward(Rig& rig, int32_t width, int32_t inner, const std::vector<Tens
     const Activations normed = rig.activations(input, width);
     const Activations hidden = rig.activations(input, inner);
     rig.add(op::Norm{{residual, rig.norm(width), normed}});
-    rig.add(op::GateUp{normed, {rig.matrix(types[0], inner, width)}, {rig.matrix(types[1], inner, width)}, hidden});
-    rig.watch("hidden", input, hidden);
+    const op::GateUp gate_up{
+        normed, {rig.matrix(types[0], inner, width)}, {rig.matrix(types[1], inner, width)}, hidden};
+    rig.add(gate_up);
+    rig.watch("hidden", gate_up);
     const Activations fresh = inputs.empty() ? hidden : rig.packed(input, inner, inputs);
     rig.add(op::ProjectAdd{fresh, {rig.matrix(types[2], width, inner)}, {residual, rig.norm(width), normed}});
     rig.watch("residual", residual, width, rig.rows());

@@ -138,34 +138,21 @@ public:
     static constexpr int zero = family == any_crumbs ? 1 : 0;
 
     QUERN_DEVICE static void fetch(const PackedMatrix& matrix, int row, int run, FetchedRun<count>& stored) {
-        const int64_t index = int64_t{row / rows} * matrix.panels() + run / 8;
-        with_table_type<family>(matrix.type, [&](auto tag) {
-            constexpr tables::Format format = tables::format_of(decltype(tag)::type);
-            const std::byte* block = matrix.data + index * format.block_bytes(rows);
-            QUERN_UNROLL
-            for (int i = 0; i < format.lines(); ++i) {
-                stored.lines[i] = load_once(
-                    &view<Words<count>>(block + (run % 8 * format.lines() + i) * 4 * rows + 4 * (row % rows)));
-            }
-            RunUnits<decltype(tag)::type, count, rows>::fetch(block, row % rows, run % 8, stored.units);
-        });
+        with_table_type<family>(matrix.type,
+                                [&](auto tag) { fetch_as<decltype(tag)::type>(matrix, row, run, stored); });
     }
 
     QUERN_DEVICE TableTileRun(const PackedMatrix& matrix, const FetchedRun<count>& stored, int row, int run) {
-        int set = 0;
-        with_table_type<family>(matrix.type, [&](auto tag) {
-            constexpr tables::Format format = tables::format_of(decltype(tag)::type);
-            const RunUnits<decltype(tag)::type, count, rows> units(stored.units, row, run % 8);
-            const auto& lines = stored.lines;
-            QUERN_UNROLL
-            for (int i = 0; i < count; ++i) {
-                units.expand(i, {{lines[0].at[i], lines[1].at[i], lines[2].at[i], lines[3].at[i]}}, matrix.tables,
-                             words_[i], scales_[i]);
-            }
-            set = static_cast<int>(format.values);
+        decode(matrix, row, run, [&](auto /*tag*/) -> const FetchedRun<count>& { return stored; });
+    }
+
+    /// Fetches and decodes in one branch for each type. Between two, every type's bits would need registers at once.
+    QUERN_DEVICE TableTileRun(const PackedMatrix& matrix, int row, int run) {
+        decode(matrix, row, run, [&](auto tag) {
+            FetchedRun<count> stored;
+            fetch_as<decltype(tag)::type>(matrix, row, run, stored);
+            return stored;
         });
-        values_ = view<Words<4>>(matrix.tables->values[set]);
-        pairs_ = matrix.tables->pairs[set];
     }
 
     QUERN_DEVICE uint32_t codes(int row, int step) const {
@@ -195,6 +182,38 @@ public:
 
 private:
     static constexpr int rows = host_tiles::tile_rows;
+
+    template <TensorType type>
+    QUERN_DEVICE static void fetch_as(const PackedMatrix& matrix, int row, int run, FetchedRun<count>& stored) {
+        constexpr tables::Format format = tables::format_of(type);
+        const std::byte* block =
+            matrix.data + (int64_t{row / rows} * matrix.panels() + run / 8) * format.block_bytes(rows);
+        QUERN_UNROLL
+        for (int i = 0; i < format.lines(); ++i) {
+            stored.lines[i] =
+                load_once(&view<Words<count>>(block + (run % 8 * format.lines() + i) * 4 * rows + 4 * (row % rows)));
+        }
+        RunUnits<type, count, rows>::fetch(block, row % rows, run % 8, stored.units);
+    }
+
+    template <class Bits>
+    QUERN_DEVICE void decode(const PackedMatrix& matrix, int row, int run, Bits bits_of) {
+        int set = 0;
+        with_table_type<family>(matrix.type, [&](auto tag) {
+            constexpr tables::Format format = tables::format_of(decltype(tag)::type);
+            const FetchedRun<count>& stored = bits_of(tag);
+            const RunUnits<decltype(tag)::type, count, rows> units(stored.units, row, run % 8);
+            const auto& lines = stored.lines;
+            QUERN_UNROLL
+            for (int i = 0; i < count; ++i) {
+                units.expand(i, {{lines[0].at[i], lines[1].at[i], lines[2].at[i], lines[3].at[i]}}, matrix.tables,
+                             words_[i], scales_[i]);
+            }
+            set = static_cast<int>(format.values);
+        });
+        values_ = view<Words<4>>(matrix.tables->values[set]);
+        pairs_ = matrix.tables->pairs[set];
+    }
 
     uint32_t words_[count][4];
     float scales_[count][2];
@@ -252,9 +271,13 @@ using TileRun = std::conditional_t<
 
 template <TensorType type, int count>
 QUERN_DEVICE TileRun<type, count> load_run(const PackedMatrix& matrix, int row, int run) {
-    FetchedRun<count> stored;
-    TileRun<type, count>::fetch(matrix, row, run, stored);
-    return {matrix, stored, row, run};
+    if constexpr (is_table_type(type)) {
+        return {matrix, row, run};
+    } else {
+        FetchedRun<count> stored;
+        TileRun<type, count>::fetch(matrix, row, run, stored);
+        return {matrix, stored, row, run};
+    }
 }
 
 Launch tile_matvec(const Matvec& product, const DeviceTraits& traits);

@@ -19,7 +19,7 @@ int32_t gemm_block_rows(const Runtime& runtime, int32_t rows) {
     const MatrixUnit unit = traits.unit_for(KernelFamily::gemm);
     int32_t most = 128;
     if (traits.options[KernelFamily::gemm].tile_shape == tall_gemm_shape && rows >= 512 &&
-        traits.shared_bytes >= 48 * 1024)
+        traits.shared_bytes >= 48 * 1024 && unit != MatrixUnit::dpas)
         most = 256;
     if (traits.lanes < 32) most = std::min(most, 8 * traits.lanes);
     if (unit == MatrixUnit::none || runtime.weights().uses_panels()) most = 64;

@@ -258,7 +258,7 @@ Launch tile_gemm(const PackedGemm& product, const DeviceTraits& traits) {
         if constexpr (Unit::kind != MatrixUnit::none) {
             if (product.block_rows <= 32) return launch_gemm<Unit, 32>(product);
             if (product.block_rows == 64) return launch_gemm<Unit, 64>(product);
-            if constexpr (Unit::kind != MatrixUnit::mma) {
+            if constexpr (Unit::kind != MatrixUnit::mma && Unit::kind != MatrixUnit::dpas) {
                 if (product.block_rows == 256) return launch_gemm<Unit, 256>(product);
             }
             return launch_gemm<Unit, 128>(product);

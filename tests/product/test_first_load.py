@@ -31,7 +31,7 @@ FAULTS = {
     "drafter": ({"operation": "JoinHidden", "family": NARROW}, []),
     "q5_K at one row": ({"operation": "ProjectAdd", "type": "q5_K", "rows": [1, 1], "family": NARROW}, []),
     "17 generated rows": ({"operation": "GateUp", "prompt": False, "rows": [17, 64], "family": NARROW}, []),
-    "a short prompt": ({"operation": "Project", "prompt": True, "rows": [2, 16], "family": NARROW}, []),
+    "a short prompt": ({"operation": "Project", "prompt": True, "rows": [2, 16], "family": WIDE}, []),
     "a long prompt": ({"operation": "GateUp", "rows": [600, 9999], "family": WIDE}, ["-ub", 1024]),
     "f16 KV": ({"operation": "Attention", "type": "f16", "family": ATTENTION}, []),
     "q4_0 KV": ({"operation": "Attention", "type": "q4_0", "family": ATTENTION}, ["-ctk", "q4_0"]),
@@ -50,6 +50,15 @@ def test_a_fault_in_what_the_model_runs_is_found(machine, name):
     result = machine.greet(*flags)
     assert demoted(result) == [FAMILIES[fault["family"]]]
     assert f"it was wrong in {fault['operation']}" in result.stderr
+    assert result.stdout.strip() == GREETING
+
+
+@pytest.mark.release
+def test_a_fault_that_outlasts_its_family_s_demotion_makes_every_kernel_plain(machine):
+    """Prompts are the GEMM's to answer for, but a back end may give the shortest to its GEMV."""
+    machine.plug_in("HIP0", fault={"operation": "Project", "prompt": True, "rows": [2, 8], "family": NARROW})
+    result = machine.greet()
+    assert "it was wrong in Project" in result.stderr
     assert result.stdout.strip() == GREETING
 
 

@@ -58,7 +58,7 @@ def hip_kernels(plugin: str, tools: str) -> Iterator[Kernel]:
         fields = r"\.name: +(_Z\w+)\s+\.private_segment_fixed_size: +(\d+)"
         fields += r".*?\.vgpr_count: +(\d+)\s+\.vgpr_spill_count: +(\d+)"
         for name, private_bytes, registers, spills in re.findall(fields, notes, re.S):
-            target_unit = "Rdna4" if target.startswith("gfx12") else "Rdna3"
+            target_unit = {"gfx12": "Rdna4", "gfx11": "Rdna3"}.get(target[:5], "no unit")
             if "Wmma" not in name or target_unit in name:
                 yield Kernel(target, short_name(name), int(private_bytes), code[name], int(registers), int(spills))
 
@@ -105,9 +105,8 @@ def main() -> int:
             kernel.name for kernel in kernels if kernel.target == target and re.search("Wmma|Dpas", kernel.name)
         ]
         print(f"{target}: {len(matrix_kernels)} kernels for the matrix unit")
-        faults += [
-            f"{target}: there is no {name}" for name in ("Gemm", "Attend") if name not in "".join(matrix_kernels)
-        ]
+        expected = () if target.startswith("gfx10") else ("Gemm", "Attend")
+        faults += [f"{target}: there is no {name}" for name in expected if name not in "".join(matrix_kernels)]
     print(*faults, sep="\n", end="\n" if faults else "")
     return int(bool(faults) or not kernels)
 

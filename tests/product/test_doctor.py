@@ -55,7 +55,10 @@ def test_a_disturbed_layout_fails_every_kernel_that_uses_it(simulated, unit, fam
         )
 
 
-@pytest.mark.parametrize("device, cause", [("HIP-rdna4-disturbed", "was wrong"), ("HIP-crashing", "crashed")])
+@pytest.mark.parametrize(
+    "device, cause",
+    [("HIP-rdna4-disturbed", "was wrong"), pytest.param("HIP-crashing", "crashed", marks=pytest.mark.release)],
+)
 def test_a_faulty_kernel_is_replaced_and_the_answer_stays_right(simulated, device, cause):
     first = greet(simulated, device)
     assert first.stdout.strip() == GREETING, first.stderr
@@ -74,6 +77,7 @@ def test_a_damaged_verdict_only_costs_a_new_check(simulated, tmp_path):
     assert json.loads(verdict.read_text())["for"]["version"] == 1
 
 
+@pytest.mark.release
 def test_a_hanging_kernel_is_replaced(simulated):
     verdict = kernels_of(simulated, "HIP-hanging", "--device-check", 8)["attention"]
     assert (verdict["level"], verdict["fault"][:15]) == ("plain", "it hung for 8 s")

@@ -116,7 +116,7 @@ private:
         if (!std::exchange(announced_, true))
             log::info("checking this model's operations on {}, once for this driver and build", device_.name);
         const auto start = std::chrono::steady_clock::now();
-        const std::vector<Outcome> outcomes = run_probe_trials(device_.name, trials, patience_);
+        const std::vector<Outcome> outcomes = run_trials_together(device_, trials, patience_);
         log::debug("the checks with {} took {:.1f} s", choice_name(options),
                    std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
         for (size_t i = 0; i < trials.size(); ++i) {

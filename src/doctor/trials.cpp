@@ -16,6 +16,7 @@
 #include "base/json.h"
 #include "base/parallel.h"
 #include "base/system.h"
+#include "base/units.h"
 #include "device/loader.h"
 #include "doctor/int8_verdict.h"
 #include "doctor/probes.h"
@@ -79,7 +80,7 @@ std::string perform(const std::string& name, const Trial& trial) {
         report("step", "the ceilings");
         report("measured", {"bandwidth", 1, measure_bandwidth(*device), 0});
         report("measured", {"matrix rate", 1, 0, measure_matrix_rate(*device)});
-    } else if (trial.kind != Trial::Kind::time) {
+    } else if (trial.kind != Trial::Kind::time && trial.kind != Trial::Kind::time_first) {
         for (const std::vector<Check>& group : groups_of(trial)) {
             if (std::string failure = first_failure(*device, group); !failure.empty()) return failure;
             report("passed", true);
@@ -93,7 +94,7 @@ std::string perform(const std::string& name, const Trial& trial) {
         if (trial.kind != Trial::Kind::measure && load.family != trial.family) continue;
         report("step", load.name);
         report("measured", {load.name, load.seconds_on(*device), load.bytes, load.flops});
-        if (trial.kind == Trial::Kind::check_and_time) break;
+        if (trial.kind == Trial::Kind::check_and_time || trial.kind == Trial::Kind::time_first) break;
     }
     return {};
 }
@@ -127,20 +128,24 @@ std::vector<std::string> command_for(const std::string& device, std::span<const 
     return {executable_path(), "doctor", "--trials", Json{{"device", device}, {"trials", listed}}.dump()};
 }
 
-/// Whether every probe passes, when they are dealt out among this many processes.
+/// Each probe, and each family's short checks, as a trial of its own.
+std::vector<Trial> pieces_of(const std::vector<Trial>& trials) {
+    std::vector<Trial> pieces;
+    for (const Trial& trial : trials) {
+        if (trial.kind != Trial::Kind::probes) pieces.push_back({Trial::Kind::check, trial.family, trial.options});
+        for (const std::string& probe : trial.probes)
+            pieces.push_back({trial.kind, trial.family, trial.options, {probe}});
+    }
+    return pieces;
+}
+
+/// Whether all pass, when they are dealt out among this many processes.
 bool pass_together(const std::string& device, const std::vector<Trial>& trials, int32_t processes,
                    const Patience& patience) {
     std::vector<std::vector<Trial>> dealt(processes);
-    size_t next = 0;
-    for (const Trial& trial : trials) {
-        for (std::vector<Trial>& hand : dealt) hand.push_back({trial.kind, trial.family, trial.options});
-        for (const std::string& probe : trial.probes) dealt[next++ % processes].back().probes.push_back(probe);
-    }
+    for (size_t i = 0; i < trials.size(); ++i) dealt[i % processes].push_back(trials[i]);
     std::deque<ChildProcess> children;
-    for (std::vector<Trial>& hand : dealt) {
-        std::erase_if(hand, [](const Trial& trial) { return trial.probes.empty(); });
-        children.emplace_back(command_for(device, hand));
-    }
+    for (const std::vector<Trial>& hand : dealt) children.emplace_back(command_for(device, hand));
     std::atomic<bool> passed = true;
     parallel_for(processes, processes, [&](int64_t process) {
         for (size_t i = 0; i < dealt[process].size() && passed; ++i) {
@@ -152,16 +157,27 @@ bool pass_together(const std::string& device, const std::vector<Trial>& trials, 
 
 }  // namespace
 
-std::vector<Outcome> run_probe_trials(const std::string& device, const std::vector<Trial>& trials,
-                                      const Patience& patience) {
+std::vector<Outcome> run_trials_together(const DeviceInfo& device, const std::vector<Trial>& trials,
+                                         const Patience& patience) {
+    const std::vector<Trial> pieces = pieces_of(trials);
     // Each process takes a driver's context on the card.
-    const int32_t processes = std::min(4, physical_cores());
+    const auto fitting = static_cast<int32_t>(std::clamp<uint64_t>(device.free_bytes / (1536 * mebibyte), 4, 8));
+    const int32_t processes = std::min({fitting, physical_cores(), static_cast<int32_t>(pieces.size())});
     // One process's fault can break another on the same card, so only a run alone can say whose it was.
-    if (processes < 2 || !pass_together(device, trials, processes, patience))
-        return run_trials(device, trials, patience);
+    if (processes < 2 || !pass_together(device.name, pieces, processes, patience))
+        return run_trials(device.name, trials, patience);
+    std::vector<Trial> timings;
+    for (const Trial& trial : trials) {
+        if (trial.kind == Trial::Kind::check_and_time)
+            timings.push_back({Trial::Kind::time_first, trial.family, trial.options});
+    }
+    const std::vector<Outcome> timed = run_trials(device.name, timings, patience);
     std::vector<Outcome> outcomes;
     outcomes.reserve(trials.size());
-    for (const Trial& trial : trials) outcomes.push_back({.checks = static_cast<int32_t>(trial.probes.size())});
+    for (auto next = timed.begin(); const Trial& trial : trials) {
+        const Outcome passed{.checks = static_cast<int32_t>(trial.probes.size())};
+        outcomes.push_back(trial.kind == Trial::Kind::check_and_time ? *next++ : passed);
+    }
     return outcomes;
 }
 

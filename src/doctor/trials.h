@@ -18,6 +18,7 @@ struct Trial {
         probes,   ///< the family's checks of each of `probes`
         time,     ///< the family's workloads
         int8_check,
+        time_first,  ///< the family's first workload
     };
 
     Kind kind = Kind::check;
@@ -47,9 +48,10 @@ struct Outcome {
 
 std::vector<Outcome> run_trials(const std::string& device, const std::vector<Trial>& trials, const Patience& patience);
 
-/// The same for trials of probes, whose time goes into the driver's compiler. Several processes share that work.
-std::vector<Outcome> run_probe_trials(const std::string& device, const std::vector<Trial>& trials,
-                                      const Patience& patience);
+/// The same for trials of short checks or of probes, whose time goes into the driver's compiler. Several processes
+/// share that work, and then one alone does any timing.
+std::vector<Outcome> run_trials_together(const DeviceInfo& device, const std::vector<Trial>& trials,
+                                         const Patience& patience);
 
 /// The child's side. It gets what run_trials passes to `quern doctor --trials`.
 void serve_trials(std::string_view request);

@@ -47,7 +47,7 @@ Verdict judge(const DeviceInfo& device, const Patience& patience, Role role) {
                 trials.back().options.kernels[i] = {level, shape};
             }
         }
-        const std::vector<Outcome> outcomes = run_trials(device.name, trials, patience);
+        const std::vector<Outcome> outcomes = run_trials_together(device, trials, patience);
         std::array<double, kernel_families> fastest{};
         std::array<Outcome, kernel_families> failures;
         for (size_t i = 0; i < trials.size(); ++i) {

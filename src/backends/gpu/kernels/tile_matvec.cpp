@@ -7,11 +7,8 @@ namespace kernels {
 
 template <int rows_in_block>
 struct TileMatvec {
-    static constexpr bool starts_early = true;
     static constexpr bool needs_many_registers = true;
     static constexpr int most_threads = 512;
-    /// One row needs few registers, and many warps to keep its loads in flight.
-    static constexpr int least_blocks = rows_in_block == 1 ? 2 : 1;
 
     struct Shared {
         float factors[rows_in_block];
@@ -78,17 +75,29 @@ struct TileMatvec {
         const int channel = (thread & ((1 << shift) - 1)) * 4;
         const int splits = block_threads() >> shift;
         float sums[rows_in_block][4] = {};
+        const int runs = block.matrix.columns / 32;
+        // One row leaves the registers to fetch a run while the one before is multiplied.
+        constexpr bool fetches_ahead = rows_in_block == 1 && !is_float_type(type) && !is_table_type(type);
+        const int first_row = block.stacked + block.first_channel;
+        FetchedRun<4> fetched;
+        if constexpr (fetches_ahead)
+            TileRun<type, 4>::fetch(block.matrix, first_row + channel, smaller(thread >> shift, runs - 1), fetched);
         QUERN_ROLLED
-        for (int run = thread >> shift; run < block.matrix.columns / 32; run += splits) {
-            // A dozen types share this loop, and each has addresses of its own.
-            const int lane_channel = type == any_nibbles ? unhoisted_by(channel, run) : channel;
-            const auto weights =
-                load_run<type, 4>(block.matrix, block.stacked + block.first_channel + lane_channel, run);
-            if (run < splits) await_dependencies();
-            if constexpr (is_float_type(type)) {
-                add_floats<type>(block, weights, run, sums);
-            } else {
+        for (int run = thread >> shift; run < runs; run += splits) {
+            if constexpr (fetches_ahead) {
+                const TileRun<type, 4> weights(block.matrix, fetched, first_row + channel, run);
+                if (run + splits < runs)
+                    TileRun<type, 4>::fetch(block.matrix, first_row + channel, run + splits, fetched);
                 add_quantised<type>(block, weights, run, sums);
+            } else {
+                // A dozen types share this loop, and each has addresses of its own.
+                const int lane_channel = type == any_nibbles ? unhoisted_by(channel, run) : channel;
+                const auto weights = load_run<type, 4>(block.matrix, first_row + lane_channel, run);
+                if constexpr (is_float_type(type)) {
+                    add_floats<type>(block, weights, run, sums);
+                } else {
+                    add_quantised<type>(block, weights, run, sums);
+                }
             }
         }
         QUERN_UNROLL
@@ -120,6 +129,8 @@ struct TileMatvec {
         }
 
         auto& shared = view<Shared>(memory);
+        // The ending would otherwise keep the whole block waiting for memory.
+        if (product.next_weight != nullptr && thread_index() == 0) prefetch(product.next_weight + block.first_channel);
         QUERN_ROLLED
         for (int which = 0; which < (paired ? 2 : 1); ++which) {
             if (which == 1) block.matrix = product.matrices[1];
@@ -127,7 +138,6 @@ struct TileMatvec {
             with_type(block.matrix.type,
                       [&](auto tag) { multiply<decltype(tag)::type>(block, shared.sums[warp_index()][which]); });
         }
-        await_dependencies();
         find_row_factors<warp_lanes>(product, block, shared.factors);
         sync_block();
         finish_matvec<tile_rows>(product, block, shared.factors, [&](int which, int row, int channel) {
@@ -150,8 +160,8 @@ Launch lane_matvec(const MatvecPart& part) {
     const Kernel kernel{product, ceil_div(product.rows_of_a_job(), rows)};
     const int threads = 4 * part.splits;
     const size_t unused = (Kernel::most_threads - threads) / warp_lanes * sizeof(Kernel::Shared::sums[0]);
-    return launch(product.name(), kernel, {part.blocks() * kernel.row_groups, product.jobs()}, threads,
-                  sizeof(typename Kernel::Shared) - unused);
+    return launch(product.name(), kernel, {part.blocks() * kernel.row_groups, product.jobs()},
+                  threads, sizeof(typename Kernel::Shared) - unused);
 }
 
 }  // namespace

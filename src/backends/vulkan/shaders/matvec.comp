@@ -183,6 +183,11 @@ void main() {
         consider(2, FORMAT_2, CHANNELS_2, FIRST_2, expert, block, part, stored);
         consider(3, FORMAT_3, CHANNELS_3, FIRST_3, expert, block, part, stored);
     }
+    // The last teams have the fewest runs.
+    for (int i = TEAMS - 1 - team(); i < rows; i += TEAMS) {
+        const float factor = input_squares == 0 ? 1 : norm_factor(input_squares, first_row + i, COLUMNS, EPSILON);
+        if (lane() == 0) row_factors[i] = factor;
+    }
     ROLLED for (int which = 0; which < (ENDING == ACTIVATE && is_gated(ACTIVATION) ? 2 : 1); ++which) {
         if (ENDING == ACTIVATE) {
             const int weight_row = expert * CHANNELS_0 + first_channel;
@@ -194,11 +199,6 @@ void main() {
 #ifdef COOPERATIVE
     FETCH_ADDENDS
 #endif
-    // The last teams have the fewest runs.
-    for (int i = TEAMS - 1 - team(); i < rows; i += TEAMS) {
-        const float factor = input_squares == 0 ? 1 : norm_factor(input_squares, first_row + i, COLUMNS, EPSILON);
-        if (lane() == 0) row_factors[i] = factor;
-    }
     barrier();
     if (!finishes) return;
 

@@ -6,6 +6,9 @@ const int SPLITS = THREADS / 4;
 /// such blocks would otherwise finish last.
 const int FLOAT_STEPS = ROWS == 1 ? 4 : 1;
 
+/// Whether a thread's next run is on its way while it multiplies one. Intel's narrow subgroups lack the registers.
+const bool FETCHES_AHEAD = LANES == 32 && RUNS > SPLITS;
+
 /// The second is the up matrix's.
 shared vec4 team_sums[2][TEAMS][ROWS][4];
 
@@ -31,8 +34,13 @@ void multiply(Address matrix, int format, int first_channel, int quads, int whic
     precise vec4 sums[ROWS];
     UNROLL for (int row = 0; row < ROWS; ++row) sums[row] = vec4(0);
     if (float_kind(format) == 0) {
+        FetchedRun next;
+        if (FETCHES_AHEAD) next = fetch_run(matrix, format, COLUMNS, channel, min(thread() >> 2, RUNS - 1));
         ROLLED for (int run = thread() >> 2; run < RUNS; run += SPLITS) {
-            const WeightRun weights = decode_run(fetch_run(matrix, format, COLUMNS, channel, run), tables, format, run);
+            if (!FETCHES_AHEAD) next = fetch_run(matrix, format, COLUMNS, channel, run);
+            const FetchedRun fetched = next;
+            if (FETCHES_AHEAD && run + SPLITS < RUNS) next = fetch_run(matrix, format, COLUMNS, channel, run + SPLITS);
+            const WeightRun weights = decode_run(fetched, tables, format, run);
             ConstWordQuads inputs = ConstWordQuads(advanced(input_runs, first_row * RUNS + run, 48));
             UNROLL for (int row = 0; row < ROWS; ++row) {
                 const int first = 3 * RUNS * row_offset(row);

@@ -133,11 +133,16 @@ struct MatvecKernel {
                 const bool padded = panel * panel_columns + lane_index() % 4 * 64 + run / 4 * 32 >=
                                     product.matrices[work.matrix].columns;
                 const int first = padded ? 0 : (panel * 8 + run / 4 * 4) * warp_lanes + lane_index() % 4;
+                // Asked for first, these arrive during the decoding.
+                Words<4> inputs_of_run[row_tiles];
+                QUERN_UNROLL
+                for (int tile = 0; tile < row_tiles; ++tile)
+                    inputs_of_run[tile] = (inputs + rows[tile] + first)[run % 4 * warp_lanes];
                 const Words<4> upper = decoder.run(0, run);
                 const Words<4> lower = decoder.run(1, run);
                 QUERN_UNROLL
                 for (int tile = 0; tile < row_tiles; ++tile) {
-                    const Words<4> input = (inputs + rows[tile] + first)[run % 4 * warp_lanes];
+                    const Words<4>& input = inputs_of_run[tile];
                     Nvidia::mma<Half::bf16>(sums[tile].at, {{upper.at[0], lower.at[0], upper.at[1], lower.at[1]}},
                                             input.at[0], input.at[1]);
                     Nvidia::mma<Half::bf16>(sums[tile].at, {{upper.at[2], lower.at[2], upper.at[3], lower.at[3]}},
@@ -254,7 +259,8 @@ Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
     const int warps = kernel.splits * tiles_in_block;
     const int shared_bytes =
         sizeof(typename Kernel::Shared) - (kernels::most_matvec_warps - warps) * sizeof(Kernel::Shared::sums[0]);
-    Launch result = launch(product.name(), kernel, {tiles / tiles_in_block * kernel.row_groups, product.jobs()},
+    Launch result = launch(product.name(), kernel,
+                           {tiles / tiles_in_block * kernel.row_groups, product.jobs()},
                            warps * warp_lanes, shared_bytes);
     result.bytes = kernel.product.bytes();
     return result;

@@ -7,7 +7,7 @@
 namespace quern::gpu {
 
 /// Finds the batch's experts in a cache, and gives slots to those that are missing. It takes those slots from their
-/// experts, but only the copy hands them to the new ones, so a step that fails in between leaves nothing wrong.
+/// experts, but only the last copy hands them to the new ones, so a step that fails in between leaves nothing wrong.
 struct ExpertLookup {
     Batch batch;
     ChoiceRange choices;
@@ -33,24 +33,17 @@ struct ExpertLookup {
     constexpr bool starts_step() const { return first_key == 0; }
 };
 
-/// One part of the experts, such as the down matrix. Its bytes are a multiple of 16, or 0 if there is no such part.
-struct CopiedPart {
-    const std::byte* source = nullptr;
-    std::byte* destination = nullptr;
-    int32_t bytes = 0;
-};
-
-/// With `moves`, it copies each missing expert to its slot, and enters that in `slots`. Without, it copies out of the
-/// cache: each of `experts` experts that has a slot goes to its place in a stack.
+/// With `missed`, it copies each missing expert to its slot. Without, it copies out of the cache: each of `experts`
+/// experts that has one of `slots` goes to its place in a stack.
 struct ExpertCopy {
     CopiedPart parts[op::ExpertCache::part_count];
     int32_t part_count = 0;
-    int32_t* slots = nullptr;  ///< from the first expert that it may copy
-    int32_t experts = 0;       ///< the most that it copies
-    const int32_t* moves = nullptr;
-    const int32_t* move_count = nullptr;
+    const int32_t* slots = nullptr;  ///< from the first expert that it may copy
+    int32_t experts = 0;             ///< the most that it copies
+    MissedExperts missed;
 
-    constexpr const char* name() const { return moves != nullptr ? "fetch_experts" : "gather_experts"; }
+    constexpr bool fetches() const { return missed.moves != nullptr; }
+    constexpr const char* name() const { return fetches() ? "fetch_experts" : "gather_experts"; }
 };
 
 }  // namespace quern::gpu

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "backends/gpu/layouts.h"
 #include "base/fail.h"
@@ -56,12 +57,11 @@ CacheArgs cache_args(const op::Experts& op, const OperandResolver& operands) {
     return args;
 }
 
-Network record_caching(const Runtime& runtime, Recording& recording, const ExpertsArgs& op,
-                       const ExpertLookup& lookup) {
-    ExpertCopy copy{.slots = offset_by(lookup.slots, lookup.first_key),
-                    .experts = std::min(op.count, op.batch.shape.rows * op.choices.used),
-                    .moves = lookup.moves,
-                    .move_count = lookup.header == nullptr ? nullptr : &lookup.header->move_count};
+CachedNetwork record_caching(const Runtime& runtime, Recording& recording, const ExpertsArgs& op,
+                             const ExpertLookup& lookup) {
+    const MissedExperts missed{lookup.moves, lookup.header == nullptr ? nullptr : &lookup.header->move_count,
+                               offset_by(lookup.slots, lookup.first_key)};
+    ExpertCopy copy{.experts = std::min(op.count, op.batch.shape.rows * op.choices.used), .missed = missed};
     const auto move_to_cache = [&](PackedMatrix& matrix, size_t part) {
         if (matrix.data == nullptr) return;
         copy.parts[copy.part_count++] = {runtime.kernel_address(matrix.data), op.cache.parts[part],
@@ -69,7 +69,6 @@ Network record_caching(const Runtime& runtime, Recording& recording, const Exper
         matrix.data = op.cache.parts[part];
     };
     Network cached = op.routed;
-    move_to_cache(cached.down, down_part);
     for (size_t i = 0; i < cached.gate_up.size(); ++i) {
         move_to_cache(cached.gate_up[i], first_part_of(cached) + i);
         // The products find a bias by the same number as its matrix.
@@ -80,9 +79,16 @@ Network record_caching(const Runtime& runtime, Recording& recording, const Exper
                                          static_cast<int32_t>(sizeof(float)) * cached.gate_up[i].rows};
         bias = reinterpret_cast<const float*>(slots);
     }
+    move_to_cache(cached.down, down_part);
+    CachedNetwork result{cached};
+    if (runtime.is_small_batch(op.batch.shape) && op.routed.down.data != nullptr) {
+        result.unfetched = std::exchange(copy.parts[--copy.part_count], {});
+        result.missed = missed;
+        copy.missed.slots = nullptr;
+    }
     recording.add(recording.kernels.look_up_experts(lookup));
     recording.add(recording.kernels.copy_experts(copy, runtime.traits()));
-    return cached;
+    return result;
 }
 
 bool streams_past_cache(const ExpertsArgs& op) {

@@ -11,9 +11,18 @@ namespace quern::gpu {
 
 CacheArgs cache_args(const op::Experts& op, const OperandResolver& operands);
 
-/// Brings the batch's experts into the cache, and returns the routed network as a stack of its slots. `lookup` is the
+struct CachedNetwork {
+    /// As a stack of the cache's slots.
+    Network network;
+    /// In a small batch, the missed experts' down matrices cross the bus during the product before theirs.
+    CopiedPart unfetched;
+    MissedExperts missed;
+};
+
+/// Brings the batch's routed experts into the cache, but for what the result leaves to its caller. `lookup` is the
 /// cache's, with its outputs.
-Network record_caching(const Runtime& runtime, Recording& recording, const ExpertsArgs& op, const ExpertLookup& lookup);
+CachedNetwork record_caching(const Runtime& runtime, Recording& recording, const ExpertsArgs& op,
+                             const ExpertLookup& lookup);
 
 /// Whether the batch needs nearly every expert. Its missing ones then need not wait for the router, and can cross the
 /// bus while the device computes.

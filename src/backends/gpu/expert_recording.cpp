@@ -9,7 +9,8 @@ namespace {
 
 /// One launch takes the gate and up of every pair among `choices`, and one its down.
 void record_pairs(Runtime& runtime, Recording& recording, const ExpertsArgs& op, const ChoiceRange& choices,
-                  const Network& routed, const Network& shared, float* outputs) {
+                  const CachedNetwork& cached, const Network& shared, float* outputs) {
+    const Network& routed = cached.network;
     const int32_t pairs = op.batch.shape.rows * (choices.used + 1);
     const int32_t inner = routed.down.columns;
     const WeightKernels weights = runtime.weights();
@@ -23,7 +24,9 @@ void record_pairs(Runtime& runtime, Recording& recording, const ExpertsArgs& op,
                  .count = static_cast<int32_t>(routed.gate_up.size()),
                  .next = hidden,
                  .choices = choices,
-                 .activation = routed.activation};
+                 .activation = routed.activation,
+                 .fetched = cached.unfetched,
+                 .missed = cached.missed};
     std::ranges::copy(routed.gate_up, first.matrices);
     std::ranges::copy(shared.gate_up, first.matrices + 2);
     const Matvec second{.ending = Matvec::Ending::store,
@@ -43,7 +46,7 @@ OutputRows record_small_batch(Runtime& runtime, Recording& recording, const Expe
     const int32_t width = op.input.width;
     const uint64_t pairs = uint64_t{1} * op.batch.shape.rows * (used + 1);
     auto* outputs = recording.take<float>(pairs * width);
-    Network routed = op.routed;
+    CachedNetwork routed{op.routed};
     if (op.cache.present()) {
         ExpertLookup lookup = op.cache.lookup;
         table = lookup.slot_choices = recording.take<op::Choice>(pairs);
@@ -52,8 +55,8 @@ OutputRows record_small_batch(Runtime& runtime, Recording& recording, const Expe
     if (op.alike) {
         record_pairs(runtime, recording, op, {table, used, first, end}, routed, op.shared, outputs);
     } else {
-        record_pairs(runtime, recording, op, {table, used, first, used}, routed, routed, outputs);
-        record_pairs(runtime, recording, op, {table, used, used, end}, op.shared, op.shared, outputs);
+        record_pairs(runtime, recording, op, {table, used, first, used}, routed, routed.network, outputs);
+        record_pairs(runtime, recording, op, {table, used, used, end}, {op.shared}, op.shared, outputs);
     }
     return {reinterpret_cast<std::byte*>(outputs), width, width, true};
 }
@@ -103,7 +106,7 @@ OutputRows record_grouped(Runtime& runtime, Recording& recording, const ExpertsA
             ExpertLookup lookup = op.cache.lookup;
             lookup.expert_blocks = pairs.expert_blocks;
             lookup.expert_block_count = pairs.expert_block_count();
-            routed = record_caching(runtime, recording, op, lookup);
+            routed = record_caching(runtime, recording, op, lookup).network;
             groups.experts = lookup.slot_count;
         }
         record_network(runtime, recording, {.counts = pairs.counts, .shape = {RowKind::prompt, pairs.most_routed()}},

@@ -38,6 +38,21 @@ struct ResidualArgs {
     float scale = 1;
 };
 
+/// One part of the experts, such as the down matrix. Its bytes are a multiple of 16, or 0 if there is no such part.
+struct CopiedPart {
+    const std::byte* source = nullptr;
+    std::byte* destination = nullptr;
+    int32_t bytes = 0;
+};
+
+/// The experts that a cache has missed, as in ExpertCacheHeader.
+struct MissedExperts {
+    const int32_t* moves = nullptr;
+    const int32_t* count = nullptr;
+    /// From the layer's first expert. The copy of their last part has it, and enters their slots.
+    int32_t* slots = nullptr;
+};
+
 // GEMV: the products of a small batch, which are bound by reading the weights.
 
 struct Matvec {
@@ -62,7 +77,13 @@ struct Matvec {
     /// the others below them, and from index 2 those of the shared one.
     ChoiceRange choices;
     ActivationArgs activation;
+    /// A routed product may bring this part of missed experts, which a later one reads, while it multiplies.
+    CopiedPart fetched;
+    MissedExperts missed;
 
+    constexpr bool fetches() const { return fetched.bytes > 0; }
+    /// In the shared kernels a row of blocks does that, before a row for each job.
+    constexpr int32_t fetching_rows() const { return fetches() ? 1 : 0; }
     constexpr bool routed() const { return choices.used > 0; }
     constexpr int32_t jobs() const { return routed() ? most_rows * choices.taken() : 1; }
     constexpr int32_t rows_of_a_job() const { return routed() ? 1 : most_rows; }

@@ -19,7 +19,7 @@ Launch look_up_experts(const ExpertLookup& lookup) {
 Launch copy_experts(const ExpertCopy& copy, const DeviceTraits& traits) {
     // A byte takes as long to cross a slow bus as a card takes over about so many operations.
     constexpr double work_of_a_fetched_byte = 2000;
-    const bool fetches = copy.moves != nullptr;
+    const bool fetches = copy.fetches();
     std::array<const std::byte*, op::ExpertCache::part_count> sources{};
     std::array<std::byte*, op::ExpertCache::part_count> destinations{};
     std::array<int32_t, op::ExpertCache::part_count> bytes{};
@@ -31,7 +31,8 @@ Launch copy_experts(const ExpertCopy& copy, const DeviceTraits& traits) {
         work += fetches ? work_of_a_fetched_byte * bytes[i] * copy.experts : 0;
     }
     return launch(copy.name(), {Shader::expert_copy, 256, {fetches}},
-                  Arguments(sources, destinations, copy.slots, copy.moves, copy.move_count, bytes, copy.experts),
+                  Arguments(sources, destinations, fetches ? copy.missed.slots : copy.slots, copy.missed.moves,
+                            copy.missed.count, bytes, copy.experts),
                   {traits.multiprocessors, copy.part_count}, work);
 }
 

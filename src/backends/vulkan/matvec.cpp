@@ -1,3 +1,4 @@
+#include "backends/gpu/expert_cache_args.h"
 #include "backends/gpu/matvec_parts.h"
 #include "backends/vulkan/constants.h"
 #include "backends/vulkan/weight_format.h"
@@ -76,6 +77,11 @@ std::vector<Launch> matvec(const Matvec& product, const DeviceTraits& traits) {
     const bool has_unit = traits.unit_for(KernelFamily::gemv) != MatrixUnit::none && tile &&
                           suits_gemv(*tile, adapter.lanes) && product.rows_of_a_job() > tile->rows / 2;
     std::vector<Launch> launches;
+    if (product.fetches()) {
+        launches.push_back(copy_experts(
+            {.parts = {product.fetched}, .part_count = 1, .experts = product.jobs(), .missed = product.missed},
+            traits));
+    }
     for (const MatvecPart& part : matvec_parts(product, traits, has_unit)) {
         launches.push_back(launch_part(part, adapter));
         launches.back().independent = launches.size() > 1;

@@ -246,9 +246,10 @@ struct RoutedJob {
 
 QUERN_DEVICE RoutedJob routed_job(const Matvec& product) {
     const ChoiceRange& all = product.choices;
-    const int row = block_y() / all.taken();
+    const int job = block_y() - product.fetching_rows();
+    const int row = job / all.taken();
     if (row >= *product.row_count) return {};
-    const int choice = all.first + block_y() % all.taken();
+    const int choice = all.first + job % all.taken();
     const int pair = row * (all.used + 1) + choice;
     await_dependencies();
     return {true, product.ending == Matvec::Ending::activate ? row : pair, pair, choice == all.used ? 2 : 0,

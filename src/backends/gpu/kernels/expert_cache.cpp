@@ -1,6 +1,7 @@
 // The cache of experts: see device/expert_cache.h.
 
 #include "backends/gpu/expert_cache_args.h"
+#include "backends/gpu/kernels/expert_copy.h"
 #include "backends/gpu/kernels/norms.h"
 
 namespace quern::gpu {
@@ -110,12 +111,8 @@ struct LookUpExperts {
     }
 };
 
-/// A row of blocks takes a part, in chunks. A load takes microseconds to cross the bus, so each thread has several
-/// under way, and even a single expert is spread over many blocks.
+/// A row of blocks takes a part.
 struct CopyExperts {
-    static constexpr int loads = 4;
-    static constexpr int chunk_quads = loads * row_threads;
-
     ExpertCopy args;
     int blocks;
 
@@ -126,28 +123,8 @@ struct CopyExperts {
         for (int i = 1; i < op::ExpertCache::part_count; ++i) {
             if (i == block_y()) part = args.parts[i];
         }
-        const bool fetches = args.moves != nullptr;
-        const int count = fetches ? *args.move_count : args.experts;
-        const int quads = part.bytes / 16;
-        const int chunks = ceil_div(quads, chunk_quads);
-        for (int chunk = block_x(); chunk < count * chunks; chunk += blocks) {
-            const int index = chunk / chunks;
-            const int64_t from = fetches ? args.moves[2 * index] : args.slots[index];
-            const int64_t to = fetches ? args.moves[2 * index + 1] : index;
-            if (from < 0) continue;
-            const auto* source = &view<Words<4>>(part.source + from * part.bytes);
-            auto* destination = &view<Words<4>>(part.destination + to * part.bytes);
-            const int first = chunk % chunks * chunk_quads + thread_index();
-            Words<4> words[loads];
-            QUERN_UNROLL
-            for (int i = 0; i < loads; ++i) words[i] = load_words(source + smaller(first + i * row_threads, quads - 1));
-            QUERN_UNROLL
-            for (int i = 0; i < loads; ++i) {
-                if (first + i * row_threads < quads) destination[first + i * row_threads] = words[i];
-            }
-        }
-        if (!fetches || block_x() > 0 || block_y() > 0) return;
-        for (int i = thread_index(); i < count; i += row_threads) args.slots[args.moves[2 * i]] = args.moves[2 * i + 1];
+        if (args.fetches()) return fetch_part(part, args.missed, blocks);
+        copy_part(part, args.experts, blocks, [&](int i) { return ExpertMove{args.slots[i], i}; });
     }
 };
 

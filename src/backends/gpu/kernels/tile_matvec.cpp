@@ -1,5 +1,6 @@
 // The GEMV of host tiles in lanes, with integer dot products. A block takes 16 channels, and each warp eight splits.
 
+#include "backends/gpu/kernels/expert_copy.h"
 #include "backends/gpu/kernels/matvec_block.h"
 
 namespace quern::gpu {
@@ -112,6 +113,7 @@ struct TileMatvec {
     }
 
     QUERN_DEVICE void operator()(std::byte* memory) const {
+        if (rows_in_block == 1 && fetches_instead(product, product.matrices[0].tiles())) return;
         const bool paired = product.ending == Matvec::Ending::activate && product.count == 2;
         MatvecBlock block = find_matvec_block(product, rows_in_block, row_groups, [&](const PackedMatrix& matrix) {
             return lane_channels(matrix, product);
@@ -160,7 +162,7 @@ Launch lane_matvec(const MatvecPart& part) {
     const Kernel kernel{product, ceil_div(product.rows_of_a_job(), rows)};
     const int threads = 4 * part.splits;
     const size_t unused = (Kernel::most_threads - threads) / warp_lanes * sizeof(Kernel::Shared::sums[0]);
-    return launch(product.name(), kernel, {part.blocks() * kernel.row_groups, product.jobs()},
+    return launch(product.name(), kernel, {part.blocks() * kernel.row_groups, product.fetching_rows() + product.jobs()},
                   threads, sizeof(typename Kernel::Shared) - unused);
 }
 

@@ -10,7 +10,7 @@ const int LOADS = 4;
 layout(push_constant) uniform Arguments {
     Address sources[PARTS];
     Address destinations[PARTS];
-    Ints slots;
+    Address slots;  ///< a fetch enters them, unless this is 0
     ConstInts moves;
     ConstInts move_count;
     int part_bytes[PARTS];
@@ -40,7 +40,7 @@ void main() {
             from = moves.at[2 * index];
             to = moves.at[2 * index + 1];
         } else {
-            from = slots.at[index];
+            from = ConstInts(slots).at[index];
         }
         if (from < 0) continue;
         const int first = chunk % chunks * LOADS * THREADS + thread();
@@ -50,6 +50,6 @@ void main() {
             if (first + i * THREADS < quads) WordQuads(advanced(destination, to, bytes)).at[first + i * THREADS] = words[i];
         }
     }
-    if (!FETCHES || block_x() > 0 || block_y() > 0) return;
-    for (int i = thread(); i < count; i += THREADS) slots.at[moves.at[2 * i]] = moves.at[2 * i + 1];
+    if (!FETCHES || slots == 0 || block_x() > 0 || block_y() > 0) return;
+    for (int i = thread(); i < count; i += THREADS) Ints(slots).at[moves.at[2 * i]] = moves.at[2 * i + 1];
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "backends/gpu/kernels/activation.h"
+#include "backends/gpu/kernels/expert_copy.h"
 #include "backends/gpu/kernels/panels/panel.h"
 #include "backends/gpu/kernels/tiles.h"
 #include "backends/gpu/matvec_parts.h"
@@ -197,6 +198,7 @@ struct MatvecKernel {
     }
 
     QUERN_DEVICE void operator()(std::byte* memory) const {
+        if (row_tiles == 1 && fetches_instead(product, product.matrices[0].tiles())) return;
         WarpWork work{
             .tile = block_x() / row_groups, .split = warp_index(), .first_row = block_x() % row_groups * rows_in_block};
         int index = 0;
@@ -260,7 +262,7 @@ Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
     const int shared_bytes =
         sizeof(typename Kernel::Shared) - (kernels::most_matvec_warps - warps) * sizeof(Kernel::Shared::sums[0]);
     Launch result = launch(product.name(), kernel,
-                           {tiles / tiles_in_block * kernel.row_groups, product.jobs()},
+                           {tiles / tiles_in_block * kernel.row_groups, product.fetching_rows() + product.jobs()},
                            warps * warp_lanes, shared_bytes);
     result.bytes = kernel.product.bytes();
     return result;

@@ -113,6 +113,32 @@ TEST(Products, PromptsOfEveryHeightOfBlock) {
         expect_projection_conforms(q4_0, 4128, rows, false);
 }
 
+void expect_joined_prompt_conforms(int32_t columns, int32_t quantised_rows, int32_t float_rows) {
+    expect_conforms(
+        [&](Rig& rig) {
+            rig.set_batch(RowKind::prompt, {{35}}, 29);
+            const op::Project project{rig.packed(input, columns, rig.random(size_t{1} * rig.rows() * columns)),
+                                      {rig.matrix(q4_0, quantised_rows, columns), rig.matrix(f32, float_rows, columns)},
+                                      2,
+                                      rig.activations(output, quantised_rows + float_rows)};
+            rig.add(project);
+            rig.watch("output", output, project.output);
+            rig.run();
+        },
+        product_tolerance());
+}
+
+/// A GPU cuts the depth of the last blocks more finely: those of floats, and those that would start another wave.
+TEST(Products, PromptsWhoseLastBlocksAreSplitApart) {
+    expect_joined_prompt_conforms(1312, 400, 6);
+    expect_joined_prompt_conforms(1312, 1592, 40);
+}
+
+/// An H100 runs 132 or 396 of these blocks at once.
+TEST(Products, LargePromptsWithOneBlockPastAWave) {
+    expect_joined_prompt_conforms(2080, 396 * 128 + 40, 6);
+}
+
 TEST(Products, ANanReachesTheOutputOfItsRowAlone) {
     if (tested_device().info().kind != DeviceKind::cpu) GTEST_SKIP() << "a GPU's compiler need not keep NaN";
     const auto results = results_on(tested_device(), [](Rig& rig) {

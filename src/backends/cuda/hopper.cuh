@@ -184,10 +184,18 @@ QUERN_DEVICE void multiply_transposed_f16(Sums* sums, const Words<4>& left, uint
     }
 }
 
-/// Adds 64 x 64 x 16 in bf16, with the left operand in registers and the right one stored as [column][depth].
+/// Adds 64 x `columns` x 16 in bf16, with the left operand in registers and the right one stored as [column][depth].
+template <int columns>
 QUERN_DEVICE void multiply_bf16(Sums* sums, const Words<4>& left, uint64_t right) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" QUERN_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
-                 : QUERN_4_TILES("+f", 0) : QUERN_LEFT, "l"(right));
+    static_assert(columns == 64 || columns == 128);
+    if constexpr (columns == 64) {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" QUERN_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+                     : QUERN_4_TILES("+f", 0) : QUERN_LEFT, "l"(right));
+    } else {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" QUERN_FIRST_32 ", " QUERN_NEXT_32
+                     "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
+                     : QUERN_4_TILES("+f", 0), QUERN_4_TILES("+f", 4) : QUERN_LEFT, "l"(right));
+    }
 }
 
 /// Adds 64 x 256 x 32 in signed bytes, with both operands stored as [row or column][depth].

@@ -1,5 +1,6 @@
 // The GEMM of panels on Hopper, for short prompts. Two groups of warps take 64 channels each, and take turns: one
-// decodes a panel into registers while the other multiplies. A third feeds them the input through the copy engine.
+// decodes a panel into registers while the other multiplies. A third feeds them the input through the copy engine,
+// which also brings each warp its panels.
 
 #include "backends/cuda/hopper.cuh"
 #include "backends/cuda/special_kernels.h"
@@ -44,8 +45,69 @@ struct InterleaveRows {
     }
 };
 
+/// A warp's panels, which the copy engine brings into `depth` slots of shared memory ahead of their use. Floats are too
+/// large for a slot, and are read from the last cache.
+template <int depth>
+class StagedPanels {
+public:
+    struct Slots {
+        alignas(16) std::byte panels[depth][panel_bytes(TensorType::q8_0)];
+        hopper::Barrier filled[depth];
+    };
+
+    QUERN_DEVICE StagedPanels(const GemmBlock& block, Slots& slots)
+        : slots_(slots),
+          first_(first_panel_of(block)),
+          bytes_(panel_bytes_of(block)),
+          count_(ceil_div(block.end_column - block.first_column, panel_columns)) {
+        if (lane_index() == 0) {
+            QUERN_UNROLL
+            for (hopper::Barrier& barrier : slots.filled) barrier.initialise(1);
+            hopper::publish_shared();
+            QUERN_UNROLL
+            for (int index = 0; index < depth; ++index) bring(index);
+            hopper::prefetch_bulk(first_, smaller(ahead, count_) * bytes_);
+        }
+        sync_warp();
+    }
+
+    /// In the order of the depth, from 0.
+    QUERN_DEVICE void decode(const GemmBlock& block, unsigned index, Words<4> (&operands)[16]) {
+        if (is_staged()) slots_.filled[index % depth].await(static_cast<int>(index / depth));
+        with_exact_type(block.matrix.type, [&](auto tag) {
+            constexpr TensorType type = decltype(tag)::type;
+            const std::byte* panel = is_float_type(type) ? first_ + index * bytes_ : slots_.panels[index % depth];
+            decode_operands<type, true>(block.matrix, panel, operands);
+        });
+        hopper::pin(operands);
+        sync_warp();
+        if (lane_index() != 0) return;
+        bring(index + depth);
+        if (static_cast<int>(index) + ahead < count_) hopper::prefetch_bulk(first_ + (index + ahead) * bytes_, bytes_);
+    }
+
+private:
+    /// Panels that are on their way to the last cache.
+    static constexpr int ahead = 4;
+
+    QUERN_DEVICE bool is_staged() const { return bytes_ <= static_cast<int>(sizeof slots_.panels[0]); }
+
+    QUERN_DEVICE void bring(unsigned index) {
+        if (static_cast<int>(index) >= count_ || !is_staged()) return;
+        hopper::Barrier& filled = slots_.filled[index % depth];
+        filled.arrive_expecting(bytes_);
+        hopper::copy_bulk(slots_.panels[index % depth], first_ + index * bytes_, bytes_, filled);
+    }
+
+    Slots& slots_;
+    const std::byte* first_;
+    int bytes_;
+    int count_;
+};
+
 template <int block_rows>
 struct HopperPanelGemm {
+    static constexpr bool starts_early = true;
     static constexpr int multiplying_threads = 2 * hopper::group_threads;
     static constexpr int most_threads = multiplying_threads + hopper::group_threads;
     static constexpr int panel_stages = 4;
@@ -54,8 +116,10 @@ struct HopperPanelGemm {
 
     using Stage = Words<4>[stage_quads][block_rows];
     using Results = GemmResults<block_rows, multiplying_threads>;
+    using Panels = StagedPanels<block_rows <= 128 ? 2 : 1>;
     struct Shared {
         Stage ring[stages];
+        typename Panels::Slots weights[multiplying_threads / warp_lanes];
         hopper::Barrier filled[stages];
         hopper::Barrier emptied[stages];
     };
@@ -68,6 +132,8 @@ struct HopperPanelGemm {
         const int64_t first_panel = row_block * block.matrix.panels() + block.first_column / panel_columns;
         const Stage* source = &view<Stage>(gemm.input) + first_panel * panel_stages;
         const int count = ceil_div(block.end_column - block.first_column, panel_columns) * panel_stages;
+        // All other work that the kernels before could disturb waits for these copies.
+        await_dependencies();
         QUERN_ROLLED
         for (int turn = 0; turn < count; ++turn) {
             shared.emptied[turn % stages].await(turn / stages - 1);
@@ -78,7 +144,7 @@ struct HopperPanelGemm {
 
     QUERN_DEVICE void multiply(const GemmBlock& block, Shared& shared) const {
         const int group = thread_index() / hopper::group_threads;
-        PanelStream panels(block);
+        Panels panels(block, shared.weights[warp_index()]);
         hopper::Sums sums[block_rows / 16] = {};
         const auto release = [&](unsigned used) {
             if (lane_index() == 0) shared.emptied[used % stages].arrive();
@@ -88,8 +154,7 @@ struct HopperPanelGemm {
         QUERN_ROLLED
         for (int column = block.first_column; column < block.end_column; column += panel_columns) {
             Words<4> operands[16];
-            panels.decode_next(block, column, operands);
-            hopper::pin(operands);
+            panels.decode(block, turn / panel_stages, operands);
             hopper::pin(sums);
             hopper::await_turn(group);
             QUERN_UNROLL
@@ -99,11 +164,15 @@ struct HopperPanelGemm {
                 hopper::begin_products();
                 QUERN_UNROLL
                 for (int k = 0; k < stage_quads / 2; ++k) {
+                    const Words<4>& weights = operands[part * stage_quads / 2 + k];
+                    const uint64_t rows = input + 2 * k * block_rows;
+                    constexpr int paired = block_rows / 128 * 128;
                     QUERN_UNROLL
-                    for (int row = 0; row < block_rows; row += 64) {
-                        hopper::multiply_bf16(sums + row / 16, operands[part * stage_quads / 2 + k],
-                                              input + 2 * k * block_rows + row);
-                    }
+                    for (int row = 0; row < paired; row += 128)
+                        hopper::multiply_bf16<128>(sums + row / 16, weights, rows + row);
+                    QUERN_UNROLL
+                    for (int row = paired; row < block_rows; row += 64)
+                        hopper::multiply_bf16<64>(sums + row / 16, weights, rows + row);
                 }
                 hopper::commit_products();
                 if (part == panel_stages - 1 && (group == 0 || column + panel_columns < block.end_column))
@@ -118,11 +187,13 @@ struct HopperPanelGemm {
         // The feeding warps have left, and count as arrived.
         sync_block();
         store_panel_sums(
-            block, gemm.output_stride, [&](int i) { return sums[i / 8].at[i % 8]; }, view<Results>(shared.ring));
+            block, [&](int i) { return sums[i / 8].at[i % 8]; }, view<Results>(shared.ring));
     }
 
     QUERN_DEVICE void operator()([[maybe_unused]] std::byte* memory) const {
 #if QUERN_HOPPER
+        // The kernels before this one find a grouped product's blocks.
+        if (gemm.grouped()) await_dependencies();
         const GemmBlock block = find_gemm_block(gemm, block_rows);
         if (block.rows <= 0) return;
         auto& shared = view<Shared>(memory);
@@ -133,10 +204,10 @@ struct HopperPanelGemm {
         }
         sync_block();
         if (thread_index() < multiplying_threads) {
-            hopper::grow_registers<232>();
+            hopper::grow_registers<240>();
             multiply(block, shared);
         } else {
-            hopper::shrink_registers<40>();
+            hopper::shrink_registers<24>();
             if (thread_index() == multiplying_threads) feed(block, shared);
         }
 #endif

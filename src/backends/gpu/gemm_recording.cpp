@@ -3,40 +3,11 @@
 #include <algorithm>
 #include <bit>
 
+#include "backends/gpu/gemm_splits.h"
 #include "backends/gpu/layouts.h"
 
 namespace quern::gpu {
 namespace {
-
-constexpr int32_t most_splits = 16;
-// As long as a block takes over so many columns: starting and ending one, and the launch that adds the splits.
-constexpr int32_t block_cost = 256;
-constexpr int32_t adding_cost = 1024;
-
-/// The values of all splits' parts. It grows with the rows, as the workspace must, though the splits become fewer.
-uint64_t split_capacity(int32_t rows, int32_t stride, const DeviceTraits& traits) {
-    return std::min(uint64_t{most_splits} * rows * stride, uint64_t{6} * traits.multiprocessors * 128 * gemm_channels);
-}
-
-/// Estimates how long the busiest multiprocessor takes for each number of splits, and takes the least. With fewer
-/// blocks than `resident`, a multiprocessor waits for memory instead of finishing sooner.
-int32_t split_columns(const PackedGemm& gemm, const DeviceTraits& traits, int32_t resident) {
-    const int32_t blocks = ceil_div(gemm.most_rows, gemm.block_rows) * gemm.channel_blocks;
-    const uint64_t capacity = split_capacity(gemm.most_rows, gemm.output_stride, traits);
-    int32_t best = 0;
-    int64_t least_cost = INT64_MAX;
-    for (int32_t splits = 1; splits <= most_splits; ++splits) {
-        if (splits > 1 && uint64_t{1} * splits * gemm.most_rows * gemm.output_stride > capacity) break;
-        const int32_t columns = round_up(ceil_div(gemm.depth, splits), gemm_split_columns);
-        const int32_t turns =
-            std::max(resident, ceil_div(blocks * ceil_div(gemm.depth, columns), traits.multiprocessors));
-        const int64_t cost = int64_t{turns} * (columns + block_cost) + (splits > 1 ? adding_cost : 0);
-        if (cost >= least_cost) continue;
-        least_cost = cost;
-        best = columns;
-    }
-    return best;
-}
 
 void add_matrix(PackedGemm& gemm, int32_t index, const PackedMatrix& weights, int32_t first_channel, bool in_panels) {
     const auto tile_bytes = static_cast<int32_t>(packed_bytes(weights.type, 1, weights.columns, in_panels));
@@ -99,20 +70,26 @@ PackedGemm gemm_without_matrices(const GemmProduct& product, const OutputRows& s
             .most_rows = product.batch.shape.rows,
             .input = product.input.values,
             .depth = product.input.width,
-            .split_columns = round_up(product.input.width, gemm_split_columns),
-            .output = reinterpret_cast<uint16_t*>(sums.values),
-            .output_stride = sums.stride,
+            .body = {.split_columns = round_up(product.input.width, gemm_split_columns),
+                     .stride = sums.stride,
+                     .sums = reinterpret_cast<uint16_t*>(sums.values)},
+            .tail = {.first_channel = sums.stride},
             .groups = product.groups};
 }
 
 /// Splits the depth where that fills the device better, and then adds the parts.
-void record_split(Recording& recording, const Batch& batch, PackedGemm gemm, const OutputRows& sums,
+void record_split(Recording& recording, const GemmProduct& product, const PackedGemm& whole,
                   decltype(WeightKernels::gemm) kernel, const DeviceTraits& traits, int32_t resident) {
-    auto* parts = recording.take<uint16_t>(split_capacity(gemm.most_rows, sums.stride, traits));
-    gemm.split_columns = split_columns(gemm, traits, resident);
-    if (gemm.splits() > 1) gemm.output = parts;
+    auto* parts = recording.take<uint16_t>(split_capacity(whole.most_rows, whole.body.stride, traits));
+    const PackedGemm gemm = with_splits(whole, parts, traits, resident);
     recording.add(traced(kernel, gemm, traits));
-    if (gemm.splits() > 1) recording.add(recording.kernels.add_splits(batch, parts, gemm.splits(), sums));
+    if (!gemm.is_split()) return;
+    if (product.may_leave_parts && gemm.tail_blocks == 0) {
+        recording.left_parts = gemm.body;
+    } else {
+        recording.add(
+            recording.kernels.add_splits({gemm.counts, gemm.most_rows, gemm.body, gemm.tail, whole.body.sums}));
+    }
 }
 
 }  // namespace
@@ -167,7 +144,7 @@ void record_packed_gemm(const Runtime& runtime, Recording& recording, const Gemm
     }
     if (!fetches && !resident.grouped()) {
         const int32_t blocks = in_panels || resident.block_rows >= 128 ? 2 : resident.block_rows == 64 ? 3 : 4;
-        record_split(recording, product.batch, resident, sums, runtime.weights().gemm, traits, blocks);
+        record_split(recording, product, resident, runtime.weights().gemm, traits, blocks);
     } else if (count > 0) {
         recording.add(traced(runtime.weights().gemm, resident, traits));
     }
@@ -189,7 +166,7 @@ void record_platform_gemm(const Runtime& runtime, Recording& recording, const Ge
     if (gemm.grouped()) {
         recording.add(traced(kernel, gemm, runtime.traits()));
     } else {
-        record_split(recording, product.batch, gemm, sums, kernel, runtime.traits(), 1);
+        record_split(recording, product, gemm, kernel, runtime.traits(), 1);
     }
     finish_product(recording, product, sums);
 }

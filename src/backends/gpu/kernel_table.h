@@ -45,8 +45,7 @@ struct KernelTable {
     /// undoes that. The middle two of every four columns change places, since weights decode more cheaply in that
     /// order.
     Launch (&scale_rows)(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales);
-    /// sums = the sum of the `splits` parts, which have its stride.
-    Launch (&add_splits)(const Batch& batch, const uint16_t* parts, int32_t splits, const OutputRows& sums);
+    Launch (&add_splits)(const AddSplitsArgs& args);
 
     // backends/gpu/int8_products.h, in order.
     Launch (&balance_columns)(const Int8InputArgs& args);

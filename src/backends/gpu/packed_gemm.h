@@ -26,6 +26,16 @@ struct GemmMatrix {
     int32_t tile_bytes = 0;           ///< of a tile in its layout, over the whole depth
 };
 
+/// Neighbouring channels whose depth is cut alike. Where blocks would be too few to fill the device, each takes only
+/// `split_columns` of the depth, and `add_splits` adds their parts.
+struct GemmRange {
+    int32_t first_channel = 0;
+    int32_t splits = 1;
+    int32_t split_columns = 0;
+    int32_t stride = 0;
+    uint16_t* sums = nullptr;  ///< [splits][most_rows][stride]; for one split, the output
+};
+
 /// output[m][n] = input[m] . weights[n], in bf16, with the matrices side by side.
 struct PackedGemm {
     const BatchCounts* counts = nullptr;
@@ -38,23 +48,40 @@ struct PackedGemm {
     int32_t channel_blocks = 0;
     /// A power of two from `gemm_block_rows`.
     int32_t block_rows = 0;
-    /// Where blocks would be too few to fill the device, each takes only this much of the depth. Split s then writes
-    /// its part of the sums to the output's rows from s * most_rows, for `add_splits`.
-    int32_t split_columns = 0;
-    uint16_t* output = nullptr;
-    int32_t output_stride = 0;
+    GemmRange body;
+    /// The last `tail_blocks` blocks of channels are cut more finely, so that no multiprocessor works on long after the
+    /// others. They are those that would start another wave, and those of floats.
+    GemmRange tail;
+    int32_t tail_blocks = 0;
     Groups groups;
 
     constexpr bool grouped() const { return groups.experts > 0; }
-    constexpr int32_t splits() const { return ceil_div(depth, split_columns); }
+    constexpr int32_t body_blocks() const { return channel_blocks - tail_blocks; }
+    constexpr bool is_split() const { return body.splits > 1 || tail_blocks > 0; }
     constexpr const char* name() const { return grouped() ? "experts_gemm" : "gemm"; }
 
-    /// For a kernel with `rows` in a block: x is the block within a band, y the channels, and z the band and split.
+    /// For a kernel with `rows` in a block: x is the block within a band, y the channels and split, and z the band.
     constexpr Grid grid(int32_t rows) const {
         if (grouped()) return {channel_blocks, groups.expert_block_count};
         const int32_t row_blocks = ceil_div(most_rows, rows);
-        return {std::min(row_blocks, gemm_band), channel_blocks, ceil_div(row_blocks, gemm_band) * splits()};
+        return {std::min(row_blocks, gemm_band), body_blocks() * body.splits + tail_blocks * tail.splits,
+                ceil_div(row_blocks, gemm_band)};
     }
+};
+
+/// Adds the parts of a split PackedGemm into its output.
+struct AddSplitsArgs {
+    const BatchCounts* counts = nullptr;
+    int32_t most_rows = 0;
+    GemmRange body;
+    GemmRange tail;  ///< if there is none, it starts at the output's stride
+    uint16_t* output = nullptr;
+
+    static constexpr int32_t threads = 128;
+
+    constexpr int32_t first_channel() const { return body.splits > 1 ? 0 : tail.first_channel; }
+    /// A thread takes eight channels.
+    constexpr Grid grid() const { return {most_rows, ceil_div((body.stride - first_channel()) / 8, threads)}; }
 };
 
 constexpr int32_t scale_rows_threads(int32_t width) {

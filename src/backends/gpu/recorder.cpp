@@ -1,5 +1,7 @@
 #include "backends/gpu/recorder.h"
 
+#include <utility>
+
 #include "backends/gpu/draft_recording.h"
 #include "backends/gpu/expert_cache_recording.h"
 #include "backends/gpu/row_args.h"
@@ -41,7 +43,7 @@ public:
         std::vector<PackedMatrix> matrices(op.count);
         std::transform(op.matrices, op.matrices + op.count, matrices.begin(),
                        [&](auto& matrix) { return packed(matrix); });
-        project(op.input, matrices, output_rows(op.output));
+        project(op.input, {.matrices = matrices, .output = output_rows(op.output)});
     }
 
     void add(const op::Route& op) {
@@ -49,7 +51,7 @@ public:
         std::vector matrices{packed(router.linear.matrix)};
         if (router.shared_gate.data) matrices.push_back(packed(router.shared_gate));
         const OutputRows logits = take_sums(router.experts() + (router.shared_gate.data ? 1 : 0));
-        project(op.input, matrices, logits, true);
+        project(op.input, {.matrices = matrices, .output = logits, .routes = true});
         recording.add(
             recording.kernels.route({batch, logits, router.experts(), router.used, router.scoring, router.renormalises,
                                      router.scale, at<float>(router.linear.bias), at<float>(router.selection_bias),
@@ -92,10 +94,16 @@ public:
         const op::NormWeights& next_norm = op.residual.next_norm;
         // A GEMV can add to the residual and start the next norm itself. Anything more needs a second launch.
         if (!small_batch || !op.residual.only_adds() || op.linear.bias) {
-            const OutputRows sums = take_sums(matrix.rows);
-            project(op.input, {matrix}, sums);
-            return recording.add(recording.kernels.row_kernel(
-                AddAndNormArgs{batch, sums, at<float>(op.linear.bias), residual(op.residual)}));
+            AddAndNormArgs ending{batch, take_sums(matrix.rows), at<float>(op.linear.bias)};
+            project(
+                op.input,
+                {.matrices = {matrix}, .output = ending.addend, .may_leave_parts = true});
+            if (const auto parts = std::exchange(recording.left_parts, std::nullopt)) {
+                ending.addend.values = reinterpret_cast<std::byte*>(parts->sums);
+                ending.parts = parts->splits;
+            }
+            ending.residual = residual(op.residual);
+            return recording.add(recording.kernels.row_kernel(ending));
         }
         Matvec product = gemv_of(Matvec::Ending::add, consumed(op.input), {matrix});
         product.output = at<float>(op.residual.stream);
@@ -327,13 +335,14 @@ private:
         return {recording.take<std::byte>(bytes), width, OutputRows::stride_of(width), small_batch};
     }
 
-    void project(const Activations& input, const std::vector<PackedMatrix>& matrices, const OutputRows& output,
-                 bool routes = false) {
-        if (!small_batch)
-            return runtime_.record_gemm(recording, {batch, consumed(input), matrices, output, {}, {}, routes});
-        Matvec product = gemv_of(Matvec::Ending::store, consumed(input), matrices);
-        product.output = reinterpret_cast<float*>(output.values);
-        product.output_stride = output.stride;
+    /// As a GEMV in a small batch. `wanted` lacks its batch and input.
+    void project(const Activations& input, GemmProduct wanted) {
+        wanted.batch = batch;
+        wanted.input = consumed(input);
+        if (!small_batch) return runtime_.record_gemm(recording, wanted);
+        Matvec product = gemv_of(Matvec::Ending::store, wanted.input, wanted.matrices);
+        product.output = reinterpret_cast<float*>(wanted.output.values);
+        product.output_stride = wanted.output.stride;
         recording.add(weights_.matvec(product, traits_));
     }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "backends/gpu/kernel_table.h"
@@ -83,6 +84,8 @@ public:
     uint64_t most_used = 0;
     /// As in SegmentSpec.
     bool allows_lossy_products = true;
+    /// Of the last product, if it took up GemmProduct::may_leave_parts.
+    std::optional<GemmRange> left_parts;
 
 private:
     uintptr_t workspace_;
@@ -107,6 +110,8 @@ struct GemmProduct {
     /// For experts that the device does not have all at once: brings `count` from `first` of one of the matrices, and
     /// returns where the next launch will find them.
     std::function<const std::byte*(size_t matrix, int32_t first, int32_t count)> fetch_experts;
+    /// The next launch can add the parts of a split product itself, in place of reading `output`.
+    bool may_leave_parts = false;
 
     bool activates() const { return next.width > 0; }
     int32_t channels() const {

@@ -11,6 +11,8 @@ struct AddAndNormArgs {
     OutputRows addend;
     const float* bias = nullptr;
     ResidualArgs residual;
+    /// The addend is the sum of so many, each with the rows of the batch's shape. Several are in bf16.
+    int32_t parts = 1;
 };
 
 inline AddAndNormArgs args_of(const op::Norm& op, OperandResolver& operands) {

@@ -16,7 +16,7 @@ Launch head_norm(const Batch& batch, const float* residual, const RmsNorm& norm,
                  const InputRows& output);
 Launch draft_kernel(const DraftArgs& args);
 Launch scale_rows(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales);
-Launch add_splits(const Batch& batch, const uint16_t* parts, int32_t splits, const OutputRows& sums);
+Launch add_splits(const AddSplitsArgs& args);
 Launch balance_columns(const Int8InputArgs& args);
 Launch int8_input(const Int8InputArgs& args);
 Launch int8_gemm(const Int8Gemm& product, const DeviceTraits& traits);

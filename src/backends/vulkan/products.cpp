@@ -17,7 +17,7 @@ Launch embed(const EmbedArgs& args) {
 Launch gemm(const PackedGemm& product, const DeviceTraits& traits) {
     const bool cooperative = traits.unit_for(KernelFamily::gemm) != MatrixUnit::none;
     const GemmMatrix* const matrices = product.matrices;
-    std::vector<int32_t> constants{product.depth, product.output_stride, product.grouped()};
+    std::vector<int32_t> constants{product.depth, product.body.stride, product.grouped()};
     std::array<int32_t, op::max_joined_matrices> ends{};
     int32_t end = matrices[0].first_channel;
     for (size_t i = 0; i < ends.size(); ++i) {
@@ -26,10 +26,11 @@ Launch gemm(const PackedGemm& product, const DeviceTraits& traits) {
     }
     const void* rows_table =
         product.grouped() ? static_cast<const void*>(product.groups.expert_blocks) : product.counts;
-    const Arguments arguments(matrices[0].weights.data, matrices[1].weights.data, matrices[2].weights.data,
-                              matrices[3].weights.data, matrices[0].weights.tables, product.input, product.row_scales,
-                              product.output, rows_table, ends, matrices[0].first_channel, product.most_rows,
-                              product.split_columns, product.groups.first_expert, product.groups.experts);
+    const Arguments arguments(
+        matrices[0].weights.data, matrices[1].weights.data, matrices[2].weights.data, matrices[3].weights.data,
+        matrices[0].weights.tables, product.input, product.row_scales, product.body.sums, product.tail.sums, rows_table,
+        ends, matrices[0].first_channel, product.most_rows, product.body.split_columns, product.tail.split_columns,
+        product.body_blocks(), product.tail.first_channel, product.groups.first_expert, product.groups.experts);
     const double work =
         (cooperative ? 2.0 : 16.0) * product.most_rows * (end - matrices[0].first_channel) * product.depth;
     const int32_t candidate = traits.options[KernelFamily::gemm].tile_shape;
@@ -47,17 +48,17 @@ WeightKernels host_tile_kernels() {
 }
 
 Launch scale_rows(const Batch& batch, const InputRows& input, uint16_t* scaled, float* scales) {
-    Launch result = launch("scale_rows", {Shader::gemm_ends, scale_rows_threads(input.width), {0, input.width}},
+    Launch result = launch("scale_rows", {Shader::scale_rows, scale_rows_threads(input.width), {input.width}},
                            Arguments(batch.counts, input.values, scaled, scales), folded({batch.shape.rows}));
     result.bytes = 4.0 * batch.shape.rows * input.width;
     return result;
 }
 
-Launch add_splits(const Batch& batch, const uint16_t* parts, int32_t splits, const OutputRows& sums) {
-    constexpr int32_t threads = 128;
-    return launch("add_splits", {Shader::gemm_ends, threads, {splits, sums.stride}},
-                  Arguments(batch.counts, parts, sums.values, nullptr, batch.shape.rows),
-                  folded({batch.shape.rows, ceil_div(sums.stride / 8, threads)}));
+Launch add_splits(const AddSplitsArgs& args) {
+    return launch("add_splits", {Shader::add_splits, args.threads},
+                  Arguments(args.counts, args.body.sums, args.tail.sums, args.output, args.most_rows, args.body.stride,
+                            args.first_channel(), args.tail.first_channel, args.body.splits, args.tail.splits),
+                  folded(args.grid()));
 }
 
 }  // namespace quern::gpu

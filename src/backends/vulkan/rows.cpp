@@ -54,13 +54,14 @@ Launch launch_sample(const char* name, const SampleArgs& sample, bool samples) {
 
 Launch row_launch(const AddAndNormArgs& args) {
     const bool adds = args.addend.values != nullptr;
-    Launch result = launch(adds ? "add_norm" : "norm",
-                           {Shader::add_norm, residual_threads(args.addend), residual_constants(args.residual, {})},
-                           Arguments(args.batch.counts, args.addend.values, args.bias, args.residual.stream,
-                                     args.residual.post_norm.weight, args.residual.next_norm.weight,
-                                     args.residual.normed.values, args.residual.normed.runs, args.residual.scale,
-                                     args.addend.width, args.addend.stride, int32_t{args.addend.small_batch}),
-                           folded({args.batch.shape.rows}));
+    Launch result =
+        launch(adds ? "add_norm" : "norm",
+               {Shader::add_norm, residual_threads(args.addend), residual_constants(args.residual, {})},
+               Arguments(args.batch.counts, args.addend.values, args.bias, args.residual.stream,
+                         args.residual.post_norm.weight, args.residual.next_norm.weight, args.residual.normed.values,
+                         args.residual.normed.runs, args.residual.scale, args.addend.width, args.addend.stride,
+                         int32_t{args.addend.small_batch}, args.parts, args.batch.shape.rows),
+               folded({args.batch.shape.rows}));
     result.bytes = (adds ? 12.0 : 6.0) * args.batch.shape.rows * args.addend.width;
     return result;
 }

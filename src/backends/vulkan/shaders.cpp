@@ -70,7 +70,10 @@ const Code plain[]{
 #include "route.inc"
     },
     {
-#include "gemm_ends.inc"
+#include "scale_rows.inc"
+    },
+    {
+#include "add_splits.inc"
     },
     {
 #include "mamba2_recurrence.inc"

@@ -90,7 +90,7 @@ struct DirectGemm {
         for (int j = 0; j < 16 * row_tiles; ++j) {
             if (first_row + j >= block.rows) return;
             const float scale = gemm.row_scales[block.first_row + first_row + j];
-            uint16_t* output = block.output + int64_t{first_row + j} * gemm.output_stride + channel;
+            uint16_t* output = block.output + int64_t{first_row + j} * block.output_stride + channel;
             QUERN_UNROLL
             for (int i = 0; i < channel_tiles; ++i) {
                 if (channel + 16 * i < block.channels) output[16 * i] = to_bf16(sums[i][j / 16].at[j % 16] * scale);
@@ -98,10 +98,5 @@ struct DirectGemm {
         }
     }
 };
-
-/// The kernel for blocks of that many rows.
-template <class Unit, int rows>
-using GemmKernel =
-    std::conditional_t<Unit::kind == MatrixUnit::dpas && rows == 256, DirectGemm<Unit>, TileGemm<Unit, rows>>;
 
 }  // namespace quern::gpu::kernels

@@ -22,6 +22,7 @@ struct GemmBlock {
     int first_column;
     int end_column;
     uint16_t* output;  ///< of its first row and channel
+    int output_stride;
 };
 
 /// The inverse of PackedGemm::grid.
@@ -29,17 +30,23 @@ QUERN_DEVICE GemmBlock find_gemm_block(const PackedGemm& gemm, int block_rows) {
     GemmBlock block{};
     int expert = 0;
     int split = 0;
+    int index = block_x();
+    GemmRange range = gemm.body;
     if (gemm.grouped()) {
         const ExpertBlock expert_block = gemm.groups.expert_blocks[block_y()];
         expert = expert_block.expert - gemm.groups.first_expert;
         block.first_row = expert_block.first_row;
         block.rows = expert >= 0 && expert < gemm.groups.experts ? expert_block.rows : 0;
     } else {
-        split = block_z() % gemm.splits();
-        block.first_row = (block_z() / gemm.splits() * gemm_band + block_x()) * block_rows;
+        const int in_tail = block_y() - gemm.body_blocks() * gemm.body.splits;
+        if (in_tail >= 0) range = gemm.tail;
+        const int blocks = in_tail >= 0 ? gemm.tail_blocks : gemm.body_blocks();
+        const int in_range = in_tail >= 0 ? in_tail : block_y();
+        split = in_range / blocks;
+        index = in_range % blocks + (in_tail >= 0 ? gemm.body_blocks() : 0);
+        block.first_row = (block_z() * gemm_band + block_x()) * block_rows;
         block.rows = smaller(gemm.counts->rows - block.first_row, block_rows);
     }
-    const int index = gemm.grouped() ? block_x() : block_y();
     GemmMatrix selected = gemm.matrices[0];
     // Constant indices keep the arguments out of private memory.
     QUERN_UNROLL
@@ -51,10 +58,11 @@ QUERN_DEVICE GemmBlock find_gemm_block(const PackedGemm& gemm, int block_rows) {
     block.tile_bytes = selected.tile_bytes;
     block.first_weight_row = expert * selected.weights.rows + first_channel;
     block.channels = smaller(selected.weights.rows - first_channel, gemm_channels);
-    block.first_column = split * gemm.split_columns;
-    block.end_column = smaller(block.first_column + gemm.split_columns, gemm.depth);
-    block.output = gemm.output + int64_t{split * gemm.most_rows + block.first_row} * gemm.output_stride +
-                   selected.first_channel + first_channel;
+    block.first_column = split * range.split_columns;
+    block.end_column = smaller(block.first_column + range.split_columns, gemm.depth);
+    block.output = range.sums + int64_t{split * gemm.most_rows + block.first_row} * range.stride +
+                   (selected.first_channel + first_channel - range.first_channel);
+    block.output_stride = range.stride;
     return block;
 }
 
@@ -88,14 +96,14 @@ struct GemmResults {
     alignas(16) uint16_t values[rows][gemm_channels + 8];
 
     /// Writes them as the block's rows from `first`. All threads call it, once they have filled in their values.
-    QUERN_DEVICE void store(const GemmBlock& block, int first, int stride) const {
+    QUERN_DEVICE void store(const GemmBlock& block, int first) const {
         constexpr int runs = gemm_channels / 8;
         const int channel = thread_index() % runs * 8;
         const bool whole = channel + 8 <= block.channels && reinterpret_cast<uintptr_t>(block.output) % 16 == 0;
         sync_block();
         QUERN_ROLLED
         for (int row = thread_index() / runs; row < smaller(rows, block.rows - first); row += threads / runs) {
-            uint16_t* output = block.output + int64_t{first + row} * stride + channel;
+            uint16_t* output = block.output + int64_t{first + row} * block.output_stride + channel;
             if (whole) view<Words<4>>(output) = view<Words<4>>(&values[row][channel]);
             QUERN_ROLLED
             for (int i = 0; !whole && i < smaller(8, block.channels - channel); ++i)

@@ -1,6 +1,7 @@
 // What comes before and after the GEMMs that decode their weights.
 
 #include "backends/gpu/kernels/gemm_block.h"
+#include "backends/gpu/kernels/norms.h"
 
 namespace quern::gpu {
 namespace kernels {
@@ -39,27 +40,15 @@ struct ScaleRows {
     }
 };
 
-struct AddSplits {
-    static constexpr int threads = 128;
-
-    Batch batch;
-    const uint16_t* parts;
-    int splits;
-    OutputRows sums;
-
+struct AddSplits : AddSplitsArgs {
     QUERN_DEVICE void operator()(std::byte* /*shared*/) const {
-        const int column = 8 * (block_y() * threads + thread_index());
-        if (block_x() >= batch.counts->rows || column >= sums.stride) return;
-        const int64_t place = int64_t{block_x()} * sums.stride + column;
-        Floats<8> sum{};
-        QUERN_UNROLL_BY(8)
-        for (int split = 0; split < splits; ++split) {
-            const Floats<8> part =
-                widen_bf16<8>(view<Words<4>>(parts + int64_t{split} * batch.shape.rows * sums.stride + place));
-            QUERN_UNROLL
-            for (int i = 0; i < 8; ++i) sum.at[i] += part.at[i];
-        }
-        view<Words<4>>(sums.values + 2 * place) = narrow<Half::bf16>(sum);
+        const int channel = first_channel() + 8 * (block_y() * threads + thread_index());
+        if (block_x() >= counts->rows || channel >= body.stride) return;
+        GemmRange range = body;
+        if (channel >= tail.first_channel) range = tail;
+        const uint16_t* first = range.sums + int64_t{block_x()} * range.stride + (channel - range.first_channel);
+        view<Words<4>>(output + int64_t{block_x()} * body.stride + channel) =
+            narrow<Half::bf16>(sum_of_parts(first, range.splits, most_rows * range.stride));
     }
 };
 
@@ -73,10 +62,8 @@ Launch scale_rows(const Batch& batch, const InputRows& input, uint16_t* scaled, 
     return result;
 }
 
-Launch add_splits(const Batch& batch, const uint16_t* parts, int32_t splits, const OutputRows& sums) {
-    using Kernel = kernels::AddSplits;
-    return launch("add_splits", Kernel{batch, parts, splits, sums},
-                  {batch.shape.rows, ceil_div(sums.stride / 8, Kernel::threads)}, Kernel::threads);
+Launch add_splits(const AddSplitsArgs& args) {
+    return launch("add_splits", kernels::AddSplits{args}, args.grid(), args.threads);
 }
 
 }  // namespace quern::gpu

@@ -47,6 +47,28 @@ QUERN_DEVICE auto runs_of(const float* row) {
     return [=](int column) { return view<Floats<8>>(row + column); };
 }
 
+/// Of eight values in each of `count` parts of a split product, which lie `apart` values from each other.
+QUERN_DEVICE Floats<8> sum_of_parts(const uint16_t* first, int count, int apart) {
+    // A few at a time, so that their loads overlap.
+    constexpr int together = 4;
+    Floats<8> sum{};
+    QUERN_ROLLED
+    for (int done = 0; done < count; done += together) {
+        Words<4> parts[together] = {};
+        QUERN_UNROLL
+        for (int i = 0; i < together; ++i) {
+            if (done + i < count) parts[i] = load_words(first + int64_t{done + i} * apart);
+        }
+        QUERN_UNROLL
+        for (const Words<4>& part : parts) {
+            const Floats<8> values = widen_bf16<8>(part);
+            QUERN_UNROLL
+            for (int i = 0; i < 8; ++i) sum.at[i] += values.at[i];
+        }
+    }
+    return sum;
+}
+
 /// op::Residual for one row. If it `adds`, `add_to(values, column)` returns those values plus a run of y.
 template <class AddTo>
 QUERN_DEVICE void join_residual(const ResidualArgs& residual, int row, int width, bool adds, std::byte* shared,

@@ -20,7 +20,11 @@ struct AddAndNorm : AddAndNormArgs {
         const int row = block_x();
         if (row >= batch.counts->rows) return;
         join_residual(residual, row, addend.width, addend.values != nullptr, shared, [&](Floats<8> values, int column) {
-            const Floats<8> added = load_values<8>(addend, row, column);
+            const Floats<8> added =
+                addend.small_batch
+                    ? load_values<8>(addend, row, column)
+                    : sum_of_parts(&view<uint16_t>(addend.values) + int64_t{row} * addend.stride + column, parts,
+                                   batch.shape.rows * addend.stride);
             QUERN_UNROLL
             for (int i = 0; i < 8; ++i) values.at[i] += added.at[i];
             return bias != nullptr ? plus(values, bias + column) : values;

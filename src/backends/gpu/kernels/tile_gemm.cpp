@@ -1,11 +1,19 @@
 #include "backends/gpu/kernels/direct_gemm.h"
+#include "backends/gpu/kernels/interleaved_gemm.h"
 
 namespace quern::gpu {
 namespace {
 
+/// The kernel for blocks of that many rows.
+template <class Unit, int rows>
+using GemmKernel =
+    std::conditional_t<Unit::kind == MatrixUnit::dpas && rows == 256, kernels::DirectGemm<Unit>,
+                       std::conditional_t<Unit::kind == MatrixUnit::mma && rows >= 64,
+                                          kernels::InterleavedGemm<Unit, rows>, kernels::TileGemm<Unit, rows>>>;
+
 template <class Unit, int rows>
 Launch launch_gemm(const PackedGemm& product) {
-    using Kernel = kernels::GemmKernel<Unit, rows>;
+    using Kernel = GemmKernel<Unit, rows>;
     return launch(product.name(), Kernel{product}, product.grid(rows), Kernel::most_threads, Kernel::shared_bytes);
 }
 

@@ -54,7 +54,7 @@ struct TileGemm {
     /// NVIDIA's warps have the registers for twice the others' sums.
     static constexpr int most_threads = Unit::kind == MatrixUnit::mma ? 128 : 256;
     static constexpr bool needs_many_registers = Unit::kind != MatrixUnit::none;
-    static constexpr int least_blocks = block_rows <= 32 ? 4 : block_rows == 64 && most_threads == 128 ? 3 : 2;
+    static constexpr int least_blocks = block_rows <= 32 ? 4 : 2;
     static constexpr int step = 64;
     static constexpr int thread_runs = gemm_channels * step / 32 / most_threads;
 
@@ -65,11 +65,6 @@ struct TileGemm {
     static constexpr int row_tiles = block_rows / 16 / row_warps;
     static constexpr int channel_tiles = gemm_channels / 16 / (most_threads / Unit::lanes / row_warps);
 
-    /// Only NVIDIA copies to shared memory in the background, and has the room for two stages. Elsewhere the next step
-    /// waits in registers, as it does where few rows need many blocks to keep the memory busy.
-    static constexpr bool copies_async = Unit::kind == MatrixUnit::mma && block_rows > 32;
-    static constexpr int stages = copies_async ? 2 : 1;
-
     /// One step of one operand.
     template <int rows>
     using Operand = SharedMatrix<Unit, rows, step>;
@@ -78,7 +73,7 @@ struct TileGemm {
         Operand<gemm_channels> weights;
     };
     using Results = GemmResults<std::min(block_rows, 64), most_threads>;
-    static constexpr size_t shared_bytes = std::max(stages * sizeof(Stage), sizeof(Results));
+    static constexpr size_t shared_bytes = std::max(sizeof(Stage), sizeof(Results));
     using Sums = typename Unit::Sums[row_tiles][channel_tiles];
 
     PackedGemm gemm;
@@ -108,7 +103,7 @@ struct TileGemm {
         }
     }
 
-    QUERN_DEVICE void accumulate(const GemmBlock& block, Sums& sums, Stage* ring) const {
+    QUERN_DEVICE void accumulate(const GemmBlock& block, Sums& sums, Stage& stage) const {
         const int channel = thread_index() % gemm_channels;
         const unsigned weight_row = block.first_weight_row + smaller(channel, block.channels - 1);
         // From its tile's start, a run's place takes only 32 bits to work out.
@@ -119,8 +114,7 @@ struct TileGemm {
         constexpr int passes = block_rows / pass_rows;
         const int line = thread_index() / (step / 8);
         const int thread_depth = thread_index() % (step / 8) * 8;
-        // Background copies would all queue for a repeated last row, so they read on into the input's padding.
-        const InputCopier<pass_rows> copier(gemm, block, copies_async ? block_rows : block.rows, line);
+        const InputCopier<pass_rows> copier(gemm, block, block.rows, line);
 
         // A warp's weights are one stretch of memory, so its lanes can ask for those of a later step whatever the type.
         constexpr int steps_ahead = 4;
@@ -131,61 +125,42 @@ struct TileGemm {
 
         // Each turn brings one step and multiplies the step before it.
         QUERN_ROLLED
-        for (int column = block.first_column, current = 0;; column += step, current = stages - 1 - current) {
+        for (int column = block.first_column;; column += step) {
             const bool more = column < block.end_column;
-            Stage& next = ring[stages - 1 - current];
             const unsigned fetched_column = more ? column : column - step;
             const int run = run_within(block.matrix, fetched_column / 32 + thread_run);
             const int tile_row = Unit::unhoisted_by(weight_row % host_tiles::tile_rows, column);
             tile.type = Unit::unhoisted_by(block.matrix.type, column);
             FetchedRun<1> fetched[thread_runs];
             Words<4> waiting[passes];
-            // Into registers, the last turn fetches its step again. A branch would cost more.
-            if (more || !copies_async) {
-                fetch_any_runs(tile, tile_row, run, fetched);
-                if (column <= last_prefetch) prefetch(later);
-                later += step_bytes;
-                QUERN_UNROLL
-                for (int i = 0; i < passes; ++i) {
-                    if constexpr (copies_async) {
-                        const bool present = column + thread_depth < gemm.depth;
-                        copy_async(next.input.at(i * pass_rows + line, thread_depth),
-                                   copier.source(i, present ? column + thread_depth : 0), present);
-                    } else {
-                        waiting[i] = load_words(copier.source(i, thread_depth, fetched_column));
-                    }
-                }
-                commit_copies();
-            }
-            if (column > block.first_column) multiply(sums, ring[current]);
+            // The last turn fetches its step again. A branch would cost more.
+            fetch_any_runs(tile, tile_row, run, fetched);
+            if (column <= last_prefetch) prefetch(later);
+            later += step_bytes;
+            QUERN_UNROLL
+            for (int i = 0; i < passes; ++i) waiting[i] = load_words(copier.source(i, thread_depth, fetched_column));
+            if (column > block.first_column) multiply(sums, stage);
             if (!more) return;
-            if constexpr (!copies_async) {
-                sync_shared();
-                uint16_t* first = next.input.at(line, thread_depth) + 8 * Unit::unhoisted_by(0U, column);
-                constexpr int pass_apart = pass_rows * decltype(next.input)::stride;
-                QUERN_UNROLL
-                for (int i = 0; i < passes; ++i) store_words(first + i * pass_apart, waiting[i]);
-                // The depth may end in the middle of a step.
-                if (column + step > gemm.depth) {
-                    QUERN_ROLLED
-                    for (int i = 0; i < (thread_depth < step / 2 ? 0 : passes); ++i)
-                        store_words(first + i * pass_apart, {});
-                }
+            sync_shared();
+            uint16_t* first = stage.input.at(line, thread_depth) + 8 * Unit::unhoisted_by(0U, column);
+            constexpr int pass_apart = pass_rows * decltype(stage.input)::stride;
+            QUERN_UNROLL
+            for (int i = 0; i < passes; ++i) store_words(first + i * pass_apart, waiting[i]);
+            // The depth may end in the middle of a step.
+            if (column + step > gemm.depth) {
+                QUERN_ROLLED
+                for (int i = 0; i < (thread_depth < step / 2 ? 0 : passes); ++i)
+                    store_words(first + i * pass_apart, {});
             }
             decode_any_runs<typename Unit::Pairs>(tile, tile_row, run, fetched,
-                                                  next.weights.at(channel, 32 * thread_run),
+                                                  stage.weights.at(channel, 32 * thread_run),
                                                   Operand<gemm_channels>::tile_apart);
-            await_copies<0>();
             sync_shared();
         }
     }
 
-    QUERN_DEVICE void operator()(std::byte* shared) const {
-        const GemmBlock block = find_gemm_block(gemm, block_rows);
-        if (block.rows <= 0) return;
-        Sums sums = {};
-        accumulate(block, sums, &view<Stage>(shared));
-
+    QUERN_DEVICE static void store(const PackedGemm& gemm, const GemmBlock& block, const Sums& sums,
+                                   std::byte* shared) {
         auto& results = view<Results>(shared);
         constexpr int band = std::min(block_rows, 64);
         QUERN_ROLLED
@@ -206,8 +181,16 @@ struct TileGemm {
                         pack_bf16(tile_sums[k] * scale, tile_sums[k + 1] * scale);
                 }
             }
-            results.store(block, first, gemm.output_stride);
+            results.store(block, first);
         }
+    }
+
+    QUERN_DEVICE void operator()(std::byte* shared) const {
+        const GemmBlock block = find_gemm_block(gemm, block_rows);
+        if (block.rows <= 0) return;
+        Sums sums = {};
+        accumulate(block, sums, view<Stage>(shared));
+        store(gemm, block, sums, shared);
     }
 };
 

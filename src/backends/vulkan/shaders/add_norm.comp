@@ -2,6 +2,7 @@
 #version 460
 #include "common.glsl"
 #include "batch.glsl"
+#include "parts.glsl"
 
 layout(push_constant) uniform Arguments {
     Counts counts;
@@ -16,12 +17,15 @@ layout(push_constant) uniform Arguments {
     int width;
     int addend_stride;
     bool small_batch;
+    int parts;
+    int most_rows;
 };
 
 #include "residual.glsl"
 
 Run add_result(Run values, int row, int column) {
-    values += load_values(OutputRows(addend, addend_stride, small_batch), row, column);
+    if (small_batch) values += load_values(OutputRows(addend, addend_stride, true), row, column);
+    else values += sum_of_parts(addend + 2 * uint(column), row, parts, most_rows, addend_stride);
     if (bias != 0) values += load_run(bias, column);
     return values;
 }

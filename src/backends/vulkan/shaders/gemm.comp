@@ -26,12 +26,16 @@ layout(push_constant) uniform Arguments {
     Address tables;
     Address inputs;
     ConstFloats row_scales;
-    Address results;
+    Address body_sums;
+    Address tail_sums;
     Address rows_table;  ///< the batch's counts, or the expert blocks of a grouped product
     int ends[4];         ///< where each matrix's channels end in the output
     int start;           ///< where the first one's begin
     int most_rows;
-    int split_columns;
+    int body_split_columns;
+    int tail_split_columns;
+    int body_blocks;
+    int tail_channel;
     int first_expert;
     int experts;
 };
@@ -70,6 +74,7 @@ struct Job {
     int first_row;
     int rows;
     int split;
+    bool in_tail;
 };
 Job job;
 
@@ -129,8 +134,9 @@ void store_inputs(int first_run, int stage) {
 }
 
 bool decodes_weights() { return THREADS <= CHANNELS * STEP_RUNS || thread_run(0) < STEP_RUNS; }
-int first_run_of_job() { return job.split * (split_columns / 32); }
-int end_run_of_job() { return min(first_run_of_job() + split_columns / 32, RUNS); }
+int split_runs() { return (job.in_tail ? tail_split_columns : body_split_columns) / 32; }
+int first_run_of_job() { return job.split * split_runs(); }
+int end_run_of_job() { return min(first_run_of_job() + split_runs(), RUNS); }
 
 /// Returns the next step's stage.
 int multiply_step(int stage) {
@@ -176,6 +182,8 @@ void accumulate_any_format() {
 
 void store_results() {
     const int stride = CHANNELS / 4 + 1;
+    const int skipped = job.in_tail ? tail_channel : 0;
+    const Address sums = (job.in_tail ? tail_sums : body_sums) + 2 * uint(job.first_result - skipped);
     ROLLED for (int band = 0; band < product_BANDS && band * product_BAND < job.rows; ++band) {
         barrier();
         // Mesa would not unroll the outer loop, and sums that are indexed at run time leave the registers.
@@ -189,7 +197,7 @@ void store_results() {
             if (band * product_BAND + line >= job.rows || channel >= job.channels) continue;
             const int row = job.first_row + band * product_BAND + line;
             const uvec4 values = narrow_bf16(pool_run(line * stride + channel / 4) * row_scales.at[row]);
-            const Address place = advanced(results, job.split * most_rows + row, 2 * RESULT_STRIDE) + 2 * uint(job.first_result + channel);
+            const Address place = advanced(sums, job.split * most_rows + row, 2 * (RESULT_STRIDE - skipped)) + 2 * uint(channel);
             if ((job.first_result & 7) == 0 && channel + 8 <= job.channels) {
                 WordQuads(place).at[0] = values;
                 continue;
@@ -217,17 +225,22 @@ void consider(int index, int format, int expert, inout int block) {
 
 void main() {
     int expert = 0;
-    int block = GROUPED ? block_x() : block_y();
+    int block = block_x();
     if (GROUPED) {
         ConstInts expert_block = ConstInts(advanced(rows_table, block_y(), 12));
         expert = expert_block.at[0] - first_expert;
         job.first_row = expert_block.at[1];
         job.rows = expert >= 0 && expert < experts ? expert_block.at[2] : 0;
         job.split = 0;
+        job.in_tail = false;
     } else {
-        const int splits = ceil_div(DEPTH, split_columns);
-        job.split = block_z() % splits;
-        job.first_row = (block_z() / splits * int(gl_NumWorkGroups.x) + block_x()) * ROWS;
+        const int body_jobs = body_blocks * ceil_div(DEPTH, body_split_columns);
+        job.in_tail = block_y() >= body_jobs;
+        const int blocks = job.in_tail ? (int(gl_NumWorkGroups.y) - body_jobs) / ceil_div(DEPTH, tail_split_columns) : body_blocks;
+        const int in_range = block_y() - (job.in_tail ? body_jobs : 0);
+        job.split = in_range / blocks;
+        block = in_range % blocks + (job.in_tail ? body_blocks : 0);
+        job.first_row = (block_z() * int(gl_NumWorkGroups.x) + block_x()) * ROWS;
         job.rows = min(Counts(rows_table).rows - job.first_row, ROWS);
     }
     if (job.rows <= 0) return;

@@ -70,7 +70,7 @@ struct PanelGemm {
 
         sync_block();
         store_panel_sums(
-            block, gemm.output_stride, [&](int i) { return sums[i / 4].at[i % 4]; }, view<Results>(shared));
+            block, [&](int i) { return sums[i / 4].at[i % 4]; }, view<Results>(shared));
     }
 };
 

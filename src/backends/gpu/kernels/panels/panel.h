@@ -54,8 +54,17 @@ struct PanelFormat {
     static constexpr int pair_index(int side, int run, int pair) { return (run * 2 + side) * 4 + pair; }
 };
 
+/// A `staged` panel has been copied to shared memory.
+template <bool staged, int count>
+QUERN_DEVICE Words<count> load_panel_words(const Words<count>* address) {
+    if constexpr (staged)
+        return *address;
+    else
+        return load_once(address);
+}
+
 /// One lane's part of a quantised panel.
-template <TensorType type>
+template <TensorType type, bool staged>
 class QuantisedPanel : PanelFormat<type> {
     using Format = PanelFormat<type>;
 
@@ -68,16 +77,16 @@ public:
         const int lane = lane_index();
         QUERN_UNROLL
         for (int i = 0; i < Format::code_words / 4; ++i)
-            codes_[i] = load_once(&view<Words<4>>(panel) + i * warp_lanes + lane);
+            codes_[i] = load_panel_words<staged>(&view<Words<4>>(panel) + i * warp_lanes + lane);
         const std::byte* factors = panel + Format::factors_at;
         if constexpr (Format::factor_bytes == 6) {
-            factors_.at[0] = load_once(&view<Words<1>>(factors) + lane).at[0];
-            factors_.at[1] = load_once(&view<Words<1>>(factors) + warp_lanes + lane / 2).at[0];
+            factors_.at[0] = load_panel_words<staged>(&view<Words<1>>(factors) + lane).at[0];
+            factors_.at[1] = load_panel_words<staged>(&view<Words<1>>(factors) + warp_lanes + lane / 2).at[0];
         } else {
-            factors_ = load_once(&view<Factors>(factors) + lane);
+            factors_ = load_panel_words<staged>(&view<Factors>(factors) + lane);
         }
         if constexpr (Format::two_levels)
-            row_scales_ = load_once(&view<RowScales>(panel + Format::row_scales_at) + lane / 4);
+            row_scales_ = load_panel_words<staged>(&view<RowScales>(panel + Format::row_scales_at) + lane / 4);
     }
 
     /// Eight weights as bf16, divided by `unit`.
@@ -211,7 +220,7 @@ struct ValueSteps {
 };
 
 /// It makes weights of its codes as QuantisedPanel does.
-template <TensorType type>
+template <TensorType type, bool staged>
 class TablePanel {
 public:
     static constexpr int bytes = panel_bytes(type);
@@ -223,7 +232,8 @@ public:
         const int lane = lane_index();
         Words<4> lines[4] = {};
         QUERN_UNROLL
-        for (int i = 0; i < format.lines(); ++i) lines[i] = load_once(&view<Words<4>>(panel) + i * warp_lanes + lane);
+        for (int i = 0; i < format.lines(); ++i)
+            lines[i] = load_panel_words<staged>(&view<Words<4>>(panel) + i * warp_lanes + lane);
         QUERN_UNROLL
         for (int i = 0; i < 4; ++i) {
             const RunUnits<type, 2, tile_rows> units(panel, lane / 4 * 2, lane % 4 * 2 + i / 2);
@@ -268,7 +278,7 @@ private:
 
 /// A table type of two-bit codes, which need no table. It keeps what it loaded as it is, so that making one waits for
 /// nothing.
-template <TensorType type>
+template <TensorType type, bool staged>
 class CrumbPanel {
 public:
     static constexpr int bytes = panel_bytes(type);
@@ -280,9 +290,10 @@ public:
         static_assert(format.scales <= 4, "a lane's 64 columns share one scale");
         const int lane = lane_index();
         QUERN_UNROLL
-        for (int i = 0; i < 2; ++i) lines_[i] = load_once(&view<Words<4>>(panel) + i * warp_lanes + lane);
+        for (int i = 0; i < 2; ++i)
+            lines_[i] = load_panel_words<staged>(&view<Words<4>>(panel) + i * warp_lanes + lane);
         const auto* units = &view<Words<1>>(panel + sizeof lines_ * warp_lanes);
-        scales_ = load_once(units + lane % 4 * format.scales / 4 * (tile_rows / 2) + lane / 4).at[0];
+        scales_ = load_panel_words<staged>(units + lane % 4 * format.scales / 4 * (tile_rows / 2) + lane / 4).at[0];
     }
 
     QUERN_DEVICE Words<4> run(int side, int index) const {
@@ -308,11 +319,11 @@ private:
     uint32_t scales_;  ///< f16, of the two sides
 };
 
-template <TensorType type>
-using Panel = std::conditional_t<
-    is_float_type(type), FloatPanel<type>,
-    std::conditional_t<has_crumbs(type), CrumbPanel<type>,
-                       std::conditional_t<is_table_type(type), TablePanel<type>, QuantisedPanel<type>>>>;
+template <TensorType type, bool staged = false>
+using Panel = std::conditional_t<is_float_type(type), FloatPanel<type>,
+                                 std::conditional_t<has_crumbs(type), CrumbPanel<type, staged>,
+                                                    std::conditional_t<is_table_type(type), TablePanel<type, staged>,
+                                                                       QuantisedPanel<type, staged>>>>;
 
 Launch panel_repack(const std::byte* stored, const PackedMatrix& destination);
 std::vector<Launch> panel_matvec(const Matvec& product, const DeviceTraits& traits);

@@ -122,6 +122,8 @@ struct Project {
     Matrix matrices[max_joined_matrices];
     int32_t count = 0;
     Activations output;  ///< output role; its width is the sum of the matrices' rows
+    /// Its errors weigh so much that it is never made in int8.
+    bool sensitive = false;
 };
 
 /// The first half of an MLP: output = activation(gate input, up input). Only a gated activation has a gate. The
@@ -139,6 +141,7 @@ struct ProjectAdd {
     Activations input;  ///< input role
     Linear linear;
     Residual residual;
+    bool sensitive = false;  ///< as in Project
 };
 
 inline constexpr int32_t max_experts = 1024;

@@ -98,7 +98,9 @@ Address Builder::ngram_rows(std::shared_ptr<const NgramTable> table) {
     return memory_.ngram_rows;
 }
 
-void Builder::add_to(const op::Residual& residual, const BlockOutput& output, bool is_aside) {
+void Builder::add_to(const op::Residual& residual, BlockOutput output, bool is_aside) {
+    if (auto* product = std::get_if<op::ProjectAdd>(&output)) product->sensitive = in_first_block_;
+    in_first_block_ = false;
     if (std::exchange(block_stores_, false)) stored_end_ = pass_.size();
     block_log_ = {};
     const int32_t turn = needs_.additions++ % 2;
@@ -129,7 +131,7 @@ op::Reduce Builder::packed_part(const BlockOutput& output) {
     const Activations packed{places.partials[1], width_};
     op::Reduce reduce{.count = sliced_->count(), .packed = true};
     if (const auto* product = std::get_if<op::ProjectAdd>(&output); product != nullptr && !product->linear.bias) {
-        emit(op::Project{product->input, {product->linear.matrix}, 1, packed});
+        emit(op::Project{product->input, {product->linear.matrix}, 1, packed, product->sensitive});
     } else {
         emit_sum(output, places.partials[0]);
         emit(op::Pack{places.partials[0], ActivationRole::output, packed});
@@ -141,7 +143,8 @@ op::Reduce Builder::packed_part(const BlockOutput& output) {
 }
 
 Activations Builder::project(Activations input, const std::vector<Matrix>& matrices) {
-    op::Project op{.input = input, .output = {block_log_ ? block_log_ : memory_.projected, 0}};
+    op::Project op{
+        .input = input, .output = {block_log_ ? block_log_ : memory_.projected, 0}, .sensitive = in_first_block_};
     for (const Matrix& matrix : matrices) {
         op.matrices[op.count++] = matrix;
         op.output.width += matrix.rows;
@@ -200,6 +203,7 @@ void Builder::reduce_among(const Partition& partition, Gathering gathering) {
 
 void Builder::embed(const Matrix& table) {
     emit(op::Embed{table, stack_.residual, memory_.drafts});
+    in_first_block_ = true;
 }
 
 void Builder::run_layers(const Model& model, bool whole, const std::function<void(size_t)>& before) {

@@ -126,7 +126,7 @@ private:
     /// Appends an operation with its Residual. If that is the residual stream's, the next norm can join it.
     template <class Kind>
     void emit_ending(Kind op, const op::Residual& residual, bool is_aside = false);
-    void add_to(const op::Residual& residual, const BlockOutput& output, bool is_aside);
+    void add_to(const op::Residual& residual, BlockOutput output, bool is_aside);
     /// Each leaves this device's part of a block's output where the Reduce that it returns takes it.
     op::Reduce plain_part(const BlockOutput& output, int32_t turn);
     op::Reduce packed_part(const BlockOutput& output);
@@ -139,6 +139,9 @@ private:
     int32_t width_;
     bool verifies_;
     bool only_stores_ = false;
+    /// The embedding is small, so the first block's result is most of the residual stream, and every later block
+    /// magnifies its errors.
+    bool in_first_block_ = false;
     const Partition* sliced_ = nullptr;
     Gathering gathering_ = Gathering::copied;
 

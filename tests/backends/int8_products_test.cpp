@@ -59,6 +59,24 @@ TEST(Int8, IsUsedForLongPromptsAlone) {
     EXPECT_TRUE(differs(long_prompt));
 }
 
+TEST(Int8, LeavesSensitiveProductsAsTheyAre) {
+    const Scenario scenario = [](Rig& rig) {
+        rig.set_batch(long_prompt.kind, {{long_prompt.rows}}, long_prompt.padding);
+        const auto input = [&] { return rig.packed(ActivationRole::input, 64, rig.random(size_t{64} * rig.rows())); };
+        const op::Project project{
+            input(), {rig.matrix(TensorType::q4_0, 32, 64)}, 1, rig.activations(ActivationRole::output, 32), true};
+        rig.add(project);
+        const Address stream = rig.plain(32, rig.random(size_t{32} * rig.rows()));
+        rig.add(op::ProjectAdd{input(), {rig.matrix(TensorType::q4_0, 32, 64)}, {stream}, true});
+        rig.watch("output", ActivationRole::output, project.output);
+        rig.watch("stream", stream, 32, rig.rows());
+        rig.run();
+    };
+    const auto with_int8 = results_on(int8_device(), scenario);
+    const auto without = results_on(tested_device(), scenario);
+    for (size_t i = 0; i < 2; ++i) EXPECT_EQ(with_int8[i].values, without[i].values) << i;
+}
+
 class Int8Types : public testing::TestWithParam<TensorTypeInfo> {};
 
 TEST_P(Int8Types, LargeProjection) {

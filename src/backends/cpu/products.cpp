@@ -78,8 +78,9 @@ Work project_into(const char* name, const Context& context, const Input& input, 
 /// The same for a product that may be made in int8.
 template <bool adds>
 Work project_dense(const char* name, const Context& context, const Activations& input,
-                   std::span<const PackedMatrix> matrices, float* values, int32_t width) {
-    if (context.int8_kernels != nullptr) return project_in_int8(context, input, matrices, values, width, adds);
+                   std::span<const PackedMatrix> matrices, float* values, int32_t width, bool sensitive) {
+    if (context.int8_kernels != nullptr && !sensitive)
+        return project_in_int8(context, input, matrices, values, width, adds);
     return project_into<adds>(name, context, {context, input, context.row_count()}, matrices, values, width);
 }
 
@@ -156,7 +157,7 @@ Work compute(const Context& context, const op::Project& project) {
     PackedMatrix matrices[op::max_joined_matrices];
     for (int32_t i = 0; i < project.count; ++i) matrices[i] = context.packed(project.matrices[i]);
     return project_dense<false>("project", context, project.input, std::span(matrices, project.count),
-                                context.floats(project.output.data), project.output.width);
+                                context.floats(project.output.data), project.output.width, project.sensitive);
 }
 
 Work compute(const Context& context, const op::GateUp& gate_up) {
@@ -188,9 +189,10 @@ Work compute(const Context& context, const op::ProjectAdd& project_add) {
     // A post-norm needs whole rows of the product before any of it is added.
     const bool keeps = static_cast<bool>(residual.post_norm.weight);
     auto* kept = reinterpret_cast<float*>(context.workspace + product_workspace(context.row_count(), matrix.columns));
-    const Work work = keeps ? project_dense<false>("project_add", context, input, {&matrix, 1}, kept, width)
-                            : project_dense<true>("project_add", context, input, {&matrix, 1},
-                                                  context.floats(residual.stream), width);
+    const Work work =
+        keeps ? project_dense<false>("project_add", context, input, {&matrix, 1}, kept, width, project_add.sensitive)
+              : project_dense<true>("project_add", context, input, {&matrix, 1}, context.floats(residual.stream), width,
+                                    project_add.sensitive);
     if (residual.only_adds() && !bias && !residual.next_norm.weight) return work;
     join_residual(context, residual, width, [&](int64_t row, float* sums) {
         if (keeps) context.kernels.add_scaled(sums, 1, kept + row * width, width);

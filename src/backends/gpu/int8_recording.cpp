@@ -45,7 +45,7 @@ void record_weights(const Runtime& runtime, Recording& recording, const GemmProd
 
 bool allows_int8(const Runtime& runtime, const GemmProduct& product) {
     return runtime.traits().options.products == Products::int8 && product.input.width <= most_int8_depth &&
-           product.groups.experts == 0 && !product.routes &&
+           product.groups.experts == 0 && !product.routes && !product.sensitive &&
            std::ranges::none_of(product.matrices, &PackedMatrix::on_host);
 }
 

@@ -43,7 +43,7 @@ public:
         std::vector<PackedMatrix> matrices(op.count);
         std::transform(op.matrices, op.matrices + op.count, matrices.begin(),
                        [&](auto& matrix) { return packed(matrix); });
-        project(op.input, {.matrices = matrices, .output = output_rows(op.output)});
+        project(op.input, {.matrices = matrices, .output = output_rows(op.output), .sensitive = op.sensitive});
     }
 
     void add(const op::Route& op) {
@@ -97,7 +97,7 @@ public:
             AddAndNormArgs ending{batch, take_sums(matrix.rows), at<float>(op.linear.bias)};
             project(
                 op.input,
-                {.matrices = {matrix}, .output = ending.addend, .may_leave_parts = true});
+                {.matrices = {matrix}, .output = ending.addend, .may_leave_parts = true, .sensitive = op.sensitive});
             if (const auto parts = std::exchange(recording.left_parts, std::nullopt)) {
                 ending.addend.values = reinterpret_cast<std::byte*>(parts->sums);
                 ending.parts = parts->splits;

@@ -112,6 +112,7 @@ struct GemmProduct {
     std::function<const std::byte*(size_t matrix, int32_t first, int32_t count)> fetch_experts;
     /// The next launch can add the parts of a split product itself, in place of reading `output`.
     bool may_leave_parts = false;
+    bool sensitive = false;  ///< as in op::Project
 
     bool activates() const { return next.width > 0; }
     int32_t channels() const {

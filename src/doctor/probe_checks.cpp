@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "doctor/probe_scenarios.h"
@@ -44,6 +45,20 @@ std::string title_of(const Json& probe) {
     return title;
 }
 
+double tolerance_of(const Json& probe, const ProbeScenario& scenario) {
+    const double usual = after_roundings(scenario.roundings);
+    const std::string key_type = probe.value("key_type", "");
+    if (key_type != "q8_0" && key_type != "q4_0") return usual;
+    // WMMA and DPAS multiply such keys in integers, and round each query to bytes with one scale. Its values are about
+    // normal, so the largest, which becomes 127, lies within 5 standard deviations. A rounding errs by 1 / sqrt(12) of
+    // a step.
+    const double query_error = 5 / (127 * std::sqrt(12.0));
+    // A score errs by that fraction of the scores' root mean square, and its error is the relative error of its weight.
+    // The scores are largest where queries and keys both have a bias of 0.3 and a RoPE magnitude of 1.25.
+    constexpr double score_size = (1 + 0.3 * 0.3) * 1.25 * 1.25;
+    return std::hypot(usual, query_error * score_size);
+}
+
 }  // namespace
 
 std::vector<Check> checks_of(const Json& probe, KernelFamily family) {
@@ -61,8 +76,7 @@ std::vector<Check> checks_of(const Json& probe, KernelFamily family) {
         if (on_the_cpu || family_of(scenario.work, batch) != family) continue;
         checks.push_back(
             {fmt::format("{} for {} {} rows", title_of(probe), batch.rows, is_prompt ? "prompt" : "generated"),
-             [run = scenario.run, probe, batch](Rig& rig) { run(rig, probe, batch); },
-             after_roundings(scenario.roundings)});
+             [run = scenario.run, probe, batch](Rig& rig) { run(rig, probe, batch); }, tolerance_of(probe, scenario)});
     }
     return checks;
 }

@@ -13,6 +13,31 @@ void expect_attention_conforms(const Case& test, bool twice = true) {
     expect_conforms(attention_check(test, twice));
 }
 
+void expect_same_bits_in_any_batch(const Case& test, int32_t past = 314) {
+    const auto outputs_in_batches_of = [&](int32_t size) {
+        std::vector<float> joined;
+        for (const Table& table : results_on(tested_device(), [&](Rig& rig) {
+                 rig.set_batch(RowKind::generated, {{size, past}});
+                 const op::Attention attention = describe(rig, test);
+                 for (int32_t done = 0; done < 12; done += size) {
+                     attend(rig, attention, test, rig.random(size_t{1} * size * test.width()));
+                     rig.continue_batch({size});
+                 }
+             })) {
+            joined.insert(joined.end(), table.values.begin(), table.values.end());
+        }
+        return joined;
+    };
+    const std::vector<float> singly = outputs_in_batches_of(1);
+    // Vulkan has a size of block for each of these, where the device has room for it.
+    for (const int32_t size : {4, 6, 12})
+        EXPECT_EQ(outputs_in_batches_of(size), singly) << size << " rows, with heads of " << test.head_size;
+}
+
+std::string name_of_type(const testing::TestParamInfo<TensorType>& named) {
+    return std::string(type_info(named.param).name);
+}
+
 class EveryKvType : public testing::TestWithParam<TensorType> {
 protected:
     static Case base() { return {.key_type = GetParam(), .value_type = GetParam()}; }
@@ -56,7 +81,7 @@ TEST_P(EveryKvType, LargePromptPast32768) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Attention, EveryKvType, testing::Values(f32, f16, bf16, q8_0, q5_1, q5_0, q4_1, q4_0),
-                         [](const auto& named) { return std::string(type_info(named.param).name); });
+                         name_of_type);
 
 TEST(Attention, EveryHeadSize) {
     for (const int32_t size : {64, 96, 128, 256, 512}) {
@@ -118,25 +143,54 @@ TEST(Attention, EveryLayoutOfItsInput) {
 }
 
 TEST(Attention, GeneratedRowsDoNotDependOnHowTheyAreBatched) {
-    const Case test{.head_size = 256, .key_type = q8_0, .value_type = q8_0};
-    const auto outputs_in_batches_of = [&](int32_t size) {
-        std::vector<float> joined;
-        for (const Table& table : results_on(tested_device(), [&](Rig& rig) {
-                 rig.set_batch(RowKind::generated, {{size, 314}});
-                 const op::Attention attention = describe(rig, test);
-                 for (int32_t done = 0; done < 12; done += size) {
-                     attend(rig, attention, test, rig.random(size_t{1} * size * test.width()));
-                     rig.continue_batch({size});
-                 }
-             })) {
-            joined.insert(joined.end(), table.values.begin(), table.values.end());
-        }
-        return joined;
-    };
-    const std::vector<float> singly = outputs_in_batches_of(1);
-    // Vulkan has a size of block for each of these, where the device has room for it.
-    for (const int32_t size : {4, 6, 12}) EXPECT_EQ(outputs_in_batches_of(size), singly) << size;
+    expect_same_bits_in_any_batch({.head_size = 256, .key_type = q8_0, .value_type = q8_0});
+    // No unit multiplies these keys in integers.
+    expect_same_bits_in_any_batch({.head_size = 256, .key_type = q5_1, .value_type = q8_0}, 60);
 }
+
+/// The types of keys that WMMA and DPAS multiply in integers.
+class IntegerKeys : public testing::TestWithParam<TensorType> {};
+
+TEST_P(IntegerKeys, InEverySizeOfBlock) {
+    for (const int32_t size : {64, 128, 256, 512}) {
+        // With 6 queries a token, these take blocks of 16, 32 and 64, and fill none.
+        for (const int32_t rows : {1, 3, 7}) {
+            const Case test{.spans = {{rows, 126}}, .head_size = size, .key_type = GetParam(), .value_type = q8_0};
+            expect_attention_conforms(test, false);
+        }
+    }
+}
+
+TEST_P(IntegerKeys, GiveTheSameBitsInAnyBatch) {
+    for (const int32_t size : {128, 256, 512})
+        expect_same_bits_in_any_batch({.head_size = size, .key_type = GetParam(), .value_type = q4_0}, 60);
+}
+
+TEST_P(IntegerKeys, MeetQueriesOfUnlikeSizes) {
+    const Case test{.spans = {{1, 150}}, .head_size = 256, .key_type = GetParam(), .qwen35 = false};
+    Check check = attention_check(test);
+    check.scenario = [&](Rig& rig) {
+        rig.set_batch(test.kind, test.spans);
+        op::Attention attention = describe(rig, test);
+        attention.bias = {};
+        std::vector<float> inputs = rig.random(size_t{1} * rig.rows() * test.width());
+        // The second query's values are subnormal in f16. The last has most of its size in one channel.
+        const float sizes[]{0, 1e-6F, 0.1F, 0.5F, 1, 0.2F};
+        for (int32_t i = 0; i < test.heads * test.head_size; ++i) inputs[i] *= sizes[i / test.head_size];
+        inputs[5 * test.head_size + 77] = 16;
+        attend(rig, attention, test, inputs);
+    };
+    expect_conforms(check);
+}
+
+TEST_P(IntegerKeys, PassTheFirstLoadWithOneHeadAndLargeScores) {
+    // No other head averages out the rounding of this one's query.
+    const op::Attention attention{
+        .heads = 1, .rope = {.channels = 256, .magnitude = 1.25F}, .cache = {{}, GetParam(), q8_0, 1, 256}};
+    expect_operation_conforms(attention, KernelFamily::attention);
+}
+
+INSTANTIATE_TEST_SUITE_P(Attention, IntegerKeys, testing::Values(q8_0, q4_0), name_of_type);
 
 TEST(Attention, LargeHeadsOfThe27B) {
     Case test{.heads = 24, .kv_heads = 4, .head_size = 256, .key_type = q8_0, .value_type = q8_0};

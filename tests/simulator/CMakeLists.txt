@@ -15,14 +15,15 @@ target_compile_options(quern-simulator PRIVATE -O1 -fno-strict-aliasing -ffp-con
 set_target_properties(quern-simulator PROPERTIES UNITY_BUILD OFF)
 
 set(never ${QUERN_LONG_TESTS}:*BesideAnotherType/*)
+set(sampled ${QUERN_SAMPLED_TESTS}:*IntegerKeys.InEvery*)
 foreach(model mma rdna3 rdna4 dpas)
     set(device ARGUMENTS --plugin $<TARGET_FILE:quern-simulator> --device HIP-${model})
     if(model STREQUAL rdna4)
         # Sampling is the same on every model. Its searches wait at many barriers, which are slow here.
         quern_device_run(backends backends_${model} -${never}:Sample.Every*:Sample.TheWhole*:Sample.TokensFollow* ${device})
     else()
-        quern_device_run(backends backends_${model} ${QUERN_SAMPLED_TESTS}-Sample.* ${device})
-        quern_device_run(backends backends_${model}_rest -${never}:${QUERN_SAMPLED_TESTS} RELEASE ${device})
+        quern_device_run(backends backends_${model} ${sampled}-Sample.* ${device})
+        quern_device_run(backends backends_${model}_rest -${never}:${sampled} RELEASE ${device})
     endif()
     # Only the second tile shape has the tallest blocks, for which DPAS has a GEMM of its own.
     if(NOT model STREQUAL mma)

@@ -23,6 +23,7 @@ struct Nvidia {
 template <int words>
 struct Rdna {
     static constexpr bool available = true;
+    static void finish_now(Floats<8>& /*sums*/) {}
     template <Half format>
     static Floats<8> wmma(const Words<words>& a, const Words<words>& b, const Floats<8>& c);
     static Words<8> wmma_bytes(const Words<words / 2>& a, const Words<words / 2>& b, const Words<8>& c = {});

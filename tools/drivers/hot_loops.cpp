@@ -1,10 +1,18 @@
 // The kernels whose hot loops scripts/check-drivers measures. A plug-in's kernel has a branch for every type, and a
 // listing does not say which one runs. Here the type is a constant, so the compiler keeps only its branch.
 
-#include "backends/gpu/kernels/attend.h"
+#include "backends/gpu/kernels/attend_integers.h"
 #include "backends/gpu/kernels/attend_wide.h"
 #include "backends/gpu/kernels/direct_gemm.h"
 #include "backends/gpu/kernels/unit_matvec.h"
+
+// A turn can only be counted if no loop within it has products, so attention's steps through a tile are unrolled. With
+// scores in integers they are anyway. In f16 this leaves out the steps' branches.
+#undef QUERN_ROLLED
+#undef QUERN_UNROLL_BY
+#define QUERN_ROLLED QUERN_UNROLL
+#define QUERN_UNROLL_BY(count) QUERN_UNROLL
+#include "backends/gpu/kernels/attend.h"
 
 namespace quern::gpu {
 
@@ -47,6 +55,10 @@ using Wide = std::conditional_t<kernels::has_wide_attention<Unit>(256), kernels:
                                 kernels::Attend<Unit, 256, 128>>;
 
 struct WideAttentionQ8_0 : OnCache<Wide, TensorType::q8_0> {};
+template <int queries, bool in_integers>
+struct AttentionQ8_0 : OnCache<kernels::Attend<Unit, 256, queries, in_integers>, TensorType::q8_0> {};
+template <int queries, bool in_integers>
+struct AttentionQ4_0 : OnCache<kernels::Attend<Unit, 256, queries, in_integers>, TensorType::q4_0> {};
 struct Gemm128Q4_0 : OnWeights<kernels::GemmKernel<Unit, 128>, TensorType::q4_0> {};
 struct Gemm256Q4_0 : OnWeights<kernels::GemmKernel<Unit, 256>, TensorType::q4_0> {};
 struct Gemm256Q4_K : OnWeights<kernels::GemmKernel<Unit, 256>, TensorType::q4_k> {};
@@ -57,5 +69,14 @@ std::vector<Launch> launches_of(const WideAttentionQ8_0& attention, const Gemm12
     const auto launched = [](const auto& kernel) { return launch("", kernel, {}, 0); };
     return {launched(attention), launched(gemm), launched(tall), launched(tall_k), launched(matvec)};
 }
+
+template <int queries>
+std::vector<Launch> attention_launches() {
+    return {launch("", AttentionQ8_0<queries, false>{}, {}, 0), launch("", AttentionQ8_0<queries, true>{}, {}, 0),
+            launch("", AttentionQ4_0<queries, false>{}, {}, 0), launch("", AttentionQ4_0<queries, true>{}, {}, 0)};
+}
+template std::vector<Launch> attention_launches<16>();
+template std::vector<Launch> attention_launches<32>();
+template std::vector<Launch> attention_launches<64>();
 
 }  // namespace quern::gpu

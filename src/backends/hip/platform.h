@@ -128,6 +128,7 @@ QUERN_DEVICE To in_order(From sums) {
 /// `words` is the size of a 16-bit operand. Without the instructions, the functions are declared but never called.
 #define QUERN_DECLARE_WMMA(words)                                                                                  \
     static constexpr bool available = false;                                                                       \
+    QUERN_ON_DEVICE static void finish_now(Floats<8>&);                                                            \
     template <Half format>                                                                                         \
     QUERN_ON_DEVICE static Floats<8> wmma(const Words<words>&, const Words<words>&, const Floats<8>&);             \
     QUERN_ON_DEVICE static Words<8> wmma_bytes(const Words<words / 2>&, const Words<words / 2>&, const Words<8>&); \
@@ -135,6 +136,9 @@ QUERN_DEVICE To in_order(From sums) {
 
 #define QUERN_DEFINE_WMMA(words, suffix)                                                                               \
     static constexpr bool available = true;                                                                            \
+    QUERN_DEVICE static void finish_now(Floats<8>& sums) {                                                             \
+        for (float& sum : sums.at) sum = in_order<float>(sum);                                                         \
+    }                                                                                                                  \
     template <Half format>                                                                                             \
     QUERN_DEVICE static Floats<8> wmma(const Words<words>& a, const Words<words>& b, const Floats<8>& c) {             \
         using Operand = Vector<std::conditional_t<format == Half::f16, _Float16, short>, 2 * words>;                   \

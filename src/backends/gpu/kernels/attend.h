@@ -3,17 +3,19 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/gpu/kernels/attend_integers.h"
 #include "backends/gpu/kernels/kv_fetch.h"
 #include "backends/gpu/kernels/softmax.h"
 
 /// Flash attention straight from the cache. A block takes some queries of one KV head and the key tiles of one split.
 /// It converts each tile to f16 in shared memory once, for all those queries, while the next is on its way.
+/// With `in_integers`, only the values are converted, and the keys stay as codes (attend_integers.h).
 ///
 /// For the scores, the warps divide a tile's keys; for the outputs, its channels. No sum's order depends on how many
 /// queries or warps a block has, so a generated row gets the same bits from every size of block.
 namespace quern::gpu::kernels {
 
-template <class TileUnit, int head_size, int block_queries>
+template <class TileUnit, int head_size, int block_queries, bool in_integers = false>
 struct Attend {
     using Unit = TileUnit;
     using Sums = typename Unit::Sums;
@@ -35,6 +37,10 @@ struct Attend {
     /// 64 KiB of it.
     static constexpr int step = std::min(head_size, Unit::kind == MatrixUnit::mma || queries == 128 ? 256 : 128);
     static constexpr int steps = head_size / step;
+    /// Codes take half the room, and come all at once.
+    static constexpr int key_steps = in_integers ? 1 : steps;
+    /// The values' last step fetches the next codes. In a rolled loop those would hold registers in every step.
+    static constexpr int unrolled_steps = in_integers ? steps : 1;
 
     // A warp's tiles of scores lie one below the other.
     static constexpr int score_row_warps = warps / key_warps;
@@ -46,14 +52,17 @@ struct Attend {
     static constexpr int output_tiles = ceil_div(query_tiles, output_row_warps);
     using Outputs = Sums[output_tiles][channel_tiles];
 
-    using Fetch = KvFetch<Unit, head_size, step, most_threads>;
-    using Keys = SharedMatrix<Unit, page_tokens, step>;
+    using Fetch = std::conditional_t<in_integers, CodeFetch<Unit, head_size, step, most_threads>,
+                                     KvFetch<Unit, head_size, step, most_threads>>;
+    using Keys = std::conditional_t<in_integers, KeyCodes<Unit, head_size>, SharedMatrix<Unit, page_tokens, step>>;
     using Values = SharedValues<Unit, page_tokens, step>;
     static constexpr int query_stride = head_size + 8;
     static constexpr int weight_stride = page_tokens + 8;
+    using Queries =
+        std::conditional_t<in_integers, QueryCodes<Unit, head_size, queries>, uint16_t[queries * query_stride]>;
 
     struct Shared {
-        alignas(16) uint16_t query[queries * query_stride];
+        alignas(16) Queries query;
         union {
             Keys keys;
             Values values;
@@ -81,7 +90,30 @@ struct Attend {
         return query_tiles % output_row_warps == 0 || output_row(i) < queries;
     }
 
+    /// The queries are in shared memory after await_copies and a barrier.
+    QUERN_DEVICE void start_queries(Shared& shared, int64_t first_query, int count) const {
+        const uint16_t* rows = attention.queries + first_query * head_size;
+        if constexpr (in_integers) {
+            shared.query.template load<most_threads>(rows, count, attention.cache.key_type);
+        } else {
+            copy_block<queries, head_size, most_threads>(shared.query, query_stride, rows, head_size, count);
+            commit_copies();
+        }
+    }
+
     QUERN_DEVICE static void add_scores(Shared& shared, int first_channel, Sums (&scores)[score_tiles][1]) {
+        if constexpr (in_integers) {
+            static_assert(query_tiles % score_row_warps == 0 || score_tiles == 1);
+            // Intel's compiler reads the keys' scales once for all lanes if it knows that they share the address.
+            const int first_key = same_in_warp(16 * key_warp()) & (page_tokens - 16);
+            if (has_scores(0))
+                integer_scores(shared.query, shared.keys, score_row(0), 16 * score_row_warps, first_key, scores);
+        } else {
+            add_f16_scores(shared, first_channel, scores);
+        }
+    }
+
+    QUERN_DEVICE static void add_f16_scores(Shared& shared, int first_channel, Sums (&scores)[score_tiles][1]) {
         QUERN_UNROLL_BY(Unit::kind == MatrixUnit::none ? 1 : 16)
         for (int k = 0; k < step; k += 16) {
             const auto keys = shared.keys.right(16 * key_warp(), k);
@@ -225,10 +257,7 @@ struct Attend {
         if (block.count <= 0) return;
 
         const int64_t first_query = attention.query_index(kv_head, block.span.first_row) + block.first;
-        copy_block<queries, head_size, most_threads>(view<Shared>(memory).query, query_stride,
-                                                     attention.queries + first_query * head_size, head_size,
-                                                     block.count);
-        commit_copies();
+        start_queries(view<Shared>(memory), first_query, block.count);
         Softmax softmaxes[score_tiles];
         QUERN_UNROLL
         for (int i = 0; i < score_tiles; ++i) softmaxes[i] = block.softmax<Unit>(attention, score_row(i));
@@ -256,10 +285,10 @@ struct Attend {
             const int tokens = block.last_token + 1 - tile * page_tokens;
             Sums scores[score_tiles][1] = {};
             QUERN_ROLLED
-            for (int turn = 0; turn < steps; ++turn) {
+            for (int turn = 0; turn < key_steps; ++turn) {
                 if (turn > 0) sync_shared();
                 store_keys(fetched, key_type, shared.keys);
-                if (turn + 1 < steps) {
+                if (turn + 1 < key_steps) {
                     fetched.start(KvPart::of_keys(attention, keys, (turn + 1) * step).as(key_type));
                 } else {
                     Values::start(fetched, KvPart::of_values(attention, keys).as(value_type));
@@ -278,7 +307,7 @@ struct Attend {
             for (int i = 0; i < score_tiles; ++i) {
                 if (has_scores(i)) share_weights(shared, softmaxes[i], warp, score_row(i, warp), scores[i]);
             }
-            QUERN_ROLLED
+            QUERN_UNROLL_BY(unrolled_steps)
             for (int turn = 0; turn < steps; ++turn) {
                 shared.values.store(fetched, value_type, tokens);
                 if (turn + 1 < steps) {

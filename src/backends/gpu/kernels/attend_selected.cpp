@@ -7,10 +7,10 @@
 namespace quern::gpu {
 namespace kernels {
 
-template <class TileUnit>
-struct AttendSelected : Attend<TileUnit, op::Selection::head_size, op::Selection::largest_group> {
-    using Dense = Attend<TileUnit, op::Selection::head_size, op::Selection::largest_group>;
-    using Dense::attention, Dense::step, Dense::steps, Dense::most_threads;
+template <class TileUnit, bool in_integers>
+struct AttendSelected : Attend<TileUnit, op::Selection::head_size, op::Selection::largest_group, in_integers> {
+    using Dense = Attend<TileUnit, op::Selection::head_size, op::Selection::largest_group, in_integers>;
+    using Dense::attention, Dense::step, Dense::steps, Dense::key_steps, Dense::most_threads;
     using typename Dense::Fetch, typename Dense::Softmax, typename Dense::Unit, typename Dense::Values;
     static_assert(Dense::score_tiles == 1 && Dense::score_row_warps == 1);
 
@@ -32,18 +32,14 @@ struct AttendSelected : Attend<TileUnit, op::Selection::head_size, op::Selection
     /// Starts on `step` channels of a tile's keys or values.
     template <bool is_value>
     QUERN_DEVICE void start(Fetch& fetched, const Shared& shared, int tile, int turn, TensorType type) const {
-        struct Found {
-            uint64_t offset;
-            unsigned token;
-        };
         const unsigned head_bytes = attention.key_layout.bytes + attention.value_layout.bytes;
         const std::byte* keys = attention.pages + block_x() * head_bytes;
         const KvPart part =
             is_value ? KvPart::of_values(attention, keys, turn * step) : KvPart::of_keys(attention, keys, turn * step);
         fetched.template gather<is_value && Values::transposed>(part.as(type), [&](unsigned token) {
             const uint32_t place = shared.places[tile * op::page_blocks + token / op::block_tokens];
-            return Found{uint64_t{place / op::page_blocks} * (head_bytes * attention.cache.heads),
-                         place % op::page_blocks * op::block_tokens + token % op::block_tokens};
+            return TokenPlace{uint64_t{place / op::page_blocks} * (head_bytes * attention.cache.heads),
+                              place % op::page_blocks * op::block_tokens + token % op::block_tokens};
         });
     }
 
@@ -56,10 +52,7 @@ struct AttendSelected : Attend<TileUnit, op::Selection::head_size, op::Selection
         if (block_y() > last_tile) return;
 
         const int64_t first_query = attention.query_index(block_x(), row);
-        constexpr int size = op::Selection::head_size;
-        copy_block<Dense::queries, size, most_threads>(view<Shared>(memory).query, Dense::query_stride,
-                                                       attention.queries + first_query * size, size, attention.group);
-        commit_copies();
+        this->start_queries(view<Shared>(memory), first_query, attention.group);
         find_places(view<Shared>(memory), row, span.slot, tokens);
         Softmax softmaxes[1] = {};
         QUERN_UNROLL
@@ -81,10 +74,10 @@ struct AttendSelected : Attend<TileUnit, op::Selection::head_size, op::Selection
             const TensorType value_type = Unit::unhoisted_by(attention.cache.value_type, tile);
             typename Unit::Sums scores[1][1] = {};
             QUERN_ROLLED
-            for (int turn = 0; turn < steps; ++turn) {
+            for (int turn = 0; turn < key_steps; ++turn) {
                 if (turn > 0) sync_shared();
                 store_keys(fetched, key_type, shared.keys);
-                if (turn + 1 < steps) {
+                if (turn + 1 < key_steps) {
                     start<false>(fetched, shared, tile, turn + 1, key_type);
                 } else {
                     start<true>(fetched, shared, tile, 0, value_type);
@@ -96,7 +89,7 @@ struct AttendSelected : Attend<TileUnit, op::Selection::head_size, op::Selection
                                 scores[0]);
             sync_shared();
             this->share_weights(shared, softmaxes[0], warp, 0, scores[0]);
-            QUERN_ROLLED
+            QUERN_UNROLL_BY(Dense::unrolled_steps)
             for (int turn = 0; turn < steps; ++turn) {
                 shared.values.store(fetched, value_type, tokens - tile * page_tokens);
                 if (turn + 1 < steps) {
@@ -116,18 +109,31 @@ struct AttendSelected : Attend<TileUnit, op::Selection::head_size, op::Selection
 
 }  // namespace kernels
 
+namespace {
+
+template <class Kernel>
+std::vector<Launch> launches_of(const AttentionArgs& attention, const SelectionRows& selection,
+                                const DeviceTraits& traits) {
+    std::vector<Launch> launches;
+    for (const QueryBlocks& rows : cut_selected_rows(attention, selection, Kernel::Unit::kind == MatrixUnit::none,
+                                                     traits.most_work_in_launch * traits.multiprocessors)) {
+        launches.push_back(launch("attend_selected", Kernel{{attention, rows.end}, selection},
+                                  {attention.cache.heads, attention.splits, rows.count}, Kernel::most_threads,
+                                  sizeof(typename Kernel::Shared)));
+    }
+    return launches;
+}
+
+}  // namespace
+
 std::vector<Launch> attend_selected(const AttentionArgs& attention, const SelectionRows& selection,
                                     const DeviceTraits& traits) {
     return with_unit(traits, KernelFamily::attention, [&]<class Unit>(UnitTag<Unit>) {
-        using Kernel = kernels::AttendSelected<Unit>;
-        std::vector<Launch> launches;
-        for (const QueryBlocks& rows : cut_selected_rows(attention, selection, Unit::kind == MatrixUnit::none,
-                                                         traits.most_work_in_launch * traits.multiprocessors)) {
-            launches.push_back(launch("attend_selected", Kernel{{attention, rows.end}, selection},
-                                      {attention.cache.heads, attention.splits, rows.count}, Kernel::most_threads,
-                                      sizeof(typename Kernel::Shared)));
+        if constexpr (kernels::has_integer_scores(Unit::kind, op::Selection::head_size)) {
+            if (kernels::suits_integer_scores(attention.cache.key_type))
+                return launches_of<kernels::AttendSelected<Unit, true>>(attention, selection, traits);
         }
-        return launches;
+        return launches_of<kernels::AttendSelected<Unit, false>>(attention, selection, traits);
     });
 }
 

@@ -26,6 +26,12 @@ struct KvPart {
     QUERN_DEVICE KvPart as(TensorType same) const { return {same, layout, tile, first_channel, first_token}; }
 };
 
+/// Where a gathered token lies.
+struct TokenPlace {
+    uint64_t offset;  ///< of its page's tile, from the part's
+    unsigned token;   ///< in that tile
+};
+
 /// One thread's runs of a KvPart of `tokens` x `channels`, on their way from memory. Starting waits for nothing, so a
 /// kernel can fetch one part while it uses another.
 template <class Unit, int head_size, int channels, int threads, int tokens = page_tokens>
@@ -86,8 +92,7 @@ public:
         });
     }
 
-    /// In place of `start` or `start_transposed`, for tokens that lie anywhere. `find(token)` gives the tile of the
-    /// token's page as an offset from the part's, and the token's place there.
+    /// In place of `start` or `start_transposed`, for tokens that lie anywhere. `find(token)` gives a TokenPlace.
     template <bool transposed, class Find>
     QUERN_DEVICE void gather(const KvPart& part, Find find) {
         static_assert(whole_rows);

@@ -19,6 +19,8 @@
 ///   load_right_transposed           from [depth][column]
 ///   multiply<format>(sums, left, right)
 ///   multiply_codes(sums, left, right)   the same for signed bytes, two in the place of each value, with int32 sums
+///   sums_of(value), finish_now(sums)    for WMMA and DPAS: int32 sums that all start there, and a hint to finish sums
+///                                   where they are written, which frees the registers of their terms
 ///   multiply_lines(left, right)     the int32 sums of 16 by 16 lines, each a quad of signed bytes in shared memory
 ///   as_left<format>(sums)           one product's result as the left operand of the next
 ///   Pairs                           PlainPairs, or a quicker form of it

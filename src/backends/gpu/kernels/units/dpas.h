@@ -26,6 +26,11 @@ struct Dpas : LaneRows<16> {
         return static_cast<T>(gpu::unhoisted_by(static_cast<int>(value), counter));
     }
 
+    /// Intel's compiler would spread a constant over the lanes again for every product, so a hidden 0 is added.
+    QUERN_DEVICE static Words<16> sums_of(uint32_t value) {
+        return LaneRows::sums_of(value + (unhoisted_thread() - thread_index()));
+    }
+
     QUERN_DEVICE static Right load_right(const uint16_t* block, int stride) {
         Right right;
         if (stride == 16) {

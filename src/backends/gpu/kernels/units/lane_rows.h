@@ -30,6 +30,14 @@ struct LaneRows {
     QUERN_DEVICE static int row(int /*i*/) { return lane() % 16; }
     QUERN_DEVICE static int column(int i) { return lane() / 16 * 8 + i; }
 
+    QUERN_DEVICE static Words<values> sums_of(uint32_t value) {
+        Words<values> sums;
+        QUERN_UNROLL
+        for (uint32_t& sum : sums.at) sum = value;
+        return sums;
+    }
+    QUERN_DEVICE static void finish_now(Sums& /*sums*/) {}
+
     template <class Join>
     QUERN_DEVICE static float join_row(float value, Join join) {
         return lanes == 16 ? value : join(value, shuffle_xor(value, 16));

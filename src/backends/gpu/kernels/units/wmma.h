@@ -49,6 +49,8 @@ struct WmmaRdna3 : LaneRows<32> {
         sums = Instructions::wmma_bytes(half_of<0>(right), half_of<0>(left), sums);
         sums = Instructions::wmma_bytes(half_of<1>(right), half_of<1>(left), sums);
     }
+
+    QUERN_DEVICE static void finish_now(Sums& sums) { Instructions::finish_now(sums); }
 };
 
 /// Each half of the wave holds half of the depth. Register i of D is its row 8 (l / 16) + i.
@@ -93,6 +95,8 @@ struct WmmaRdna4 : LaneRows<32> {
         sums = Instructions::wmma_bytes(half_of<0>(right), half_of<0>(left), sums);
         sums = Instructions::wmma_bytes(half_of<1>(right), half_of<1>(left), sums);
     }
+
+    QUERN_DEVICE static void finish_now(Sums& sums) { Instructions::finish_now(sums); }
 };
 
 }  // namespace quern::gpu

@@ -105,7 +105,7 @@ private:
             for (const Json& probe : probes_) {
                 const auto verdict = known.find(dump(probe));
                 if (verdict == known.end() || !verdict->is_string()) {
-                    if (!checks_of(probe, trial.family).empty()) trial.probes.push_back(dump(probe));
+                    if (!checks_of(probe, trial.family, device_).empty()) trial.probes.push_back(dump(probe));
                 } else if (failures[i].cause.empty()) {
                     failures[i].cause = *verdict;
                 }

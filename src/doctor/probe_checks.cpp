@@ -45,10 +45,11 @@ std::string title_of(const Json& probe) {
     return title;
 }
 
-double tolerance_of(const Json& probe, const ProbeScenario& scenario) {
+double tolerance_of(const Json& probe, const ProbeScenario& scenario, std::string_view device) {
     const double usual = after_roundings(scenario.roundings);
     const std::string key_type = probe.value("key_type", "");
-    if (key_type != "q8_0" && key_type != "q4_0") return usual;
+    const bool may_round_queries = device.starts_with("HIP") || device.starts_with("SYCL");
+    if (!may_round_queries || (key_type != "q8_0" && key_type != "q4_0")) return usual;
     // WMMA and DPAS multiply such keys in integers, and round each query to bytes with one scale. Its values are about
     // normal, so the largest, which becomes 127, lies within 5 standard deviations. A rounding errs by 1 / sqrt(12) of
     // a step.
@@ -61,7 +62,7 @@ double tolerance_of(const Json& probe, const ProbeScenario& scenario) {
 
 }  // namespace
 
-std::vector<Check> checks_of(const Json& probe, KernelFamily family) {
+std::vector<Check> checks_of(const Json& probe, KernelFamily family, const DeviceInfo& device) {
     const ProbeScenario& scenario = scenario_for(probe);
     std::vector<Check> checks;
     int32_t largest_prompt = 0;
@@ -76,7 +77,8 @@ std::vector<Check> checks_of(const Json& probe, KernelFamily family) {
         if (on_the_cpu || family_of(scenario.work, batch) != family) continue;
         checks.push_back(
             {fmt::format("{} for {} {} rows", title_of(probe), batch.rows, is_prompt ? "prompt" : "generated"),
-             [run = scenario.run, probe, batch](Rig& rig) { run(rig, probe, batch); }, tolerance_of(probe, scenario)});
+             [run = scenario.run, probe, batch](Rig& rig) { run(rig, probe, batch); },
+             tolerance_of(probe, scenario, device.name)});
     }
     return checks;
 }

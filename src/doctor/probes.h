@@ -19,7 +19,7 @@ inline constexpr int32_t most_checked_rows = 2048;
 std::vector<Json> probes_of(std::span<const Operation> operations, int32_t prompt_rows);
 
 /// The probe's operation on random data, at those row counts that are this family's work. There may be none.
-std::vector<Check> checks_of(const Json& probe, KernelFamily family);
+std::vector<Check> checks_of(const Json& probe, KernelFamily family, const DeviceInfo& device);
 
 /// A width for which the reference is quick, and which ends as raggedly in a block of 256.
 constexpr int32_t shrunk(int32_t width) {

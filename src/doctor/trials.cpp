@@ -58,11 +58,11 @@ std::string first_failure(Device& device, std::span<const Check> checks) {
 }
 
 /// Each group counts as one check in the Outcome.
-std::vector<std::vector<Check>> groups_of(const Trial& trial) {
+std::vector<std::vector<Check>> groups_of(const Trial& trial, const DeviceInfo& device) {
     std::vector<std::vector<Check>> groups;
     if (trial.kind == Trial::Kind::probes) {
         for (const std::string& probe : trial.probes)
-            groups.push_back(checks_of(parse_json(probe, "a probe"), trial.family));
+            groups.push_back(checks_of(parse_json(probe, "a probe"), trial.family, device));
     } else if (trial.kind == Trial::Kind::int8_check) {
         groups.push_back(int8_checks());
     } else {
@@ -81,7 +81,7 @@ std::string perform(const std::string& name, const Trial& trial) {
         report("measured", {"bandwidth", 1, measure_bandwidth(*device), 0});
         report("measured", {"matrix rate", 1, 0, measure_matrix_rate(*device)});
     } else if (trial.kind != Trial::Kind::time && trial.kind != Trial::Kind::time_first) {
-        for (const std::vector<Check>& group : groups_of(trial)) {
+        for (const std::vector<Check>& group : groups_of(trial, device->info())) {
             if (std::string failure = first_failure(*device, group); !failure.empty()) return failure;
             report("passed", true);
         }

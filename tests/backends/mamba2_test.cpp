@@ -99,7 +99,8 @@ TEST(Mamba2, GeneratedRowsDoNotDependOnHowTheyAreBatched) {
 
 TEST(Mamba2, PassesItsFirstLoadCheck) {
     const Operation mamba = heads_of(80);
-    const std::vector<Check> checks = checks_of(doctor::probes_of({&mamba, 1}, 512).at(0), KernelFamily::delta_net);
+    const std::vector<Check> checks =
+        checks_of(doctor::probes_of({&mamba, 1}, 512).at(0), KernelFamily::delta_net, tested_device().info());
     ASSERT_FALSE(checks.empty());
     for (const Check& check : checks) expect_conforms(check);
 }

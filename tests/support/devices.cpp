@@ -34,7 +34,7 @@ void expect_conforms(const Check& check) {
 }
 
 void expect_probe_conforms(const Json& probe, KernelFamily family) {
-    const std::vector<Check> checks = checks_of(probe, family);
+    const std::vector<Check> checks = checks_of(probe, family, tested_device().info());
     ASSERT_FALSE(checks.empty());
     for (const Check& check : checks) expect_conforms(check);
 }

@@ -198,7 +198,7 @@ void examine(Adapter& adapter, size_t index, bool halves_subgroups = false) {
     // A cooperative matrix belongs to a whole subgroup.
     adapter.tile = adapter.lanes == adapter.subgroup_lanes ? find_tile(adapter, false) : std::nullopt;
     if (adapter.tile && features.v12.shaderInt8 == VK_TRUE) adapter.int8_tile = find_tile(adapter, true);
-    adapter.transposes_tiles = adapter.properties.vendorID == nvidia;
+    adapter.transposes_tiles = adapter.fetches_ahead = adapter.properties.vendorID == nvidia;
     adapter.reports_budget = has_extension(adapter, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
 
     info.pushes_to_host = has_extension(adapter, VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME);
@@ -320,8 +320,8 @@ std::vector<Adapter> find_adapters() {
     if (!usable.empty() && usable.back().fixed_info.kind == DeviceKind::emulated && usable.back().lanes == 16) {
         Adapter halved{usable.back().handle, usable.back().properties};
         examine(halved, usable.size(), true);
-        // NVIDIA's layout of attention's values is tested here too.
-        halved.transposes_tiles = true;
+        // NVIDIA's forms of attention and of the GEMV are tested here too.
+        halved.transposes_tiles = halved.fetches_ahead = true;
         usable.push_back(halved);
     }
     if (usable.empty() && !reasons.empty()) throw Error(reasons);

@@ -47,6 +47,9 @@ struct Adapter {
     std::optional<TileShape> int8_tile;
     /// Whether it loads a tile from transposed lines as fast as from straight ones.
     bool transposes_tiles = false;
+    /// Whether the GEMV fetches a turn ahead. That gains on an H100. On Radeons it adds a tenth to the loop, and their
+    /// waves already have several times the loads in flight that their memory needs.
+    bool fetches_ahead = false;
     bool reports_budget = false;
 
     int32_t shared_bytes() const { return static_cast<int32_t>(properties.limits.maxComputeSharedMemorySize); }

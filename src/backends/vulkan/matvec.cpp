@@ -54,7 +54,7 @@ Launch launch_part(const MatvecPart& part, const Adapter& adapter) {
     variant.constants.insert(variant.constants.end(),
                              {product.choices.used, product.choices.first, product.choices.taken(),
                               activation_constant(product.activation.function), !part.in_unit && rows % block.rows != 0,
-                              splits, block.channels});
+                              splits, block.channels, adapter.fetches_ahead});
     const bool activates = product.ending == Matvec::Ending::activate;
     const auto& biases = product.activation.biases;
     const PackedMatrix* matrices = product.matrices;

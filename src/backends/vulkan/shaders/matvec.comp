@@ -38,6 +38,8 @@ layout(constant_id = 27) const int CHOICES = 1;
 layout(constant_id = 28) const int ACTIVATION = SWIGLU;
 /// Whether the shape's rows end within a block.
 layout(constant_id = 29) const bool RAGGED = false;
+/// See Adapter::fetches_ahead.
+layout(constant_id = 32) const bool AHEAD = false;
 
 layout(push_constant) uniform Arguments {
     Address matrices[4];

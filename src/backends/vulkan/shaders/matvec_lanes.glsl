@@ -6,8 +6,8 @@ const int SPLITS = THREADS / 4;
 /// such blocks would otherwise finish last.
 const int FLOAT_STEPS = ROWS == 1 ? 4 : 1;
 
-/// Whether a thread's next run is on its way while it multiplies one. Intel's narrow subgroups lack the registers.
-const bool FETCHES_AHEAD = LANES == 32 && RUNS > SPLITS;
+/// Whether a thread's next run is on its way while it multiplies one.
+const bool FETCHES_AHEAD = AHEAD && RUNS > SPLITS;
 
 /// The second is the up matrix's.
 shared vec4 team_sums[2][TEAMS][ROWS][4];

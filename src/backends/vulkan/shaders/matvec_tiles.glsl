@@ -63,8 +63,6 @@ void store_weights(int format, WeightRun weights, int channel) {
 
 // Two neighbouring lanes bring the two runs of a row.
 const int INPUT_PASSES = (2 * ROWS + LANES - 1) / LANES;
-/// Whether they do so a turn before its use. Intel's narrow subgroups lack the registers.
-const bool INPUTS_AHEAD = LANES == 32;
 uvec4 waiting[INPUT_PASSES][3];
 
 int input_row(int pass) { return (pass * LANES + lane() >> 1) & (ROWS - 1); }
@@ -153,7 +151,7 @@ float with_pair(float tree, float first, float second) {
     } \
     FETCH(i, next) \
     if (i == 0) store_inputs(format); \
-    if (i == 0 && INPUTS_AHEAD) fetch_inputs(next); \
+    if (i == 0 && AHEAD) fetch_inputs(next); \
     sync_team(); \
     if (RUNS % SPLITS == 0 || run + i < RUNS) { \
         sums[i][0] = with_run(sums[i][0], format, i, 0, 0); \
@@ -166,7 +164,7 @@ void multiply_splits(Address matrix, int format, int first_channel, int first_sp
     FetchedRun fetched[2][LANE_CHANNELS];
     FETCH(0, first_split)
     FETCH(1, first_split)
-    if (INPUTS_AHEAD) fetch_inputs(first_split);
+    if (AHEAD) fetch_inputs(first_split);
     UNROLL for (int pass = 0; pass < INPUT_PASSES; ++pass) pool[team_memory() + input_line(pass) + PIECES] = uvec4(0);
     Tile(float) tree[TILES];
     UNROLL for (int tile = 0; tile < TILES; ++tile) tree[tile] = Tile(float)(0);
@@ -176,7 +174,7 @@ void multiply_splits(Address matrix, int format, int first_channel, int first_sp
         // Every team takes as many turns, since lavapipe makes a team's barrier one of the whole block.
         ROLLED for (int first = 0; first < RUNS; first += SPLITS) {
             const int run = first + split;
-            if (!INPUTS_AHEAD) fetch_inputs(run);
+            if (!AHEAD) fetch_inputs(run);
             // The last step fetches runs that it does not use, since a branch would keep the loads from moving.
             const int next = first + SPLITS < RUNS ? run + SPLITS : first_split + TEAM_SPLITS - 2;
             TAKE_RUN(0)

@@ -146,7 +146,7 @@ BatchShape padded_shape(RowKind kind, const BatchCounts& counts, Outputs outputs
         const int32_t spans = std::min(power_of_two_above(counts.spans), capacity.slots);
         return {kind, coarse, spans, counts.outputs == 0 ? 0 : std::min(coarse, capacity.logit_rows)};
     }
-    const int32_t step = coarse <= 64 ? std::max(coarse, 8) : std::max(64, coarse / 32);
+    const int32_t step = coarse <= 64 ? std::max(coarse, 4) : std::max(64, coarse / 32);
     const int32_t most_outputs = outputs == Outputs::hidden ? capacity.hidden_rows() : capacity.logit_rows;
     return {kind, std::min(round_up(counts.rows, step), capacity.prompt_rows), counts.spans == 1 ? 1 : capacity.slots,
             counts.outputs == 0 ? 0 : std::min(power_of_two_above(counts.outputs), most_outputs)};

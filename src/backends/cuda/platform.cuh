@@ -54,17 +54,15 @@ QUERN_DEVICE float divide_fast(float a, float b) { return __fdividef(a, b); }
 QUERN_DEVICE void sine_cosine(float angle, float& sine, float& cosine) { sincosf(angle, &sine, &cosine); }
 // clang-format on
 
-inline constexpr bool shuffles_bytes = true;
+inline constexpr bool permutes_by_any_order = true;
+inline constexpr bool shuffles_bytes = false;
+__device__ uint32_t shuffle_bytes(uint32_t a, uint32_t b, uint32_t selectors);
 
 /// A nibble of `order` above 7 gives its byte's sign, which __byte_perm would spend an instruction on preventing.
 QUERN_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t order) {
     uint32_t result;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(order));
     return result;
-}
-
-QUERN_DEVICE uint32_t shuffle_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
-    return permute_bytes(a, b, __byte_perm(selectors + (selectors >> 4), 0, 0x20));
 }
 
 QUERN_DEVICE float exp2_fast(float x) {

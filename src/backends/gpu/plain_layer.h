@@ -38,6 +38,7 @@ QUERN_DEVICE uint32_t permute_by_shifts(uint32_t a, uint32_t b, uint32_t order) 
     return result;
 }
 
+inline constexpr bool permutes_by_any_order = false;
 inline constexpr bool copies_in_background = false;
 
 /// Word by word, since a whole struct that is only ever copied may not get registers.

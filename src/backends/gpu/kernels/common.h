@@ -8,6 +8,7 @@
 ///   load_once, prefetch               for data that is streamed; a hint to fetch a line towards the last cache
 ///   copy_async, commit_copies, await_copies<pending>      16 bytes to shared memory, or zeros
 ///   pack_bf16, pack_f16, half_to_float, add_f16x2, fma_f16x2, max_f16x2, permute_bytes, and_or, dot_bytes
+///   permutes_by_any_order             whether permute_bytes is one instruction even if its order varies
 ///   shuffle_bytes, if shuffles_bytes  like permute_bytes, with a whole byte for each selector, which may vary
 ///   exp2_fast, rsqrt_fast, divide_fast, sine_cosine, and <cmath> as math::
 ///   the instructions of each matrix unit that it has (see units/), and QUERN_UNITS, which lists those units

@@ -166,6 +166,15 @@ public:
         const uint32_t nibbles = word >> (step % 2 * 4);
         if constexpr (family == any_crumbs) {
             return nibbles & 0x03030303U;
+        } else if constexpr (permutes_by_any_order) {
+            // Four nibbles are looked up as they lie, which gives two columns of each of the word's two steps.
+            const auto look_up = [&](int first_bit) {
+                const uint32_t order = (word & 0x77777777U) >> first_bit;
+                return permute_bytes(permute_bytes(values_.at[0], values_.at[1], order),
+                                     permute_bytes(values_.at[2], values_.at[3], order),
+                                     and_or(word >> 1, 0x44444444U, 0x32103210U) >> first_bit);
+            };
+            return permute_bytes(look_up(0), look_up(16), step % 2 == 0 ? 0x6420 : 0x7531);
         } else if constexpr (shuffles_bytes) {
             return shuffle_bytes(shuffle_bytes(values_.at[0], values_.at[1], nibbles & 0x07070707U),
                                  shuffle_bytes(values_.at[2], values_.at[3], nibbles & 0x07070707U),

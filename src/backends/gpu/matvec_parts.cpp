@@ -19,7 +19,8 @@ int32_t count_splits(const Matvec& product, const DeviceTraits& traits) {
     const int32_t columns = product.input.width;
     const bool roomy = traits.options[KernelFamily::gemv].tile_shape == 1;
     const int32_t least = columns <= 512 ? 16 : roomy ? 64 : 32;
-    const bool few = count_blocks(product) * product.choices.taken() < 2 * traits.multiprocessors;
+    const bool few =
+        count_blocks(product) * product.choices.taken() < (has_small_runs(product) ? 4 : 2) * traits.multiprocessors;
     return few && columns > 2048 ? 2 * least : least;
 }
 

@@ -22,6 +22,12 @@ constexpr int32_t lane_channels(const PackedMatrix& matrix, const Matvec& produc
     return few_floats && product.ending == Matvec::Ending::store && !product.routed() ? 4 : tile_rows;
 }
 
+/// Under four bits for a weight, a run brings few bytes for its instructions. Such a product gains more from further
+/// warps than from fetching ahead.
+constexpr bool has_small_runs(const Matvec& product) {
+    return stored_bytes(product.matrices[0].type, 256) < 128;
+}
+
 /// A product with its matrices in the order of its blocks.
 struct OrderedMatvec : Matvec {
     int32_t first_channels[op::max_joined_matrices] = {};  ///< of each, in the output

@@ -35,7 +35,7 @@ BlockShape tile_block(const Adapter& adapter, int32_t rows, int32_t splits) {
     return block;
 }
 
-Launch launch_part(const MatvecPart& part, const Adapter& adapter) {
+Launch launch_part(const MatvecPart& part, const Adapter& adapter, bool small_runs) {
     const OrderedMatvec& product = part.product;
     const InputRows& input = product.input;
     const int32_t rows = product.rows_of_a_job();
@@ -54,7 +54,7 @@ Launch launch_part(const MatvecPart& part, const Adapter& adapter) {
     variant.constants.insert(variant.constants.end(),
                              {product.choices.used, product.choices.first, product.choices.taken(),
                               activation_constant(product.activation.function), !part.in_unit && rows % block.rows != 0,
-                              splits, block.channels, adapter.fetches_ahead});
+                              splits, block.channels, adapter.fetches_ahead && (part.in_unit || !small_runs)});
     const bool activates = product.ending == Matvec::Ending::activate;
     const auto& biases = product.activation.biases;
     const PackedMatrix* matrices = product.matrices;
@@ -83,7 +83,7 @@ std::vector<Launch> matvec(const Matvec& product, const DeviceTraits& traits) {
             traits));
     }
     for (const MatvecPart& part : matvec_parts(product, traits, has_unit)) {
-        launches.push_back(launch_part(part, adapter));
+        launches.push_back(launch_part(part, adapter, has_small_runs(product)));
         launches.back().independent = launches.size() > 1;
     }
     return launches;

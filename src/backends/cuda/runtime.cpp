@@ -38,7 +38,7 @@ namespace {
 constexpr int32_t least_eight_bit_rows = 256;
 /// From this many rows, cuBLASLt's speed pays for expanding the weights. The first two are measured on an H100. The
 /// last is derived for cards whose memory is slower and whose fastest matrix instruction is the one that our GEMM uses.
-constexpr int32_t least_blas_rows_after_wgmma = 1024;
+constexpr int32_t least_blas_rows_after_wgmma = 2048;
 constexpr int32_t least_blas_rows_on_hopper = 256;
 constexpr int32_t least_blas_rows = 2048;
 /// The rows that an expert must have on average, for blocks of 128 not to be mostly empty.
@@ -115,6 +115,8 @@ public:
         const bool has_unit = traits_.unit_for(KernelFamily::gemm) != MatrixUnit::none;
         return is_best(KernelFamily::gemv) && has_unit ? panel_kernels() : host_tile_kernels();
     }
+
+    int32_t most_gemv_prompt_rows() const override { return takes_wgmma(true) ? 16 : Runtime::most_gemv_prompt_rows(); }
 
     std::vector<GemmForm> gemm_forms(const GemmProduct& product, bool allows_lossy) override {
         std::vector<GemmForm> forms = Runtime::gemm_forms(product, allows_lossy);

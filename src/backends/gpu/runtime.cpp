@@ -12,7 +12,11 @@ bool Runtime::is_small_batch(const BatchShape& shape) const {
     // Without a matrix unit, integer dot products are several times as fast as a GEMM.
     if (shape.kind == RowKind::generated || traits().unit_for(KernelFamily::gemm) == MatrixUnit::none)
         return shape.rows <= max_generated_rows;
-    return shape.rows <= (weights().uses_panels() ? 32 : 16);
+    return shape.rows <= most_gemv_prompt_rows();
+}
+
+int32_t Runtime::most_gemv_prompt_rows() const {
+    return weights().uses_panels() ? 32 : traits().unit == MatrixUnit::mma ? 8 : 16;
 }
 
 std::vector<GemmForm> Runtime::gemm_forms(const GemmProduct& product, bool /*allows_lossy*/) {

@@ -2,7 +2,7 @@
 
 #include "backends/gpu/kernels/tile_gemm.h"
 
-/// The GEMM of host tiles with `mma`, from 64 rows. Its sums leave a multiprocessor too few warps to hide their
+/// The GEMM of host tiles with `mma`. Its sums leave a multiprocessor too few warps to hide their
 /// decoding behind each other's products. So each warp decodes the next step between the products of this one, in a
 /// loop of its type, while the input is copied in the background.
 namespace quern::gpu::kernels {
@@ -14,7 +14,7 @@ struct InterleavedGemm {
     using Stage = typename Shape::Stage;
     using Sums = typename Shape::Sums;
     static constexpr int most_threads = Shape::most_threads;
-    static constexpr int least_blocks = block_rows == 64 ? 3 : 2;
+    static constexpr int least_blocks = block_rows == 32 ? 4 : block_rows == 64 ? 3 : 2;
     static constexpr int step = Shape::step;
     static constexpr int thread_runs = Shape::thread_runs;
     static constexpr int pass_rows = most_threads / (step / 8);

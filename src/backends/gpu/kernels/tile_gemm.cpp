@@ -8,12 +8,11 @@ namespace {
 template <class Unit, int rows>
 using GemmKernel =
     std::conditional_t<Unit::kind == MatrixUnit::dpas && rows == 256, kernels::DirectGemm<Unit>,
-                       std::conditional_t<Unit::kind == MatrixUnit::mma && rows >= 64,
-                                          kernels::InterleavedGemm<Unit, rows>, kernels::TileGemm<Unit, rows>>>;
+                       std::conditional_t<Unit::kind == MatrixUnit::mma, kernels::InterleavedGemm<Unit, rows>,
+                                          kernels::TileGemm<Unit, rows>>>;
 
-template <class Unit, int rows>
+template <class Unit, int rows, class Kernel = GemmKernel<Unit, rows>>
 Launch launch_gemm(const PackedGemm& product) {
-    using Kernel = GemmKernel<Unit, rows>;
     return launch(product.name(), Kernel{product}, product.grid(rows), Kernel::most_threads, Kernel::shared_bytes);
 }
 
@@ -22,6 +21,9 @@ Launch launch_gemm(const PackedGemm& product) {
 Launch tile_gemm(const PackedGemm& product, const DeviceTraits& traits) {
     return with_unit(traits, KernelFamily::gemm, [&]<class Unit>(UnitTag<Unit>) {
         if constexpr (Unit::kind != MatrixUnit::none) {
+            // Most of an expert's small block is empty, and this form does not read those rows.
+            if (product.block_rows <= 32 && product.grouped())
+                return launch_gemm<Unit, 32, kernels::TileGemm<Unit, 32>>(product);
             if (product.block_rows <= 32) return launch_gemm<Unit, 32>(product);
             if (product.block_rows == 64) return launch_gemm<Unit, 64>(product);
             if constexpr (Unit::kind != MatrixUnit::mma) {

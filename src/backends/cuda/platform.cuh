@@ -166,6 +166,7 @@ QUERN_DEVICE uint32_t shared_address(const void* pointer) {
 }
 
 inline constexpr bool copies_in_background = true;
+inline constexpr bool gemv_fetches_ahead = true;
 
 QUERN_DEVICE void copy_async(void* shared, const void* source, bool present) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(source),

@@ -40,6 +40,7 @@ QUERN_DEVICE uint32_t permute_by_shifts(uint32_t a, uint32_t b, uint32_t order) 
 
 inline constexpr bool permutes_by_any_order = false;
 inline constexpr bool copies_in_background = false;
+inline constexpr bool gemv_fetches_ahead = false;
 
 /// Word by word, since a whole struct that is only ever copied may not get registers.
 QUERN_DEVICE void copy_async(void* shared, const void* source, bool present) {

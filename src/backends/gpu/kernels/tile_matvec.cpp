@@ -10,6 +10,8 @@ template <int rows_in_block>
 struct TileMatvec {
     static constexpr bool needs_many_registers = true;
     static constexpr int most_threads = 512;
+    /// One row needs few registers, and many warps to keep its loads in flight, unless it fetches ahead.
+    static constexpr int least_blocks = rows_in_block == 1 && !gemv_fetches_ahead ? 2 : 1;
 
     struct Shared {
         float factors[rows_in_block];
@@ -78,7 +80,8 @@ struct TileMatvec {
         float sums[rows_in_block][4] = {};
         const int runs = block.matrix.columns / 32;
         // One row leaves the registers to fetch a run while the one before is multiplied.
-        constexpr bool fetches_ahead = rows_in_block == 1 && !is_float_type(type) && !is_table_type(type);
+        constexpr bool fetches_ahead =
+            gemv_fetches_ahead && rows_in_block == 1 && !is_float_type(type) && !is_table_type(type);
         const int first_row = block.stacked + block.first_channel;
         FetchedRun<4> fetched;
         if constexpr (fetches_ahead)

@@ -3,7 +3,7 @@
 
 #include "backends/gpu/kernels/attend_integers.h"
 #include "backends/gpu/kernels/attend_wide.h"
-#include "backends/gpu/kernels/direct_gemm.h"
+#include "backends/gpu/kernels/gemm_kernel.h"
 #include "backends/gpu/kernels/unit_matvec.h"
 
 // A turn can only be counted if no loop within it has products, so attention's steps through a tile are unrolled. With

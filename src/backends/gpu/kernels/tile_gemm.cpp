@@ -1,17 +1,9 @@
-#include "backends/gpu/kernels/direct_gemm.h"
-#include "backends/gpu/kernels/interleaved_gemm.h"
+#include "backends/gpu/kernels/gemm_kernel.h"
 
 namespace quern::gpu {
 namespace {
 
-/// The kernel for blocks of that many rows.
-template <class Unit, int rows>
-using GemmKernel =
-    std::conditional_t<Unit::kind == MatrixUnit::dpas && rows == 256, kernels::DirectGemm<Unit>,
-                       std::conditional_t<Unit::kind == MatrixUnit::mma, kernels::InterleavedGemm<Unit, rows>,
-                                          kernels::TileGemm<Unit, rows>>>;
-
-template <class Unit, int rows, class Kernel = GemmKernel<Unit, rows>>
+template <class Unit, int rows, class Kernel = kernels::GemmKernel<Unit, rows>>
 Launch launch_gemm(const PackedGemm& product) {
     return launch(product.name(), Kernel{product}, product.grid(rows), Kernel::most_threads, Kernel::shared_bytes);
 }

@@ -51,8 +51,6 @@ class Case(NamedTuple):
 
     name: str
     reports: list[Report]
-    # The A770 has a quarter of a Radeon's registers for each subgroup. The first load's timing rejects what spills.
-    may_spill: bool = False
 
 
 def write_model(name: str, folder: Path) -> Model:
@@ -86,7 +84,7 @@ def vulkan_cases(mesa: Mesa, chip: str, models: list[Model], args: argparse.Name
     for (name, rows, shape), pipelines in steps.items():
         first_shape = steps.get((name, rows, 0), []) if shape > 0 else []
         new_reports = [reports[pipeline] for pipeline in pipelines if pipeline not in first_shape]
-        cases.append(Case(f"{chip}, {name}, rows {rows}, shape {shape}", new_reports, chip == "a770" and shape > 0))
+        cases.append(Case(f"{chip}, {name}, rows {rows}, shape {shape}", new_reports))
     return cases
 
 
@@ -142,7 +140,7 @@ def hot_loops(case: Case) -> dict[str, list[int]]:
 
 def spills_of(case: Case) -> Iterator[str]:
     for report in case.reports:
-        if (report.scratch_bytes or report.spills) and not case.may_spill:
+        if report.scratch_bytes or report.spills:
             yield f"{case.name}: {report.kernel} has {report.scratch_bytes} bytes of scratch and {report.spills} spills"
 
 

@@ -203,12 +203,12 @@ void Builder::reduce_among(const Partition& partition, Gathering gathering) {
 
 void Builder::embed(const Matrix& table) {
     emit(op::Embed{table, stack_.residual, memory_.drafts});
-    in_first_block_ = true;
 }
 
 void Builder::run_layers(const Model& model, bool whole, const std::function<void(size_t)>& before) {
     if (sliced_ != nullptr) emit(op::Clear{memory_.reduce.partials[0], width_});
     const auto stores = [](const Layer& layer) { return layer.needs.cache || layer.needs.state; };
+    in_first_block_ = model.first_layer == 0;
     size_t end = model.layers.size();
     // Slices must all stop at one place, and only one of them knows whether a drafter needs later layers.
     while (!whole && !before && sliced_ == nullptr && end > 1 && !stores(model.layers[end - 1])) --end;

@@ -6,6 +6,7 @@
 #include "engine/drafter_files.h"
 #include "engine/generation.h"
 #include "engine/kv_store.h"
+#include "engine/planning/planned_operations.h"
 #include "engine/wrapped_device.h"
 
 namespace quern::test {
@@ -39,6 +40,28 @@ void expect_case(const EngineSettings& settings, size_t least_tokens) {
 
 TEST(Split, ThreeWaysAgreeWithTransformers) {
     expect_case(split_settings(tensor, {1, 1, 1}), 1);
+}
+
+TEST(Split, OnlyTheFirstBlockIsKeptOutOfInt8) {
+    const ModelFile file = ModelFile::open(std::string("tests/fixtures/tiny-qwen35-q4_0.gguf"));
+    for (const auto mode : {layer, tensor}) {
+        const EngineSettings settings = split_settings(mode, {1, 1});
+        const Engine engine = tiny_engine(settings);
+        for (const int32_t device : {0, 1}) {
+            std::vector<bool> sensitive;
+            for (const Operation& operation :
+                 planned_operations(file, settings, *engine.info().plan, device, tested_device())) {
+                operation.visit([&]<class Kind>([[maybe_unused]] const Kind& op) {
+                    if constexpr (std::is_same_v<Kind, op::Project> || std::is_same_v<Kind, op::ProjectAdd>)
+                        sensitive.push_back(op.sensitive);
+                });
+            }
+            // The first mixer's two products, which are too small to cut, and then the feed-forward network's last.
+            const bool has_first = device == 0;
+            sensitive.resize(3, true);
+            EXPECT_EQ(sensitive, (std::vector{has_first, has_first, false})) << device;
+        }
+    }
 }
 
 TEST(Split, LargeVarietyOfShortPromptsAgreesWithTransformers) {

@@ -9,7 +9,6 @@
 #include "base/units.h"
 #include "device/loader.h"
 #include "engine/image_encoder.h"
-#include "engine/planning/streaming_batch.h"
 #include "formats/projector.h"
 
 namespace quern {
@@ -107,32 +106,25 @@ std::vector<double> Fitter::cuts_of(std::vector<double> shares) const {
 }
 
 Attempt Fitter::attempt(Arrangement arrangement, TensorType kv_type, bool last_resort) const {
+    const int32_t least_rows = arrangement.placement.offloads() && !last_resort ? 2048 : 512;
     arrangement.by_tensor = device_set_.by_tensor;
     arrangement.cuts = cuts_of(shares_);
-    Attempt best = attempt_as_cut(arrangement, kv_type, last_resort);
+    Attempt best = attempt_as_cut(arrangement, kv_type, least_rows);
     if (devices_.size() == 1 || !device_set_.shares.empty()) return best;
     Attempt last = best;
     for (int32_t round = 0; round < levelling_rounds && (best.reach < wanted_context || best.shrunk); ++round) {
         arrangement.cuts = cuts_of(levelled_shares(last));
-        last = attempt_as_cut(arrangement, kv_type, last_resort);
+        last = attempt_as_cut(arrangement, kv_type, least_rows);
         last.levelled = true;
         if (std::pair(last.reach, !last.shrunk) > std::pair(best.reach, !best.shrunk) || best.reach == 0) best = last;
     }
     return best;
 }
 
-int32_t Fitter::streaming_rows(const Attempt& attempt) const {
-    // A pipeline wants small batches, and the CPU multiplies mapped weights where they lie.
-    if (budgets.size() > 1 || attempt.placement.mapped) return least_streaming_rows;
-    return streaming_batch(attempt.host_weight_bytes, budgets[0].budget_bytes, host_.free_bytes);
-}
-
 Capacity Fitter::first_capacity(const Attempt& attempt, TensorType kv_type) const {
     const DeviceInfo& main = budgets.back().device;
     const bool gpu = main.kind == DeviceKind::gpu;
     int32_t rows = main.preferred_prompt_rows;
-    if (const int32_t streaming = streaming_rows(attempt); streaming > least_streaming_rows)
-        rows = std::max(rows, streaming);
     // A pipeline is only full while it holds a batch for each device.
     if (devices_.size() > 1 && !attempt.by_tensor) rows = std::min(rows, std::max(512, rows / 4));
     if (outline.has_bidirectional_images) rows = std::max(rows, round_up(image_grid(attempt).most_tokens, page_tokens));
@@ -155,7 +147,7 @@ ImageGrid Fitter::image_grid(const Attempt& attempt) const {
     return grid;
 }
 
-Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_type, bool last_resort) const {
+Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_type, int32_t least_rows) const {
     const size_t count = devices_.size();
     Attempt result{{arrangement}};
     result.drafting = possible_drafting(arrangement, outline);
@@ -208,7 +200,6 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
         }
         return all;
     };
-    const int32_t least_rows = arrangement.placement.offloads() && !last_resort ? streaming_rows(result) : 512;
     for (const bool for_roomy : {false, true}) {
         // More context is worth more than snapshots and slots, but not than the speed of large batches.
         if (for_roomy) capacity.context = std::max(comfortable, std::min(wanted_context, roomy_context));

@@ -63,8 +63,7 @@ public:
     int32_t comfortable = 0;
 
 private:
-    Attempt attempt_as_cut(const Arrangement& arrangement, TensorType kv_type, bool last_resort) const;
-    int32_t streaming_rows(const Attempt& attempt) const;
+    Attempt attempt_as_cut(const Arrangement& arrangement, TensorType kv_type, int32_t least_rows) const;
     Capacity first_capacity(const Attempt& attempt, TensorType kv_type) const;
     bool shrink(Capacity& capacity, int32_t least_rows) const;
     std::vector<double> cuts_of(std::vector<double> shares) const;

@@ -9,6 +9,7 @@
 #include "base/units.h"
 #include "device/loader.h"
 #include "engine/image_encoder.h"
+#include "engine/planning/streaming_batch.h"
 #include "formats/projector.h"
 
 namespace quern {
@@ -106,7 +107,7 @@ std::vector<double> Fitter::cuts_of(std::vector<double> shares) const {
 }
 
 Attempt Fitter::attempt(Arrangement arrangement, TensorType kv_type, bool last_resort) const {
-    const int32_t least_rows = arrangement.placement.offloads() && !last_resort ? 2048 : 512;
+    const int32_t least_rows = arrangement.placement.offloads() && !last_resort ? least_streaming_rows : 512;
     arrangement.by_tensor = device_set_.by_tensor;
     arrangement.cuts = cuts_of(shares_);
     Attempt best = attempt_as_cut(arrangement, kv_type, least_rows);

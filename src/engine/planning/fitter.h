@@ -45,6 +45,8 @@ public:
     /// Whether its weights in the host's memory are more than all of that.
     bool outgrows_host(const Attempt& attempt) const;
 
+    uint64_t free_host_bytes() const { return host_.free_bytes; }
+
     /// As asked for, within the context.
     ImageGrid image_grid(const Attempt& attempt) const;
 

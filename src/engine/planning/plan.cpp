@@ -7,6 +7,7 @@
 #include "base/units.h"
 #include "engine/offload.h"
 #include "engine/planning/fitter.h"
+#include "engine/planning/streaming_batch.h"
 #include "formats/projector.h"
 #include "models/registry.h"
 
@@ -42,7 +43,7 @@ public:
     }
 
     Plan plan() const {
-        Attempt best = choose();
+        Attempt best = with_streaming_batch(choose());
         if (best.placement.caches_experts() && fitter_.outgrows_host(best)) return plan_without_cache();
         if (may_choose_mapping() && fitter_.outgrows_host(best)) {
             EngineSettings mapped = settings_;
@@ -168,6 +169,24 @@ private:
             if (least.reach < fitter_.comfortable) least = least_offloaded(arrangement, last_resort);
         }
         return least.reach > best.reach || best.reach == 0 ? least : best;
+    }
+
+    /// With a larger batch, if that costs nothing but some more weights on the host. A pipeline wants small batches,
+    /// and the CPU multiplies mapped weights where they lie.
+    Attempt with_streaming_batch(Attempt usual) const {
+        if (settings_.prompt_rows > 0 || devices_.size() > 1 || usual.placement.mapped || asked_placement().offloads())
+            return usual;
+        EngineSettings larger = settings_;
+        larger.prompt_rows =
+            streaming_batch(usual.host_weight_bytes, fitter_.budgets[0].budget_bytes, fitter_.free_host_bytes());
+        if (larger.prompt_rows <= std::max(least_streaming_rows, usual.capacity.prompt_rows)) return usual;
+        Attempt tried = Planner(file_, larger, device_set_, devices_, speeds_).choose();
+        const auto kept = [](const Attempt& attempt) {
+            return std::tuple(attempt.drafting.name(), attempt.projector.has_value(),
+                              attempt.placement.caches_experts(), attempt.placement.mixer_layers);
+        };
+        if (tried.reach < fitter_.comfortable || kept(tried) != kept(usual)) return usual;
+        return tried;
     }
 
     /// With everything on the host, if no less makes room for a comfortable context.

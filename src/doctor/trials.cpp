@@ -13,6 +13,7 @@
 #include "base/cancellation.h"
 #include "base/child_process.h"
 #include "base/dynamic_library.h"
+#include "base/fail.h"
 #include "base/json.h"
 #include "base/parallel.h"
 #include "base/system.h"
@@ -132,18 +133,30 @@ std::vector<std::string> command_for(const std::string& device, std::span<const 
 std::vector<Trial> pieces_of(const std::vector<Trial>& trials) {
     std::vector<Trial> pieces;
     for (const Trial& trial : trials) {
-        if (trial.kind != Trial::Kind::probes) pieces.push_back({Trial::Kind::check, trial.family, trial.options});
+        if (trial.kind == Trial::Kind::check || trial.kind == Trial::Kind::check_and_time) {
+            pieces.push_back({Trial::Kind::check, trial.family, trial.options});
+        } else if (trial.kind != Trial::Kind::probes) {
+            fail("only short checks and probes can be shared among processes");
+        }
         for (const std::string& probe : trial.probes)
             pieces.push_back({trial.kind, trial.family, trial.options, {probe}});
     }
     return pieces;
 }
 
-/// Whether all pass, when they are dealt out among this many processes.
+/// Whether all these pieces pass, when they are dealt out among this many processes.
 bool pass_together(const std::string& device, const std::vector<Trial>& trials, int32_t processes,
                    const Patience& patience) {
     std::vector<std::vector<Trial>> dealt(processes);
-    for (size_t i = 0; i < trials.size(); ++i) dealt[i % processes].push_back(trials[i]);
+    for (size_t i = 0; i < trials.size(); ++i) {
+        std::vector<Trial>& hand = dealt[i % processes];
+        // Each trial opens the device again.
+        if (!hand.empty() && !trials[i].probes.empty() && hand.back().family == trials[i].family) {
+            hand.back().probes.push_back(trials[i].probes[0]);
+        } else {
+            hand.push_back(trials[i]);
+        }
+    }
     std::deque<ChildProcess> children;
     for (const std::vector<Trial>& hand : dealt) children.emplace_back(command_for(device, hand));
     std::atomic<bool> passed = true;

@@ -48,8 +48,8 @@ struct Outcome {
 
 std::vector<Outcome> run_trials(const std::string& device, const std::vector<Trial>& trials, const Patience& patience);
 
-/// The same for trials of short checks or of probes, whose time goes into the driver's compiler. Several processes
-/// share that work, and then one alone does any timing.
+/// The same for trials that are all of short checks or all of probes, whose time goes into the driver's compiler.
+/// Several processes share that work, and then one alone does any timing.
 std::vector<Outcome> run_trials_together(const DeviceInfo& device, const std::vector<Trial>& trials,
                                          const Patience& patience);
 

@@ -132,7 +132,8 @@ struct HopperPanelGemm {
         const int64_t first_panel = row_block * block.matrix.panels() + block.first_column / panel_columns;
         const Stage* source = &view<Stage>(gemm.input) + first_panel * panel_stages;
         const int count = ceil_div(block.end_column - block.first_column, panel_columns) * panel_stages;
-        // All other work that the kernels before could disturb waits for these copies.
+        // The output is written only after these copies arrive, so this wait covers it too. No earlier kernel writes a
+        // dense product's weights or counts.
         await_dependencies();
         QUERN_ROLLED
         for (int turn = 0; turn < count; ++turn) {

@@ -9,12 +9,14 @@ namespace quern::gpu {
 namespace {
 
 constexpr int32_t most_splits = 16;
-// As long as a block takes over so many columns: starting and ending it, and adding its part if it is a split.
+// Costs are times, measured in the columns of depth that a block multiplies meanwhile.
+/// Starting and ending a block.
 constexpr int32_t block_cost = 256;
+/// Adding a block's part, if it is a split.
 constexpr int32_t part_cost = 64;
-/// The same for the launch that adds the parts, and for a block that has its multiprocessor to itself.
+/// The launch that adds the parts, if blocks ran one to a multiprocessor.
 constexpr int32_t adding_cost = 768;
-/// Floats are many times the bytes, and are not fetched ahead.
+/// Floats are many times the bytes, and a block waits for each load of them.
 constexpr int32_t float_slowness = 4;
 
 void split_range(GemmRange& range, int32_t depth, int32_t splits) {

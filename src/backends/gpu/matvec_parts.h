@@ -22,8 +22,8 @@ constexpr int32_t lane_channels(const PackedMatrix& matrix, const Matvec& produc
     return few_floats && product.ending == Matvec::Ending::store && !product.routed() ? 4 : tile_rows;
 }
 
-/// Under four bits for a weight, a run brings few bytes for its instructions. Such a product gains more from further
-/// warps than from fetching ahead.
+/// Under four bits for a weight, a run brings few bytes for its instructions. Such a product needs more
+/// warps, which on Vulkan are worth more than fetching ahead.
 constexpr bool has_small_runs(const Matvec& product) {
     return stored_bytes(product.matrices[0].type, 256) < 128;
 }

@@ -6,7 +6,7 @@
 ///   thread_index, block_x/y/z, block_threads, sync_block, sync_warp, shuffle, shuffle_xor
 ///   sync_shared                       a sync_block that orders only shared memory, so other loads stay in flight
 ///   load_once, prefetch               for data that is streamed; a hint to fetch a line towards the last cache
-///   gemv_fetches_ahead                whether one row gains more by that than by further warps; on an Arc it spills
+///   gemv_fetches_ahead                whether one row loads its next run early, which on an Arc spills
 ///   copy_async, commit_copies, await_copies<pending>      16 bytes to shared memory, or zeros
 ///   pack_bf16, pack_f16, half_to_float, add_f16x2, fma_f16x2, max_f16x2, permute_bytes, and_or, dot_bytes
 ///   permutes_by_any_order             whether permute_bytes is one instruction even if its order varies

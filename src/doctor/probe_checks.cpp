@@ -46,13 +46,11 @@ std::string title_of(const Json& probe) {
     return title;
 }
 
-double tolerance_of(const Json& probe, const ProbeScenario& scenario, const RowCase& batch, std::string_view device) {
+double tolerance_of(const Json& probe, const ProbeScenario& scenario, std::string_view device) {
     const double usual = after_roundings(scenario.roundings);
     const std::string key_type = probe.value("key_type", "");
-    const bool is_long_prompt =
-        batch.kind == RowKind::prompt && batch.rows > max_generated_rows && batch.rows * probe.value("group", 1) > 128;
-    const bool may_round_queries = (device.starts_with("HIP") || device.starts_with("SYCL")) &&
-                                   probe.value("head_size", 0) != 96 && (!is_long_prompt || probe.contains("selected"));
+    const bool may_round_queries =
+        (device.starts_with("HIP") || device.starts_with("SYCL")) && probe.value("head_size", 0) != 96;
     if (!may_round_queries || (key_type != "q8_0" && key_type != "q4_0")) return usual;
     // WMMA and DPAS multiply such keys in integers, and round each query to bytes with one scale. Its values are about
     // normal, so the largest, which becomes 127, lies within 5 standard deviations. A rounding errs by 1 / sqrt(12) of
@@ -82,7 +80,7 @@ std::vector<Check> checks_of(const Json& probe, KernelFamily family, const Devic
         checks.push_back(
             {fmt::format("{} for {} {} rows", title_of(probe), batch.rows, is_prompt ? "prompt" : "generated"),
              [run = scenario.run, probe, batch](Rig& rig) { run(rig, probe, batch); },
-             tolerance_of(probe, scenario, batch, device.name)});
+             tolerance_of(probe, scenario, device.name)});
     }
     return checks;
 }

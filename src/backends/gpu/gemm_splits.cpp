@@ -1,7 +1,6 @@
 #include "backends/gpu/gemm_splits.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "backends/gpu/recording.h"
 
@@ -31,7 +30,8 @@ uint64_t part_values(const GemmRange& range, int32_t rows) {
 /// The first of the last blocks whose weights are floats, if others are not.
 int32_t first_float_block(const PackedGemm& gemm) {
     int32_t first = gemm.channel_blocks;
-    for (const GemmMatrix& matrix : gemm.matrices | std::views::reverse) {
+    for (int32_t i = op::max_joined_matrices - 1; i >= 0; --i) {
+        const GemmMatrix& matrix = gemm.matrices[i];
         if (matrix.weights.rows == 0) continue;
         if (!is_float_type(matrix.weights.type)) return first;
         first = matrix.first_block;

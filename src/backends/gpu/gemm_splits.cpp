@@ -46,7 +46,7 @@ int32_t first_channel_of(const PackedGemm& gemm, int32_t block) {
 }
 
 /// Blocks run in waves of `slots`. Those of the tail first take the slots that the body's last wave leaves free.
-int64_t estimated_cost(const PackedGemm& gemm, int32_t slots, int32_t resident) {
+int64_t estimated_cost(const PackedGemm& gemm, int32_t slots, int32_t resident, bool ends_in_floats) {
     const int64_t row_blocks = ceil_div(gemm.most_rows, gemm.block_rows);
     const auto cost_of = [](const GemmRange& range, int32_t slowness) -> int64_t {
         return slowness * range.split_columns + block_cost + (range.splits > 1 ? part_cost : 0);
@@ -55,7 +55,6 @@ int64_t estimated_cost(const PackedGemm& gemm, int32_t slots, int32_t resident) 
     const int64_t waves = ceil_div<int64_t>(body_blocks, slots);
     const int64_t body_cost = waves * cost_of(gemm.body, 1);
     const int64_t adding = gemm.is_split() ? adding_cost / resident : 0;
-    const bool ends_in_floats = first_float_block(gemm) < gemm.channel_blocks;
     if (gemm.tail_blocks == 0)
         return adding + body_cost + (ends_in_floats ? (float_slowness - 1) * gemm.body.split_columns : 0);
     const int64_t tail_cost = cost_of(gemm.tail, ends_in_floats ? float_slowness : 1);
@@ -75,10 +74,11 @@ PackedGemm with_splits(const PackedGemm& whole, uint16_t* parts, const DeviceTra
     const int32_t rows = whole.most_rows;
     const int32_t row_blocks = ceil_div(rows, whole.block_rows);
     const uint64_t capacity = split_capacity(rows, whole.body.stride, traits);
+    const int32_t first_float = first_float_block(whole);
     PackedGemm best = whole;
     int64_t least_cost = INT64_MAX;
     const auto consider = [&](const PackedGemm& gemm) {
-        const int64_t cost = estimated_cost(gemm, slots, resident);
+        const int64_t cost = estimated_cost(gemm, slots, resident, first_float < whole.channel_blocks);
         if (cost >= least_cost || part_values(gemm.body, rows) + part_values(gemm.tail, rows) > capacity) return;
         least_cost = cost;
         best = gemm;
@@ -91,7 +91,6 @@ PackedGemm with_splits(const PackedGemm& whole, uint16_t* parts, const DeviceTra
         if (row_blocks > gemm_band) continue;
         const int32_t column_blocks = row_blocks * gemm.body.splits;
         const int32_t in_full_waves = gemm.channel_blocks * column_blocks / slots * slots / column_blocks;
-        const int32_t first_float = first_float_block(gemm);
         for (const int32_t first : {first_float, std::min(in_full_waves, first_float)}) {
             const int32_t channel = first_channel_of(gemm, first);
             // The parts are added eight channels at a time.

@@ -36,11 +36,11 @@ namespace {
 
 /// Below this many rows, converting the operands costs more than 8-bit products save.
 constexpr int32_t least_eight_bit_rows = 256;
-/// From this many rows, cuBLASLt's speed pays for expanding the weights. The first two are measured on an H100. The
-/// last is derived for cards whose memory is slower and whose fastest matrix instruction is the one that our GEMM uses.
-constexpr int32_t least_blas_rows_after_wgmma = 2048;
-constexpr int32_t least_blas_rows_on_hopper = 256;
+/// From this many rows, cuBLASLt's speed pays for expanding the weights. It is derived from an H100's rates with wgmma,
+/// and for cards whose memory is slower and whose fastest matrix instruction is the one that our GEMM uses.
 constexpr int32_t least_blas_rows = 2048;
+/// The same where a Hopper cannot take wgmma, as measured on an H100.
+constexpr int32_t least_blas_rows_without_wgmma = 256;
 /// The rows that an expert must have on average, for blocks of 128 not to be mostly empty.
 constexpr int32_t least_wgmma_expert_rows = 96;
 
@@ -132,10 +132,8 @@ public:
         const auto expanded = [&](Recording& target) {
             record_expanded_gemm(target, product, weights(), [&](const Gemm& gemm) { return blas_->multiply(gemm); });
         };
-        forms.push_back({takes_wgmma(on_device) ? least_blas_rows_after_wgmma
-                         : hopper_              ? least_blas_rows_on_hopper
-                                                : least_blas_rows,
-                         expanded});
+        forms.push_back(
+            {hopper_ && !takes_wgmma(on_device) ? least_blas_rows_without_wgmma : least_blas_rows, expanded});
         if (eight_bit_ && allows_lossy && on_device && !product.routes)
             forms.push_back({least_eight_bit_rows, [&](Recording& target) { record_eight_bit_gemm(target, product); }});
         return forms;

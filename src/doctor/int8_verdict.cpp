@@ -9,11 +9,15 @@
 
 namespace quern::doctor {
 
-double after_int8_products(int count) {
+double after_rounding_to_bytes() {
     // After the rotation a row's values are about normal, and its largest, which becomes 127, lies within 5 standard
-    // deviations. A rounding errs by 1 / sqrt(12) of a step. There are two, beside the four of any product.
-    const double rounding = 5 / (127 * std::sqrt(12.0));
-    return std::hypot(rounding * std::sqrt(2.0 * count), after_roundings(4 * count));
+    // deviations. A rounding errs by 1 / sqrt(12) of a step.
+    return 5 / (127 * std::sqrt(12.0));
+}
+
+double after_int8_products(int count) {
+    // Both operands are rounded, beside the four roundings of any product.
+    return std::hypot(after_rounding_to_bytes() * std::sqrt(2.0 * count), after_roundings(4 * count));
 }
 
 std::vector<Check> int8_checks() {

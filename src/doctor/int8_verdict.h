@@ -5,6 +5,9 @@
 
 namespace quern::doctor {
 
+/// The relative error of a rotated row that is rounded to bytes with one scale.
+double after_rounding_to_bytes();
+
 /// As after_roundings, for so many products in int8 with one scale for each row.
 double after_int8_products(int count);
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "doctor/int8_verdict.h"
 #include "doctor/probe_scenarios.h"
 #include "doctor/probes.h"
 
@@ -52,10 +53,8 @@ double tolerance_of(const Json& probe, const ProbeScenario& scenario, std::strin
     const bool may_round_queries =
         (device.starts_with("HIP") || device.starts_with("SYCL")) && probe.value("head_size", 0) != 96;
     if (!may_round_queries || (key_type != "q8_0" && key_type != "q4_0")) return usual;
-    // WMMA and DPAS multiply such keys in integers, and round each query to bytes with one scale. Its values are about
-    // normal, so the largest, which becomes 127, lies within 5 standard deviations. A rounding errs by 1 / sqrt(12) of
-    // a step.
-    const double query_error = 5 / (127 * std::sqrt(12.0));
+    // WMMA and DPAS multiply such keys in integers, and round each query to bytes with one scale.
+    const double query_error = after_rounding_to_bytes();
     // A score errs by that fraction of the scores' root mean square, and its error is the relative error of its weight.
     // The scores are largest where queries and keys both have a bias of 0.3 and a RoPE magnitude of 1.25.
     constexpr double score_size = (1 + 0.3 * 0.3) * 1.25 * 1.25;

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "app/cpu_assist_choice.h"
 #include "app/expert_cache_choice.h"
 #include "app/product_choice.h"
 #include "app/settings.h"
@@ -286,8 +287,9 @@ EngineSettings on_checked_devices(const EngineSettings& engine, const ModelFile&
     }
     // The other ranks check their own devices, and know nothing of a choice that is made here.
     if (cluster::size() == 1) {
-        choose_expert_cache(checked, file,
-                            [&](const EngineSettings& trial) { return passes_as_it_is(trial, file, patience); });
+        const auto passes_check = [&](const EngineSettings& trial) { return passes_as_it_is(trial, file, patience); };
+        choose_cpu_assist(checked, file, passes_check);
+        choose_expert_cache(checked, file, passes_check);
         choose_products(checked, file, patience);
     }
     if (!engine.cache.disk_folder.empty() && engine.cache.disk_bytes > 0)

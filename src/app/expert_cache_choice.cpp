@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "app/cpu_assist_choice.h"
 #include "base/fail.h"
 #include "base/log.h"
 #include "base/units.h"
@@ -42,7 +43,8 @@ Json time_both_placements(const ModelFile& file, const EngineSettings& in_layers
     return {{"cache", takes_cache}, {"decode", decode}, {"prompts", prompts}, {"divergence", divergence}};
 }
 
-bool expert_cache_pays(const EngineSettings& engine, const EngineSettings& cached, const ModelFile& file,
+/// It also settles whether the CPU assists `cached`.
+bool expert_cache_pays(const EngineSettings& engine, EngineSettings& cached, const ModelFile& file,
                        const std::function<bool(const EngineSettings&)>& passes_check) {
     const Plan usual = make_plan(file, engine);
     if (!usual.placement.offloads()) return false;
@@ -54,8 +56,9 @@ bool expert_cache_pays(const EngineSettings& engine, const EngineSettings& cache
              format_bytes(host.budget_bytes));
 
     // A cache of about the same size gets the same verdict, since the free memory varies from load to load.
-    const std::string key = fmt::format("{} on {} with {} threads and a cache of {:.1f}", file_identity(file).hex(),
-                                        engine.device, engine.device_options.threads, plan.placement.cached_share);
+    const std::string key = fmt::format("{} on {} with {} threads and a cache of {:.1f}{}", file_identity(file).hex(),
+                                        engine.device, engine.device_options.threads, plan.placement.cached_share,
+                                        engine.fit.cpu_assists == false ? ", unassisted" : "");
     const Json::json_pointer place = Json::json_pointer("/expert_cache") / key;
     const DeviceInfo first_gpu = find_device(engine.split.options.begin()->first);
     const Json kept = doctor::VerdictFile(first_gpu).contents;
@@ -65,6 +68,7 @@ bool expert_cache_pays(const EngineSettings& engine, const EngineSettings& cache
         return false;
     }
     if (!passes_check(cached)) fail("its kernels failed their check");
+    choose_cpu_assist(cached, file, passes_check);
     if (is_decided) {
         log::info("experts go through a cache, as this model's first load chose");
         return true;

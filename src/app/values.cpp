@@ -65,6 +65,11 @@ Products parse_products(std::string_view text) {
     return Products::automatic;
 }
 
+std::optional<bool> parse_auto_switch(std::string_view text) {
+    const std::string_view name = parse_choice(text, "auto|on|off");
+    return name == "auto" ? std::nullopt : std::optional(name == "on");
+}
+
 void parse_expert_cache(std::string_view text, FitSettings& settings) {
     settings.caches_experts.reset();
     settings.cached_expert_share = 0;

@@ -24,6 +24,8 @@ std::string_view parse_choice(std::string_view text, std::string_view choices);
 TensorType parse_kv_type(std::string_view text);
 KernelLevel parse_kernel_level(std::string_view text);
 Products parse_products(std::string_view text);
+/// Absent for auto.
+std::optional<bool> parse_auto_switch(std::string_view text);
 /// Sets what `--expert-cache` says.
 void parse_expert_cache(std::string_view text, FitSettings& settings);
 /// Sets the sources that a `--spec-type` list names.

@@ -41,8 +41,8 @@ std::vector<int32_t> parse_numbers(Text list, int32_t least, int32_t most) {
 
 /// Each axis of settings needs the model to be loaded again; each axis of tests does not.
 struct Sweep {
-    std::vector<Change> models, devices, modes, shares, mains, transports, layers, experts, expert_caches, threads,
-        batches, keys, values, kernels, shapes, products, speculations, drafts;
+    std::vector<Change> models, devices, modes, shares, mains, transports, layers, experts, expert_caches, assists,
+        threads, batches, keys, values, kernels, shapes, products, speculations, drafts;
     std::vector<int32_t> prompts, generations, depths, streams, rows;
     std::vector<bench::Test> pairs;
     Settings base{
@@ -56,8 +56,8 @@ struct Sweep {
     std::vector<Settings> settings() const {
         std::vector<Settings> all{base};
         for (const auto* axis :
-             {&models, &devices, &modes, &shares, &mains, &transports, &layers, &experts, &expert_caches, &threads,
-              &batches, &keys, &values, &kernels, &shapes, &products, &speculations, &drafts}) {
+             {&models, &devices, &modes, &shares, &mains, &transports, &layers, &experts, &expert_caches, &assists,
+              &threads, &batches, &keys, &values, &kernels, &shapes, &products, &speculations, &drafts}) {
             if (axis->empty()) continue;
             for (const Settings& before : std::exchange(all, {})) {
                 for (const Change& change : *axis) change(all.emplace_back(before));
@@ -157,6 +157,7 @@ std::vector<Flag> flags_of(Sweep& sweep) {
         numeric_axis("-ncmoe, --n-cpu-moe", "Layers whose experts stay on the host.", sweep.experts, 0,
                      [](Settings& s, int32_t n) { s.engine.fit.host_expert_layers = n; }),
         axis("--expert-cache", "auto,on,off,N%", "As for 'quern serve'.", sweep.expert_caches, [](Settings& s, Text v) { parse_expert_cache(v, s.engine.fit); }),
+        axis("--cpu-assist", "auto,on,off", "As for 'quern serve'.", sweep.assists, [](Settings& s, Text v) { s.engine.fit.cpu_assists = parse_auto_switch(v); }),
         {"--memory-limit", "MIB", "As for 'quern serve'.", [&](Text v) { sweep.base.engine.fit.limit_bytes = setting_groups::parse_mebibytes(v, 1); }},
         {"-ot, --override-tensor", "PATTERN=CPU;...", "As for 'quern serve', with semicolons between rules.",
          [&](Text v) { for (const Text rule : split_list(v, ';')) add_tensor_overrides(rule, sweep.base.model.tensor_overrides); }},

@@ -62,6 +62,8 @@ struct DeviceInfo {
     bool hypothetical = false;
     /// Whether it has vendor-specific kernels, so that its best level differs from the portable one.
     bool has_own_kernels = false;
+    /// Whether, as it was opened, it keeps all matrices as device/host_tiles.h says, so that the CPU can read them too.
+    bool uses_host_tiles = false;
     /// Whether it takes an op::Push whose board is in the host's memory, and one whose targets are in other devices'.
     bool pushes_to_host = false;
     bool pushes_to_peers = false;

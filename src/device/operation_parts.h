@@ -17,7 +17,8 @@ struct NormWeights {
 struct Linear {
     Matrix matrix;
     Address bias;  ///< optional, [matrix.rows]; in the device's own memory even where the matrix is on the host
-    /// Where the matrix is on the host: the bias again, in a shared buffer, for batches that the CPU multiplies.
+    /// Where the matrix is in the host's memory: the bias again, in a shared buffer, for batches that the CPU
+    /// multiplies.
     Address host_bias;
 };
 

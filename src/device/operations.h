@@ -149,7 +149,7 @@ inline constexpr int32_t max_used_experts = 32;
 
 struct Choice {
     int32_t expert = 0;
-    float weight = 0;
+    float weight = 0;  ///< with 0, a device may skip the expert
 };
 
 enum class Scoring : int32_t {
@@ -227,7 +227,11 @@ struct Experts {
     /// With a cache, the routed matrices lie in shared buffers. They keep the device's own layout, so they are not
     /// `on_host`. The results have the same bits as without one.
     ExpertCache cache;
+    /// Optional, int32_t[count], written before the segment starts: 0 for the experts that no choice names, which a GPU
+    /// then need not stream.
+    Address chosen;
 
+    constexpr bool routed_are_in_host_memory() const { return routed.down.matrix.on_host || cache.slots > 0; }
     constexpr int32_t first_choice() const { return routed.present() ? 0 : used; }
     constexpr int32_t end_choice() const { return shared.present() ? used + 1 : used; }
 };

@@ -10,17 +10,44 @@
 #include "device/loader.h"
 
 namespace quern {
+namespace {
+
+int32_t most_cpu_rows(const Networks& networks, const Capacity& capacity) {
+    if (!networks.offloads) return 0;
+    // Each expert meets only a few rows, so those gain from streaming later.
+    const int32_t before_streaming = networks.model.choices() > 0 ? 255 : max_generated_rows;
+    return std::max(before_streaming, networks.maps_weights ? capacity.prompt_rows : 0);
+}
+
+int32_t most_divided_rows(const Networks& networks, const Capacity& capacity) {
+    return networks.divides_experts ? std::min(most_assisted_rows, capacity.prompt_rows) : 0;
+}
+
+uint64_t divided_sum_bytes(const Networks& networks, const Capacity& capacity) {
+    return round_up(sizeof(float) * most_divided_rows(networks, capacity) * networks.model.width(), address_alignment);
+}
+
+/// Of the rows that go to the CPU, or come back.
+uint64_t passed_bytes(const Networks& networks, const Capacity& capacity) {
+    const Model& model = networks.model;
+    const uint64_t bytes = sizeof(float) * most_cpu_rows(networks, capacity) *
+                           std::max({model.width(), model.projected_width(), model.mixed_width()});
+    return std::max(round_up(bytes, address_alignment), divided_sum_bytes(networks, capacity));
+}
+
+}  // namespace
 
 /// Sorts a pass's operations into the GPU's and the CPU's. `finish` gets each stage's.
 class Offload::Splitter {
 public:
-    using Finish = std::function<void(Stage, const Pass& on_gpu, const Pass& on_cpu)>;
+    using Finish = std::function<void(Stage, const Pass& on_gpu, const Pass& on_cpu, const Pass& beside_cpu)>;
 
-    Splitter(const Offload& owner, Finish finish) : owner_(owner), finish_(std::move(finish)) {}
+    Splitter(const Offload& owner, const BatchShape& shape, Finish finish)
+        : owner_(owner), shape_(shape), finish_(std::move(finish)) {}
 
     void split(std::span<const Operation> operations) {
         for (const Operation& operation : operations) operation.visit([&](const auto& typed) { add(typed); });
-        finish_({}, pending_, {});
+        finish_({}, pending_, {}, {});
     }
 
 private:
@@ -30,7 +57,7 @@ private:
     }
 
     void add(const op::Project& op) {
-        if (!op.matrices[0].on_host) return add<op::Project>(op);
+        if (!is_for_cpu(op.matrices[0])) return add<op::Project>(op);
         op::Project product{input(op.input), {}, op.count, {owner_.output_, op.output.width}};
         for (int32_t i = 0; i < op.count; ++i) product.matrices[i] = on_cpu(op.matrices[i]);
         visit_cpu(op.input, op.output.width, {product});
@@ -38,7 +65,7 @@ private:
     }
 
     void add(const op::GateUp& op) {
-        if (!op.up.matrix.on_host) return add<op::GateUp>(op);
+        if (!is_for_cpu(op.up.matrix)) return add<op::GateUp>(op);
         const Activations output{owner_.output_, op.output.width};
         visit_cpu(op.input, output.width,
                   {op::GateUp{input(op.input), on_cpu(op.gate), on_cpu(op.up), output, op.activation}});
@@ -46,7 +73,7 @@ private:
     }
 
     void add(const op::ProjectAdd& op) {
-        if (!op.linear.matrix.on_host) return add<op::ProjectAdd>(op);
+        if (!is_for_cpu(op.linear.matrix)) return add<op::ProjectAdd>(op);
         const int32_t width = op.linear.matrix.rows;
         visit_cpu(
             op.input, width,
@@ -55,21 +82,45 @@ private:
     }
 
     void add(const op::Experts& op) {
-        if (!op.routed.down.matrix.on_host) return add<op::Experts>(op);
+        if (divides(op)) return add_divided(op);
+        if (!is_for_cpu(op.routed.down.matrix)) return add<op::Experts>(op);
         const int32_t width = op.input.width;
-        const op::FeedForward routed{on_cpu(op.routed.gate), on_cpu(op.routed.up), on_cpu(op.routed.down),
-                                     op.routed.activation};
         const auto add_shared_to = [&](Address sums) {
             if (op.shared.present()) add<op::Experts>({op.input, op.choices, op.count, op.used, {}, op.shared, {sums}});
         };
         // A post-norm takes the sum of all experts, so the shared one then joins the CPU's result first.
         if (!op.residual.post_norm.weight) add_shared_to(op.residual.stream);
-        visit_cpu(op.input, width,
-                  {op::Clear{owner_.output_, width},
-                   op::Experts{input(op.input), owner_.choices_, op.count, op.used, routed, {}, {owner_.output_}}},
-                  {.choices = op.choices, .choice_count = op.used + 1});
+        visit_cpu(op.input, width, routed_on_cpu(op), {.choices = op.choices, .choice_count = op.used + 1});
         if (op.residual.post_norm.weight) add_shared_to(owner_.exchange_);
         add_returned(op.residual, width);
+    }
+
+    bool is_for_cpu(const Matrix& matrix) const { return matrix.on_host && shape_.rows <= owner_.most_rows_; }
+
+    bool divides(const op::Experts& op) const {
+        return owner_.assist_ && owner_.assist_->divides(op, shape_, is_for_cpu(op.routed.down.matrix));
+    }
+
+    void add_divided(const op::Experts& op) {
+        const int32_t width = op.input.width;
+        const op::Residual into_sums{.stream = owner_.gpu_sums_, .normed = {.width = width}};
+        op::Experts on_gpu = op;
+        on_gpu.residual = into_sums;
+        on_gpu.chosen = owner_.gpu_chosen_;
+        visit_cpu(op.input, width, routed_on_cpu(op),
+                  {.choices = op.choices, .choice_count = op.used + 1, .divided_experts = op.count},
+                  {op::Clear{owner_.gpu_sums_, width}, on_gpu});
+        add_returned(into_sums, width);
+        op::Residual residual = op.residual;
+        residual.normed.width = width;
+        add(op::Norm{residual, owner_.gpu_sums_});
+    }
+
+    Pass routed_on_cpu(const op::Experts& op) const {
+        const op::FeedForward routed{on_cpu(op.routed.gate), on_cpu(op.routed.up), on_cpu(op.routed.down),
+                                     op.routed.activation};
+        return {op::Clear{owner_.output_, op.input.width},
+                op::Experts{input(op.input), owner_.choices_, op.count, op.used, routed, {}, {owner_.output_}}};
     }
 
     /// What the CPU returned joins the residual stream.
@@ -94,33 +145,32 @@ private:
         return {on_cpu(linear.matrix), on_cpu(linear.host_bias)};
     }
 
-    void visit_cpu(const Activations& sent, int32_t returned_width, const Pass& work, Stage stage = {}) {
+    void visit_cpu(const Activations& sent, int32_t returned_width, const Pass& work, Stage stage = {},
+                   const Pass& beside_cpu = {}) {
         add(op::Unpack{sent, ActivationRole::input, owner_.exchange_});
+        // In a small batch a GPU may leave a norm for its consumers to finish, which those of later segments would not.
+        if (shape_.rows <= max_generated_rows) add(op::Pack{owner_.exchange_, ActivationRole::input, sent});
         stage.sent_width = sent.width;
         stage.returned_width = returned_width;
-        finish_(stage, std::exchange(pending_, {}), work);
+        finish_(stage, std::exchange(pending_, {}), work, beside_cpu);
     }
 
     const Offload& owner_;
+    BatchShape shape_;
     Finish finish_;
     Pass pending_;
 };
 
-int32_t Offload::most_rows(const Networks& networks, const Capacity& capacity) {
-    // Each expert meets only a few rows, so those gain from streaming later.
-    const int32_t before_streaming = networks.model.choices() > 0 ? 255 : max_generated_rows;
-    return std::max(before_streaming, networks.maps_weights ? capacity.prompt_rows : 0);
-}
-
 uint64_t Offload::exchange_bytes(const Networks& networks, const Capacity& capacity) {
-    const Model& model = networks.model;
-    return sizeof(float) * most_rows(networks, capacity) *
-           std::max({model.width(), model.projected_width(), model.mixed_width()});
+    return passed_bytes(networks, capacity) + divided_sum_bytes(networks, capacity) + sizeof(int32_t) * op::max_experts;
 }
 
 uint64_t Offload::host_bytes(const Networks& networks, const Capacity& capacity) {
+    if (!networks.offloads && !networks.divides_experts) return 0;
     constexpr uint64_t for_small_batches = 64 * mebibyte;
-    const uint64_t bytes = for_small_batches + 2 * exchange_bytes(networks, capacity);
+    // Each choice takes a row for its input and one for its hidden values, which are no more.
+    const uint64_t for_divided_batches = divided_sum_bytes(networks, capacity) * 2 * networks.model.choices();
+    const uint64_t bytes = for_small_batches + for_divided_batches + 2 * passed_bytes(networks, capacity);
     if (!networks.maps_weights) return bytes;
     Arena unused;
     return bytes + lay_out(networks, *open_device("CPU", {.threads = 1}), capacity, unused).workspace_bytes;
@@ -143,8 +193,10 @@ void Offload::require_room_to_map(uint64_t bytes) {
     }
 }
 
-Offload::Offload(Device& gpu, const DeviceOptions& options)
-    : gpu_(gpu), cpu_(static_cast<HostDevice*>(open_device("CPU", {.threads = options.threads}).release())) {}
+Offload::Offload(Device& gpu, const DeviceOptions& options, const std::optional<CpuAssist>& assist)
+    : gpu_(gpu),
+      assist_(assist),
+      cpu_(static_cast<HostDevice*>(open_device("CPU", {.threads = options.threads}).release())) {}
 
 Buffer Offload::allocate(uint64_t bytes) {
     const SharedBuffer shared = gpu_.allocate_shared(bytes);
@@ -162,32 +214,49 @@ Buffer Offload::allocate_mapped(uint64_t bytes) {
 }
 
 void Offload::prepare(const Networks& networks, const Capacity& capacity, const Pass& whole, Address exchange) {
-    most_rows_ = most_rows(networks, capacity);
+    most_rows_ = most_cpu_rows(networks, capacity);
     exchange_ = exchange;
+    gpu_sums_ = exchange_ + passed_bytes(networks, capacity);
+    gpu_chosen_ = gpu_sums_ + divided_sum_bytes(networks, capacity);
+    const int32_t divided_rows = assist_ ? assist_->most_rows : 0;
+    const int32_t rows = std::max(most_rows_, divided_rows);
     // Products read nothing of a batch but its size.
-    tables_ = {.counts = {cpu_->allocate(sizeof(BatchCounts))},
-               .rows = {cpu_->allocate(sizeof(BatchRow) * most_rows_)}};
-    input_ = {cpu_->allocate(exchange_bytes(networks, capacity))};
-    output_ = {cpu_->allocate(exchange_bytes(networks, capacity))};
-    choices_ = {cpu_->allocate(sizeof(op::Choice) * most_rows_ * networks.model.choices())};
+    tables_ = {.counts = {cpu_->allocate(sizeof(BatchCounts))}, .rows = {cpu_->allocate(sizeof(BatchRow) * rows)}};
+    input_ = {cpu_->allocate(passed_bytes(networks, capacity))};
+    output_ = {cpu_->allocate(passed_bytes(networks, capacity))};
+    choices_ = {cpu_->allocate(sizeof(op::Choice) * rows * networks.model.choices())};
+    workspace_ = {cpu_->allocate(std::max(cpu_workspace_bytes(whole, most_rows_), divided_workspace_bytes(whole)))};
+}
+
+uint64_t Offload::cpu_workspace_bytes(const Pass& whole, int32_t rows) const {
+    const BatchShape shape{RowKind::prompt, rows};
     uint64_t most = 0;
-    Splitter(*this, [&](Stage /*stage*/, const Pass& /*on_gpu*/, const Pass& work) {
-        most = std::max(most,
-                        cpu_->workspace_bytes(
-                            {{RowKind::prompt, most_rows_}, {}, {}, work.data(), static_cast<uint32_t>(work.size())}));
+    Splitter(*this, shape, [&](Stage /*stage*/, const Pass& /*on_gpu*/, const Pass& work, const Pass& /*beside*/) {
+        most = std::max(most, cpu_->workspace_bytes({shape, {}, {}, work.data(), static_cast<uint32_t>(work.size())}));
     }).split(whole);
-    workspace_ = {cpu_->allocate(most)};
+    return most;
+}
+
+uint64_t Offload::divided_workspace_bytes(const Pass& whole) const {
+    if (!assist_) return 0;
+    Pass experts;
+    std::ranges::copy_if(whole, std::back_inserter(experts),
+                         [](const Operation& operation) { return host_experts_of(operation).has_value(); });
+    return cpu_->workspace_bytes(
+        {{RowKind::prompt, assist_->most_rows}, {}, {}, experts.data(), static_cast<uint32_t>(experts.size())});
 }
 
 Offload::Program Offload::record(const SegmentSpec& spec) {
-    if (spec.shape.rows > most_rows_) return {{gpu_.record(spec)}};
+    const auto holding = [](SegmentSpec part, const Pass& pass) {
+        part.operations = pass.data();
+        part.operation_count = static_cast<uint32_t>(pass.size());
+        return part;
+    };
     Program program;
-    Splitter(*this, [&](Stage stage, const Pass& on_gpu, const Pass& on_cpu) {
-        stage.on_gpu =
-            gpu_.record({spec.shape, spec.tables, spec.workspace, on_gpu.data(), static_cast<uint32_t>(on_gpu.size())});
-        if (!on_cpu.empty())
-            stage.on_cpu =
-                cpu_->record({spec.shape, tables_, workspace_, on_cpu.data(), static_cast<uint32_t>(on_cpu.size())});
+    Splitter(*this, spec.shape, [&](Stage stage, const Pass& on_gpu, const Pass& on_cpu, const Pass& beside_cpu) {
+        stage.on_gpu = gpu_.record(holding(spec, on_gpu));
+        if (!on_cpu.empty()) stage.on_cpu = cpu_->record(holding({spec.shape, tables_, workspace_}, on_cpu));
+        if (!beside_cpu.empty()) stage.beside_cpu = gpu_.record(holding(spec, beside_cpu));
         program.push_back(stage);
     }).split({spec.operations, spec.operation_count});
     return program;
@@ -198,13 +267,26 @@ void Offload::run(const Program& program, int32_t rows) {
     for (const Stage& stage : program) {
         gpu_.run(stage.on_gpu);
         if (stage.sent_width == 0) return;
-        gpu_.read(exchange_, cpu_->bytes_at(input_, sizeof(float) * rows * stage.sent_width));
         if (stage.choices)
             gpu_.read(stage.choices, cpu_->bytes_at(choices_, sizeof(op::Choice) * rows * stage.choice_count));
-        gpu_.wait(gpu_.fence());
+        if (stage.divided_experts > 0) gpu_.wait(gpu_.fence());
+        gpu_.read(exchange_, cpu_->bytes_at(input_, sizeof(float) * rows * stage.sent_width));
+        const Fence sent = gpu_.fence();
+        if (stage.divided_experts > 0) start_gpu_experts(stage, rows);
+        gpu_.wait(sent);
         cpu_->run(stage.on_cpu);
         gpu_.write(exchange_, cpu_->bytes_at(output_, sizeof(float) * rows * stage.returned_width));
     }
+}
+
+void Offload::start_gpu_experts(const Stage& stage, int32_t rows) {
+    const std::span choices(cpu_->at<op::Choice>(choices_), size_t{1} * rows * stage.choice_count);
+    const GpuShare share = assist_.value().divide(choices, stage.choice_count - 1, stage.divided_experts);
+    gpu_.write(stage.choices, std::as_bytes(std::span(share.choices)));
+    gpu_.write(gpu_chosen_, std::as_bytes(std::span(share.chosen)));
+    gpu_.run(stage.beside_cpu);
+    // A queue may hold back its commands until a fence.
+    gpu_.fence();
 }
 
 }  // namespace quern

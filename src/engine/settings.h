@@ -8,6 +8,7 @@
 
 #include "device/device.h"
 #include "device/group/transport.h"
+#include "engine/expert_division.h"
 #include "formats/tensor_type.h"
 #include "models/drafter_kind.h"
 
@@ -65,6 +66,11 @@ struct FitSettings {
     std::optional<bool> caches_experts;
     /// If not 0, they do so even if they fit, and the cache has room for this share of them.
     double cached_expert_share = 0;
+    /// Whether the CPU multiplies some of a short prompt's experts while the others cross the bus. If it is absent, it
+    /// does so where that should be faster.
+    std::optional<bool> cpu_assists;
+    /// By the GPU's name. The CPU assists only these: see app/cpu_assist_choice.h.
+    std::map<std::string, ExpertCosts> expert_costs;
     /// Whether weights that no flag places may stay on the host.
     bool may_offload = true;
     /// Whether the host's weights lie in a mapped file. If it is absent, they do where they are larger than its memory.

@@ -3,6 +3,22 @@
 #include <algorithm>
 
 namespace quern {
+namespace {
+
+std::optional<CpuAssist> assist_for(const Networks& networks, const DeviceInfo& gpu, const FitSettings& fit,
+                                    const Plan& plan) {
+    const auto costs = fit.expert_costs.find(gpu.name);
+    const bool cpu_can_read = !plan.placement.caches_experts() || gpu.uses_host_tiles;
+    if (!networks.divides_experts || costs == fit.expert_costs.end() || !cpu_can_read) return std::nullopt;
+    // While the CPU works, it feeds no other card, so a long prompt's batches would leave their pipeline.
+    const bool is_pipelined = networks.model.partition.count() > 1;
+    return CpuAssist{.costs = costs->second,
+                     .cached_share = plan.placement.cached_share,
+                     .most_rows = std::min(most_assisted_rows, plan.capacity.prompt_rows - (is_pipelined ? 1 : 0)),
+                     .always = fit.cpu_assists.value_or(false)};
+}
+
+}  // namespace
 
 Shard::Shard(const ModelFile& file, const EngineSettings& settings, const Plan& plan, int32_t index,
              Device& assigned_device)
@@ -17,7 +33,8 @@ Shard::Shard(const ModelFile& file, const EngineSettings& settings, const Plan& 
     };
     place();
     allocated_bytes = weights.used() + steps.used();
-    if (networks->offloads) offload_ = std::make_unique<Offload>(device, settings.device_options);
+    const std::optional<CpuAssist> assist = assist_for(*networks, device.info(), settings.fit, plan);
+    if (networks->offloads || assist) offload_ = std::make_unique<Offload>(device, settings.device_options, assist);
     for (Arena* arena : {&weights, &steps})
         *arena = arena->allocated([&](uint64_t bytes) { return device.allocate(bytes); });
     host_weights = host_weights.allocated([&](uint64_t bytes) {

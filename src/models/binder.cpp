@@ -134,12 +134,12 @@ Address Binder::biases(int32_t layer, std::string_view joined, const std::vector
 }
 
 op::Linear Binder::with_bias(const Matrix& matrix, int32_t layer, std::string_view name, int64_t count,
-                             const Ranges& part) {
+                             const Ranges& part, bool in_host_memory) {
     const std::string bias = tensor_name(layer, name) + ".bias";
     const int64_t held = part.empty() ? count : count_of(part);
     const Weights::Floats values = weights_.later(bias, count, part);
     return {matrix, weights_.constant(held, values),
-            matrix.on_host ? weights_.constant(held, values, true) : Address{}};
+            matrix.on_host || in_host_memory ? weights_.constant(held, values, true) : Address{}};
 }
 
 op::NormWeights Binder::scaled_norm(const std::string& tensor, int32_t count, float factor) {

@@ -55,9 +55,10 @@ public:
                                     bool on_host, int64_t experts = 1, std::optional<int32_t> columns = {});
     /// Their biases side by side, with zeros for any that is missing. Empty if all are.
     Address biases(int32_t layer, std::string_view joined, const std::vector<Projection>& parts);
-    /// `matrix` with that part of the bias of the tensor `name`, which has `count` values.
+    /// `matrix` with that part of the bias of the tensor `name`, which has `count` values. `in_host_memory` says
+    /// that the matrix lies there, which one behind a cache does without being `on_host`.
     op::Linear with_bias(const Matrix& matrix, int32_t layer, std::string_view name, int64_t count,
-                         const Ranges& part = {});
+                         const Ranges& part = {}, bool in_host_memory = false);
 
     /// As wide as the model, unless `count` says otherwise.
     op::NormWeights norm(int32_t layer, std::string_view name, std::optional<int32_t> count = {});

@@ -78,7 +78,7 @@ Matrix Weights::place(PlacedMatrix placed) {
     bound_.insert({&tensor, placed.scales});
     placed.matrix.rows = static_cast<int32_t>(tensor.rows() / tensor.shape[1] * count_of(placed.rows));
     Matrix& matrix = placed.matrix;
-    // Beside a cache, the host has only routed experts, in the device's layout. The CPU never multiplies them.
+    // Beside a cache, the host has only routed experts, in the device's layout.
     const bool in_host_memory = matrix.on_host && (!placement_.caches_experts() || tensor.rows() > tensor.shape[1]);
     if (placement_.caches_experts()) matrix.on_host = false;
     matrix.data = (in_host_memory ? host_arena_ : arena_).take(device_.matrix_bytes(matrix));

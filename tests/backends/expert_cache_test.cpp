@@ -56,6 +56,7 @@ public:
             op::Experts layer = layers_.at(index);
             layer.input = input;
             layer.choices = table;
+            if (!said_to_be_chosen.empty()) layer.chosen = rig.upload(said_to_be_chosen);
             layer.residual = {.stream = stream, .normed = {.width = width}};
             rig.add(layer);
         }
@@ -70,6 +71,9 @@ public:
         const ExpertCacheCounts before = std::exchange(counted_, now);
         return {now.hits - before.hits, now.misses - before.misses};
     }
+
+    /// As in op::Experts::chosen.
+    std::vector<int32_t> said_to_be_chosen;
 
 private:
     op::FeedForward network(const CachedCase& test, int32_t count, int32_t inner) {
@@ -165,6 +169,18 @@ TEST_F(ExpertCachePolicy, KeepsWhatDecodingUsesThroughAPrompt) {
         EXPECT_EQ(layers.counts(), std::pair(0, 0));
         EXPECT_EQ(decode({7, 8}), std::pair(6, 0)) << "after " << rows << " rows";
     }
+}
+
+TEST_F(ExpertCachePolicy, StreamsOnlyTheChosenExpertsWhereTheyAreKnown) {
+    std::vector<int32_t> chosen;
+    for (int32_t row = 0; row < 40; ++row) chosen.insert(chosen.end(), {1, 6, 7, 9});
+    CachedLayers resident(tested_device(), {"plain"}, false);
+    const auto agrees = [&] { return layers.run(RowKind::prompt, chosen) == resident.run(RowKind::prompt, chosen); };
+    layers.said_to_be_chosen = {0, 1, 0, 0, 0, 0, 1, 1, 0, 1};
+    EXPECT_TRUE(agrees());
+    // An expert that stays behind shows by a wrong result.
+    layers.said_to_be_chosen[7] = 0;
+    EXPECT_FALSE(agrees());
 }
 
 /// More experts and slots than a block has threads, and matrices that take many chunks and several fetches.

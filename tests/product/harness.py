@@ -71,6 +71,7 @@ class Server(ChatServer):
 
 def simulated_server(folder, model, *flags):
     """A copy of the program in `folder`, which runs the shared GPU kernels on a simulated RDNA 4 card."""
-    shutil.copy(BUILD / "libquern-simulator.so", folder / "libquern-hip.so")
+    # With its time, so that what one server remembers of the device holds for the next.
+    shutil.copy2(BUILD / "libquern-simulator.so", folder / "libquern-hip.so")
     quickly = "-dev HIP-rdna4 -np 1 --device-check 0 --no-warmup --cache-disk 0".split()
     return ChatServer(shutil.copy(QUERN, folder / "quern"), list(map(str, ["-m", model, *quickly, *flags])))

@@ -67,13 +67,17 @@ def counted(server, what):
     )
 
 
-def test_a_reply_keeps_its_bits_and_the_metrics_count_its_experts(tmp_path):
-    # In one type, the two layers share a cache, which can then be too small for both.
+def mixture_with_one_cache(folder):
+    """In one type, the two layers share a cache, which can then be too small for both."""
     keys, tensors = gguf_files.read(MIXTURE)
     q8_0 = gguf.GGMLQuantizationType.Q8_0
     for name in [name for name in tensors if "down_exps" in name]:
         tensors[name] = gguf.quantize(gguf.dequantize(*tensors[name]), q8_0), q8_0
-    model = gguf_files.write(tmp_path / "m.gguf", keys, tensors)
+    return gguf_files.write(folder / "m.gguf", keys, tensors)
+
+
+def test_a_reply_keeps_its_bits_and_the_metrics_count_its_experts(tmp_path):
+    model = mixture_with_one_cache(tmp_path)
     generated, layers, used = 6, 2, 3
     request = {"prompt": EXPECTED["moe"][1]["tokens"][:24], "n_predict": generated, "n_probs": 4, "temperature": 0}
     replies = []

@@ -40,6 +40,9 @@ file(CREATE_LINK ${PROJECT_BINARY_DIR}/libquern-simulator.so ${folder}/libquern-
 set(run ${folder}/test_engine --device HIP-rdna4)
 add_test(NAME engine_pushes COMMAND ${run} --gtest_filter=*/Push.*-*.Large* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 add_test(NAME engine_pushes_long COMMAND ${run} --gtest_filter=*/Push.Large* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_test(NAME engine_assist COMMAND ${run} --gtest_filter=CpuAssist.Short* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_test(NAME engine_assist_long COMMAND ${run} --gtest_filter=CpuAssist.Large* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(simulated_engine_folder PROPERTIES FIXTURES_SETUP simulated_engine)
-set_tests_properties(engine_pushes engine_pushes_long PROPERTIES FIXTURES_REQUIRED simulated_engine)
-set_tests_properties(engine_pushes_long PROPERTIES LABELS release)
+set_tests_properties(engine_pushes engine_pushes_long engine_assist engine_assist_long
+                     PROPERTIES FIXTURES_REQUIRED simulated_engine)
+set_tests_properties(engine_pushes_long engine_assist_long PROPERTIES LABELS release)

@@ -42,15 +42,15 @@ const auto compute_settings = std::to_array<Setting>({
     {"--expert-cache", "MODE", "", "auto",
      "If a model's experts do not fit, keep them all in host RAM and the most recently used on the GPU too: on, off, auto or N%. auto times that against placing whole layers, at the model's first load. N% asks for a cache of that share of the experts.",
      [](Settings& s, Text v) { parse_expert_cache(v, s.engine.fit); }},
+    {"--cpu-assist", "auto|on|off", "", "auto",
+     "Let the CPU multiply some of a short prompt's experts while the GPU fetches the others from host RAM. auto does so where that should be faster.",
+     [](Settings& s, Text v) { s.engine.fit.cpu_assists = parse_auto_switch(v); }},
     {"-ncffn, --n-cpu-ffn", "N", "LLAMA_ARG_N_CPU_FFN", "as few as needed",
      "Keep the feed-forward matrices of a dense model's first N layers in host RAM.",
      [](Settings& s, Text v) { s.engine.fit.host_dense_layers = parse_int(v); }},
     {"--map-weights", "auto|on|off", "", "auto",
      "Keep the host's weights in a temporary file instead of RAM, which is slow. auto does so where they are larger than all of the RAM.",
-     [](Settings& s, Text v) {
-         const Text mode = parse_choice(v, "auto|on|off");
-         s.engine.fit.maps_weights = mode == "auto" ? std::nullopt : std::optional(mode == "on");
-     }},
+     [](Settings& s, Text v) { s.engine.fit.maps_weights = parse_auto_switch(v); }},
     {"-ot, --override-tensor", "PATTERN=CPU,...", "LLAMA_ARG_OVERRIDE_TENSOR", "",
      "Taken as the --n-cpu-moe or --n-cpu-ffn that offloads as many weights as these regular expressions match, such as exps=CPU. May be repeated.",
      [](Settings& s, Text v) { add_tensor_overrides(v, s.model.tensor_overrides); }},

@@ -77,7 +77,7 @@ private:
         for (int32_t row = 0; row < context_.row_count(); ++row) {
             for (int32_t choice = op_.first_choice(); choice < op_.end_choice(); ++choice) {
                 const int32_t pair = row * (op_.used + 1) + choice;
-                use(pair, choice == op_.used ? op_.count : choices_[pair].expert);
+                if (choices_[pair].weight != 0) use(pair, choice == op_.used ? op_.count : choices_[pair].expert);
             }
         }
     }
@@ -135,6 +135,7 @@ private:
         const int32_t width = op_.input.width;
         for (int32_t choice = op_.first_choice(); choice < op_.end_choice(); ++choice) {
             const int32_t pair = row * (op_.used + 1) + choice;
+            if (choices_[pair].weight == 0) continue;
             context_.kernels.add_scaled(sums, choices_[pair].weight, outer_ + int64_t{places_[pair]} * width, width);
         }
     }

@@ -93,7 +93,8 @@ CachedNetwork record_caching(const Runtime& runtime, Recording& recording, const
 
 bool streams_past_cache(const ExpertsArgs& op) {
     const int32_t rows = op.batch.shape.rows;
-    return rows > max_generated_rows && rows * op.choices.used >= least_streamed_rows_per_expert * op.count;
+    return op.cache.present() && rows > max_generated_rows &&
+           rows * op.choices.used >= least_streamed_rows_per_expert * op.count;
 }
 
 const std::byte* record_streaming(const Runtime& runtime, Recording& recording, const ExpertsArgs& op, size_t matrix,
@@ -101,40 +102,45 @@ const std::byte* record_streaming(const Runtime& runtime, Recording& recording, 
     const Network& routed = op.routed;
     const PackedMatrix& weights = matrix < routed.gate_up.size() ? routed.gate_up[matrix] : routed.down;
     const int32_t bytes = expert_bytes(runtime, weights);
-    int32_t* slots = offset_by(op.cache.lookup.slots, op.cache.lookup.first_key + first);
+    const int32_t* slots = offset_by(op.cache.lookup.slots, op.cache.lookup.first_key);
     std::byte* stack = recording.fetch(offset_by(weights.data, int64_t{first} * bytes), uint64_t{1} * count * bytes);
     recording.add(
         recording.kernels.copy_experts({.parts = {{op.cache.parts[first_part_of(routed) + matrix], stack, bytes}},
                                         .part_count = 1,
-                                        .slots = slots,
+                                        .slots = offset_by(slots, first),
                                         .experts = count},
                                        runtime.traits()));
     // That kernel and the fetch fill different places of the stack, so only the product waits for the fetch.
     Fetch& fetch = recording.fetches.back();
     fetch.reader = recording.launches.size();
-    fetch.experts = count;
-    fetch.cache_slots = slots;
+    fetch.experts = {first, count, op.count, slots, op.chosen};
     return stack;
 }
 
-void leave_out_cached_experts(Transfers& transfers, std::span<Fetch> fetches) {
-    std::map<std::pair<const int32_t*, int32_t>, std::vector<int32_t>> tables;
+void leave_out_unwanted_experts(Transfers& transfers, std::span<Fetch> fetches) {
+    std::map<const int32_t*, std::vector<int32_t>> tables;
     for (const Fetch& fetch : fetches) {
-        if (fetch.experts > 0) tables[{fetch.cache_slots, fetch.experts}].resize(fetch.experts);
+        for (const int32_t* table : {fetch.experts.cache_slots, fetch.experts.chosen}) {
+            if (table != nullptr) tables[table].resize(fetch.experts.in_layer);
+        }
     }
     if (tables.empty()) return;
-    for (auto& [place, slots] : tables)
-        transfers.read(reinterpret_cast<const std::byte*>(place.first), std::as_writable_bytes(std::span(slots)));
+    for (auto& [place, table] : tables)
+        transfers.read(reinterpret_cast<const std::byte*>(place), std::as_writable_bytes(std::span(table)));
     transfers.finish();
 
     for (Fetch& fetch : fetches) {
-        if (fetch.experts == 0) continue;
-        const std::vector<int32_t>& slots = tables.at({fetch.cache_slots, fetch.experts});
-        const uint64_t bytes = fetch.bytes / fetch.experts;
+        const Fetch::Experts& experts = fetch.experts;
+        if (experts.count == 0) continue;
+        const auto is_wanted = [&](int32_t expert) {
+            return (experts.cache_slots == nullptr || tables.at(experts.cache_slots)[expert] < 0) &&
+                   (experts.chosen == nullptr || tables.at(experts.chosen)[expert] != 0);
+        };
+        const uint64_t bytes = fetch.bytes / experts.count;
         fetch.pieces.clear();
-        for (size_t expert = 0; expert < slots.size(); ++expert) {
-            if (slots[expert] >= 0) continue;
-            if (expert == 0 || slots[expert - 1] >= 0) fetch.pieces.push_back({expert * bytes, 0});
+        for (int32_t i = 0; i < experts.count; ++i) {
+            if (!is_wanted(experts.first + i)) continue;
+            if (i == 0 || !is_wanted(experts.first + i - 1)) fetch.pieces.push_back({i * bytes, 0});
             fetch.pieces.back().bytes += bytes;
         }
     }

@@ -24,8 +24,8 @@ struct CachedNetwork {
 CachedNetwork record_caching(const Runtime& runtime, Recording& recording, const ExpertsArgs& op,
                              const ExpertLookup& lookup);
 
-/// Whether the batch needs nearly every expert. Its missing ones then need not wait for the router, and can cross the
-/// bus while the device computes.
+/// Whether there is a cache, and the batch needs nearly every expert. Its missing ones then need not wait for the
+/// router, and can cross the bus while the device computes.
 bool streams_past_cache(const ExpertsArgs& op);
 
 /// Gathers `count` experts from `first` into one stack, from the cache and the host, and returns where the next launch
@@ -33,7 +33,8 @@ bool streams_past_cache(const ExpertsArgs& op);
 const std::byte* record_streaming(const Runtime& runtime, Recording& recording, const ExpertsArgs& op, size_t matrix,
                                   int32_t first, int32_t count);
 
-/// Cuts these fetches down to the experts that the caches lack now. If any concerns a cache, it waits for the device.
-void leave_out_cached_experts(Transfers& transfers, std::span<Fetch> fetches);
+/// Cuts these fetches down to the experts that the caches lack now, and to those that are known to be chosen. To learn
+/// either, it waits for the device.
+void leave_out_unwanted_experts(Transfers& transfers, std::span<Fetch> fetches);
 
 }  // namespace quern::gpu

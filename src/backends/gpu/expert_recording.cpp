@@ -61,14 +61,15 @@ OutputRows record_small_batch(Runtime& runtime, Recording& recording, const Expe
     return {reinterpret_cast<std::byte*>(outputs), width, width, true};
 }
 
-/// `streamed` is the operation, if the network's weights are streamed past its cache.
+/// `routing` is the operation, if the network is its routed experts.
 void record_network(Runtime& runtime, Recording& recording, const Batch& batch, const InputRows& input,
                     const Network& network, const OutputRows& output, const Groups& groups = {},
-                    const ExpertsArgs* streamed = nullptr) {
+                    const ExpertsArgs* routing = nullptr) {
     const auto record = [&](GemmProduct product, size_t first_matrix) {
-        if (streamed != nullptr) {
+        if (routing != nullptr) product.chosen_experts = routing->chosen;
+        if (routing != nullptr && streams_past_cache(*routing)) {
             product.fetch_experts = [&](size_t matrix, int32_t first, int32_t count) {
-                return record_streaming(runtime, recording, *streamed, first_matrix + matrix, first, count);
+                return record_streaming(runtime, recording, *routing, first_matrix + matrix, first, count);
             };
         }
         runtime.record_gemm(recording, product);
@@ -101,8 +102,7 @@ OutputRows record_grouped(Runtime& runtime, Recording& recording, const ExpertsA
         recording.add(recording.kernels.spread_rows(pairs, op.input, spread.values));
         Network routed = op.routed;
         Groups groups{pairs.expert_blocks, pairs.expert_block_count(), pairs.expert_block_rows, 0, op.count};
-        const bool streams = op.cache.present() && streams_past_cache(op);
-        if (op.cache.present() && !streams) {
+        if (op.cache.present() && !streams_past_cache(op)) {
             ExpertLookup lookup = op.cache.lookup;
             lookup.expert_blocks = pairs.expert_blocks;
             lookup.expert_block_count = pairs.expert_block_count();
@@ -110,7 +110,7 @@ OutputRows record_grouped(Runtime& runtime, Recording& recording, const ExpertsA
             groups.experts = lookup.slot_count;
         }
         record_network(runtime, recording, {.counts = pairs.counts, .shape = {RowKind::prompt, pairs.most_routed()}},
-                       spread, routed, outputs, groups, streams ? &op : nullptr);
+                       spread, routed, outputs, groups, &op);
     }
     if (op.choices.end > op.choices.used) {
         OutputRows last = outputs;

@@ -35,6 +35,7 @@ struct ExpertsArgs {
     bool alike = true;
     ResidualArgs residual;
     CacheArgs cache;
+    const int32_t* chosen = nullptr;
 };
 
 void record_experts(Runtime& runtime, Recording& recording, const ExpertsArgs& experts);

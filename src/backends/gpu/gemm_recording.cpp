@@ -30,7 +30,7 @@ Launch traced(decltype(WeightKernels::gemm) kernel, const PackedGemm& gemm, cons
 
 /// Each launch takes as many of the matrix's rows, or whole experts, as one fetch brings.
 void record_fetched(Recording& recording, const PackedGemm& whole, const PackedMatrix& matrix, int32_t first_channel,
-                    const DeviceTraits& traits) {
+                    const int32_t* chosen_experts, const DeviceTraits& traits) {
     const int32_t all = matrix.rows * std::max(whole.groups.experts, 1);
     const int32_t together = rows_in_a_fetch(matrix, whole.grouped() ? matrix.rows : gemm_channels);
     for (int32_t first = 0; first < all; first += together) {
@@ -43,6 +43,8 @@ void record_fetched(Recording& recording, const PackedGemm& whole, const PackedM
             gemm.groups.first_expert = first / matrix.rows;
             gemm.groups.experts = part.rows / matrix.rows;
             part.rows = matrix.rows;
+            recording.fetches.back().experts = {gemm.groups.first_expert, gemm.groups.experts, whole.groups.experts,
+                                                nullptr, chosen_experts};
         }
         add_matrix(gemm, 0, part, first_channel + (whole.grouped() ? 0 : first), false);
         recording.add(traced(recording.kernels.host_tiles.gemm, gemm, traits, share));
@@ -136,7 +138,7 @@ void record_packed_gemm(const Runtime& runtime, Recording& recording, const Gemm
             record_fetched_experts(runtime, recording, resident, product, &matrix - product.matrices.data(),
                                    first_channel);
         } else if (matrix.on_host) {
-            record_fetched(recording, scaled, matrix, first_channel, traits);
+            record_fetched(recording, scaled, matrix, first_channel, product.chosen_experts, traits);
         } else {
             add_matrix(resident, count++, matrix, first_channel, in_panels);
         }

@@ -36,6 +36,7 @@ public:
 
     DeviceInfo info() const override {
         DeviceInfo info = runtime_->info();
+        info.uses_host_tiles = !weights_.uses_panels();
         for (const auto& [buffer, allocation] : buffers_) info.shared_bytes += allocation.pinned ? allocation.bytes : 0;
         return info;
     }
@@ -156,7 +157,7 @@ public:
     void run(Segment segment) override {
         Recorded& recorded = segments_.at(segment);
         if (recorded.replay && !trace_.running()) return recorded.replay();
-        leave_out_cached_experts(transfers_, recorded.fetches);
+        leave_out_unwanted_experts(transfers_, recorded.fetches);
         const std::span launches(recorded.launches);
         const std::vector<Fetch>& fetches = recorded.fetches;
         for (size_t i = 0; i < std::min(fetch_slots, fetches.size()); ++i) runtime_->fetch(i, fetches[i]);

@@ -73,7 +73,8 @@ public:
                         .shared = has_both ? network(op.shared, 1) : routed,
                         .alike = alike || !has_both,
                         .residual = residual(op.residual),
-                        .cache = cache_args(op, *this)});
+                        .cache = cache_args(op, *this),
+                        .chosen = at<int32_t>(op.chosen)});
     }
 
     void add(const op::GateUp& op) {

@@ -24,11 +24,17 @@ struct Fetch {
     std::byte* slot = nullptr;
     const std::byte* source = nullptr;
     uint64_t bytes = 0;
-    /// What is to be copied: all of it, but for the experts that a cache has.
+    /// What is to be copied: all of it, but for the experts that a cache has or that no row chose.
     std::vector<Piece> pieces{{0, bytes}};
-    // If the weights are those of cached experts: how many, and on the device their slots in the cache.
-    int32_t experts = 0;
-    const int32_t* cache_slots = nullptr;
+    /// If the weights are those of experts, some of which may be left out.
+    struct Experts {
+        int32_t first = 0;
+        int32_t count = 0;
+        int32_t in_layer = 0;
+        // Each is optional, on the device, and has an entry for every expert of the layer.
+        const int32_t* cache_slots = nullptr;
+        const int32_t* chosen = nullptr;  ///< as in op::Experts
+    } experts;
 };
 
 /// How many rows of a matrix on the host to fetch at once: a multiple of `multiple`.
@@ -110,6 +116,7 @@ struct GemmProduct {
     /// For experts that the device does not have all at once: brings `count` from `first` of one of the matrices, and
     /// returns where the next launch will find them.
     std::function<const std::byte*(size_t matrix, int32_t first, int32_t count)> fetch_experts;
+    const int32_t* chosen_experts = nullptr;  ///< as in op::Experts
     /// The next launch can add the parts of a split product itself, in place of reading `output`.
     bool may_leave_parts = false;
     bool sensitive = false;  ///< as in op::Project

@@ -165,7 +165,7 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
     }
     Capacity& capacity = result.capacity = first_capacity(result, kv_type);
     for (const Networks& placed : networks) {
-        if (placed.offloads) result.program_bytes += Offload::host_bytes(placed, capacity);
+        result.program_bytes += Offload::host_bytes(placed, capacity);
     }
     std::vector<uint64_t> workspaces(count);
     result.snapshot_bytes.resize(count);

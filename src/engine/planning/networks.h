@@ -68,6 +68,8 @@ struct Networks {
     bool offloads = false;
     /// Whether it does so in batches of any size, since they are mapped.
     bool maps_weights = false;
+    /// Whether the host has experts that the GPU can fetch, which the two may then divide.
+    bool divides_experts = false;
     bool speculates = false;
     /// Whether a drafter runs on any device.
     bool drafts = false;

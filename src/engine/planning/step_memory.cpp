@@ -232,7 +232,8 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
     if (model.keeps_input() || drafting.keeps_input())
         forward.kept = arena.take(activation_bytes(ActivationRole::input, width));
     forward.choices = arena.take(sizeof(op::Choice) * rows * std::max(model.choices(), drafting.choices()));
-    if (networks.offloads) memory.exchange = arena.take(Offload::exchange_bytes(networks, capacity));
+    if (networks.offloads || networks.divides_experts)
+        memory.exchange = arena.take(Offload::exchange_bytes(networks, capacity));
     forward.hidden = arena.take(sizeof(float) * capacity.hidden_rows() * width);
     forward.logits = arena.take(sizeof(float) * capacity.logit_rows * vocabulary);
     if (const std::optional<Range>& slice = model.head_slice) {

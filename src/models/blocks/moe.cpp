@@ -40,11 +40,12 @@ op::FeedForward bind_routed(Binder& binder, int32_t layer, const MoeOptions& opt
     for (int64_t expert = 0; expert < count; ++expert)
         held_of_each.push_back({expert * inner + held.first, held.count});
     const int64_t channels = int64_t{count} * inner;
-    if (gated) routed.gate = binder.with_bias(routed.gate.matrix, layer, "ffn_gate_exps", channels, held_of_each);
-    routed.up = binder.with_bias(routed.up.matrix, layer, "ffn_up_exps", channels, held_of_each);
+    if (gated)
+        routed.gate = binder.with_bias(routed.gate.matrix, layer, "ffn_gate_exps", channels, held_of_each, on_host);
+    routed.up = binder.with_bias(routed.up.matrix, layer, "ffn_up_exps", channels, held_of_each, on_host);
     // Of the slices, whose outputs are summed, only the first adds it.
     if (held.first == 0)
-        routed.down = binder.with_bias(routed.down.matrix, layer, "ffn_down_exps", int64_t{count} * width);
+        routed.down = binder.with_bias(routed.down.matrix, layer, "ffn_down_exps", int64_t{count} * width, {}, on_host);
     return routed;
 }
 

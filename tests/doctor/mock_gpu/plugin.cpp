@@ -43,6 +43,7 @@ DeviceInfo describe_card() {
     DeviceInfo info{.description = "a mock GPU",
                     .kind = DeviceKind::gpu,
                     .integrated = card().value("timed", false),
+                    .uses_host_tiles = true,
                     .total_bytes = uint64_t{1} << 32,
                     .free_bytes = card().value("free_mib", uint64_t{4096}) << 20,
                     .preferred_prompt_rows = card().value("timed", false) ? 256 : 128};

@@ -1,0 +1,108 @@
+#include "app/cpu_assist_choice.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/fail.h"
+#include "base/log.h"
+#include "bench/expert_costs.h"
+#include "doctor/verdict_file.h"
+#include "engine/planning/plan.h"
+#include "engine/planning/planned_operations.h"
+
+namespace quern {
+namespace {
+
+/// With a smaller cache, decode waits mostly for the bus, and a slower GEMV costs it little.
+constexpr double most_cached_share_for_shared_gemv = 1.0 / 3;
+
+std::optional<op::Experts> first_host_experts(const std::vector<Operation>& operations) {
+    for (const Operation& operation : operations) {
+        if (const std::optional<op::Experts> experts = host_experts_of(operation)) return experts;
+    }
+    return std::nullopt;
+}
+
+ExpertCosts costs_of(const op::Experts& layer, Device& gpu, int32_t threads) {
+    const Matrix& up = layer.routed.up.matrix;
+    const Matrix& down = layer.routed.down.matrix;
+    const std::string key =
+        fmt::format("{} by {} in {} and {}{} with {} threads", down.columns, up.columns, type_info(up.type).name,
+                    type_info(down.type).name, is_gated(layer.routed.activation) ? ", gated," : "", threads);
+    const DeviceInfo info = gpu.info();
+    const Json::json_pointer place = Json::json_pointer("/expert_costs") / key;
+    const Json kept = doctor::VerdictFile(info).contents;
+    const auto is_kept = [&](const char* name) {
+        return kept.contains(place / name) && kept[place / name].is_number();
+    };
+    if (is_kept("to_fetch") && is_kept("to_read") && is_kept("for_row"))
+        return {kept[place / "to_fetch"], kept[place / "to_read"], kept[place / "for_row"]};
+
+    const ExpertCosts costs = bench::time_experts(gpu, threads, layer);
+    log::info("an expert reaches {} in {:.0f} µs, and takes the CPU {:.0f} µs and {:.1f} more for each token",
+              info.name, 1e6 * costs.to_fetch, 1e6 * costs.to_read, 1e6 * costs.for_row);
+    doctor::VerdictFile latest(info);
+    if (!latest.contents["expert_costs"].is_object()) latest.contents["expert_costs"] = Json::object();
+    latest.contents[place] = {{"to_fetch", costs.to_fetch}, {"to_read", costs.to_read}, {"for_row", costs.for_row}};
+    latest.save();
+    return costs;
+}
+
+/// Returns the GPUs that need the shared GEMV for it.
+std::set<std::string> add_costs(EngineSettings& engine, const ModelFile& file) {
+    const DeviceSet device_set(engine);
+    const Group group(device_set.devices);
+    const Plan plan = make_plan(file, engine, device_set, group.devices());
+    const bool insists = engine.fit.cpu_assists.value_or(false);
+    const bool may_change_gemv = engine.device_options.products != Products::fp8 &&
+                                 (insists || plan.placement.cached_share <= most_cached_share_for_shared_gemv);
+    std::set<std::string> changed;
+    for (int32_t index = 0; index < group.size(); ++index) {
+        Device& gpu = *group.devices()[index];
+        const DeviceInfo info = gpu.info();
+        const bool needs_other_gemv = plan.placement.caches_experts() && !info.uses_host_tiles;
+        // An integrated GPU has no bus to wait for.
+        if (!insists && (info.kind != DeviceKind::gpu || info.integrated)) continue;
+        if (needs_other_gemv && !may_change_gemv) {
+            log::info("the CPU does not assist {} with prompts: it cannot read experts in that card's fastest layout",
+                      info.name);
+            continue;
+        }
+        const std::optional<op::Experts> layer = first_host_experts(planned_operations(file, engine, plan, index, gpu));
+        if (!layer) continue;
+        const CpuAssist assist{costs_of(*layer, gpu, engine.device_options.threads), plan.placement.cached_share};
+        constexpr BatchShape usual_turn{RowKind::prompt, 256};
+        if (needs_other_gemv && !insists && !assist.divides(*layer, usual_turn, false)) continue;
+        engine.fit.expert_costs[info.name] = assist.costs;
+        if (needs_other_gemv) changed.insert(info.name);
+    }
+    return changed;
+}
+
+}  // namespace
+
+void choose_cpu_assist(EngineSettings& engine, const ModelFile& file,
+                       const std::function<bool(const EngineSettings&)>& passes_check) {
+    engine.fit.expert_costs.clear();
+    if (!engine.fit.cpu_assists.value_or(true)) return;
+    if (!file.metadata().contains(fmt::format("{}.expert_count", file.architecture()))) return;
+    if (const Placement placement = make_plan(file, engine).placement; !placement.offloads() || placement.mapped)
+        return;
+    EngineSettings assisted = engine;
+    try {
+        const std::set<std::string> changed = add_costs(assisted, file);
+        for (const std::string& name : changed) {
+            log::info("beside a cache of experts {} takes the shared GEMV, whose weights the CPU can read too", name);
+            const auto checked = assisted.split.options.find(name);
+            DeviceOptions& options =
+                checked != assisted.split.options.end() ? checked->second : assisted.device_options;
+            options[KernelFamily::gemv].level = KernelLevel::portable;
+        }
+        if (!changed.empty() && !passes_check(assisted)) fail("the shared GEMV failed its check");
+        engine = assisted;
+    } catch (const Error& error) {
+        log::warning("the CPU does not assist with prompts: {}", error.what());
+    }
+}
+
+}  // namespace quern

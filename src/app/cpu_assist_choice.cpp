@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "base/log.h"
 #include "bench/expert_costs.h"
+#include "device/loader.h"
 #include "doctor/verdict_file.h"
 #include "engine/planning/plan.h"
 #include "engine/planning/planned_operations.h"
@@ -13,8 +14,9 @@
 namespace quern {
 namespace {
 
-/// With a smaller cache, decode waits mostly for the bus, and a slower GEMV costs it little.
-constexpr double most_cached_share_for_shared_gemv = 1.0 / 3;
+// On an H100, the shared GEMV adds 0.3 ms to each generated token of the 35B. A usual turn must win that back.
+constexpr int32_t usual_turn_tokens = 256;
+constexpr double shared_gemv_seconds_for_token = 0.3e-3;
 
 std::optional<op::Experts> first_host_experts(const std::vector<Operation>& operations) {
     for (const Operation& operation : operations) {
@@ -27,8 +29,9 @@ ExpertCosts costs_of(const op::Experts& layer, Device& gpu, int32_t threads) {
     const Matrix& up = layer.routed.up.matrix;
     const Matrix& down = layer.routed.down.matrix;
     const std::string key =
-        fmt::format("{} by {} in {} and {}{} with {} threads", down.columns, up.columns, type_info(up.type).name,
-                    type_info(down.type).name, is_gated(layer.routed.activation) ? ", gated," : "", threads);
+        fmt::format("{} by {} in {} and {}{} on {}", down.columns, up.columns, type_info(up.type).name,
+                    type_info(down.type).name, is_gated(layer.routed.activation) ? ", gated," : "",
+                    open_device("CPU", {.threads = threads})->info().description);
     const DeviceInfo info = gpu.info();
     const Json::json_pointer place = Json::json_pointer("/expert_costs") / key;
     const Json kept = doctor::VerdictFile(info).contents;
@@ -54,8 +57,6 @@ std::set<std::string> add_costs(EngineSettings& engine, const ModelFile& file) {
     const Group group(device_set.devices);
     const Plan plan = make_plan(file, engine, device_set, group.devices());
     const bool insists = engine.fit.cpu_assists.value_or(false);
-    const bool may_change_gemv = engine.device_options.products != Products::fp8 &&
-                                 (insists || plan.placement.cached_share <= most_cached_share_for_shared_gemv);
     std::set<std::string> changed;
     for (int32_t index = 0; index < group.size(); ++index) {
         Device& gpu = *group.devices()[index];
@@ -63,16 +64,14 @@ std::set<std::string> add_costs(EngineSettings& engine, const ModelFile& file) {
         const bool needs_other_gemv = plan.placement.caches_experts() && !info.uses_host_tiles;
         // An integrated GPU has no bus to wait for.
         if (!insists && (info.kind != DeviceKind::gpu || info.integrated)) continue;
-        if (needs_other_gemv && !may_change_gemv) {
-            log::info("the CPU does not assist {} with prompts: it cannot read experts in that card's fastest layout",
-                      info.name);
-            continue;
-        }
+        if (needs_other_gemv && engine.device_options.products == Products::fp8)
+            fail("it needs the shared GEMV, and fp8 products do not work with that");
         const std::optional<op::Experts> layer = first_host_experts(planned_operations(file, engine, plan, index, gpu));
         if (!layer) continue;
         const CpuAssist assist{costs_of(*layer, gpu, engine.device_options.threads), plan.placement.cached_share};
-        constexpr BatchShape usual_turn{RowKind::prompt, 256};
-        if (needs_other_gemv && !insists && !assist.divides(*layer, usual_turn, false)) continue;
+        const CpuAssist::Estimate prompt = assist.estimate(*layer, usual_turn_tokens);
+        const double saved = (prompt.gpu_alone - prompt.divided) * plan.placement.feed_forward_layers;
+        if (needs_other_gemv && !insists && saved < usual_turn_tokens * shared_gemv_seconds_for_token) continue;
         engine.fit.expert_costs[info.name] = assist.costs;
         if (needs_other_gemv) changed.insert(info.name);
     }
@@ -92,13 +91,16 @@ void choose_cpu_assist(EngineSettings& engine, const ModelFile& file,
     try {
         const std::set<std::string> changed = add_costs(assisted, file);
         for (const std::string& name : changed) {
-            log::info("beside a cache of experts {} takes the shared GEMV, whose weights the CPU can read too", name);
             const auto checked = assisted.split.options.find(name);
             DeviceOptions& options =
                 checked != assisted.split.options.end() ? checked->second : assisted.device_options;
             options[KernelFamily::gemv].level = KernelLevel::portable;
         }
-        if (!changed.empty() && !passes_check(assisted)) fail("the shared GEMV failed its check");
+        if (!changed.empty()) {
+            // Other kernels take other room.
+            make_plan(file, assisted);
+            if (!passes_check(assisted)) fail("it needs the shared GEMV, which failed its check");
+        }
         engine = assisted;
     } catch (const Error& error) {
         log::warning("the CPU does not assist with prompts: {}", error.what());

@@ -19,10 +19,17 @@ namespace {
 constexpr double least_cached_decode_speed = 1.1;
 /// A smaller loss may be noise.
 constexpr double least_cached_prompt_speed = 0.9;
+/// Slower prompts are worth it where a whole turn is this much faster.
+constexpr double least_cached_turn_speed = 1.25;
 /// The two differ only in rounding, which may change a choice of experts. Wrong weights would cost far more.
 constexpr double most_cached_divergence = 0.05;
 /// Pinned memory cannot be swapped out, so a default leaves some of what is free.
 constexpr double most_cached_host_share = 0.9;
+
+/// Of an agent's turn in which it reads a file, reads a short result, and writes.
+double turn_seconds(const bench::PlacementSpeeds& speeds) {
+    return 2048 / speeds.long_prompt + 128 / speeds.short_prompt + 256 / speeds.decode;
+}
 
 Json time_both_placements(const ModelFile& file, const EngineSettings& in_layers, const EngineSettings& cached,
                           int32_t most_rows) {
@@ -34,7 +41,9 @@ Json time_both_placements(const ModelFile& file, const EngineSettings& in_layers
     if (!agrees) log::warning("a cache of experts changed the model's predictions, by a mean KL of {:.3f}", divergence);
     const double decode = found.decode / usual.decode;
     const double prompts = std::min(found.short_prompt / usual.short_prompt, found.long_prompt / usual.long_prompt);
-    const bool takes_cache = agrees && decode >= least_cached_decode_speed && prompts >= least_cached_prompt_speed;
+    const bool takes_cache =
+        agrees && decode >= least_cached_decode_speed &&
+        (prompts >= least_cached_prompt_speed || turn_seconds(usual) >= least_cached_turn_speed * turn_seconds(found));
     log::info(
         "{}: in tokens/s, the cache decoded {:.0f} against {:.0f}, read short prompts at {:.0f} against {:.0f}, and "
         "long ones at {:.0f} against {:.0f}",
@@ -55,10 +64,11 @@ bool expert_cache_pays(const EngineSettings& engine, EngineSettings& cached, con
         fail("it would take {} of the {} that the host has free", format_bytes(host.bytes()),
              format_bytes(host.budget_bytes));
 
+    choose_cpu_assist(cached, file, passes_check);
     // A cache of about the same size gets the same verdict, since the free memory varies from load to load.
     const std::string key = fmt::format("{} on {} with {} threads and a cache of {:.1f}{}", file_identity(file).hex(),
                                         engine.device, engine.device_options.threads, plan.placement.cached_share,
-                                        engine.fit.cpu_assists == false ? ", unassisted" : "");
+                                        cached.fit.expert_costs.empty() ? "" : ", assisted");
     const Json::json_pointer place = Json::json_pointer("/expert_cache") / key;
     const DeviceInfo first_gpu = find_device(engine.split.options.begin()->first);
     const Json kept = doctor::VerdictFile(first_gpu).contents;
@@ -68,7 +78,6 @@ bool expert_cache_pays(const EngineSettings& engine, EngineSettings& cached, con
         return false;
     }
     if (!passes_check(cached)) fail("its kernels failed their check");
-    choose_cpu_assist(cached, file, passes_check);
     if (is_decided) {
         log::info("experts go through a cache, as this model's first load chose");
         return true;

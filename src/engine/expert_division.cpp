@@ -13,12 +13,44 @@ constexpr double handover_seconds = 200e-6;
 constexpr double handover_seconds_for_value = 0.5e-9;
 constexpr double least_gain = 1.1;
 
-/// For an expert that the GPU keeps. Those have the most rows, so a cache has more of them than its share.
-double likely_fetch_seconds(const CpuAssist& assist) {
-    return assist.costs.to_fetch * std::pow(1 - assist.cached_share, 2);
+double nearest_tenth(double share) {
+    return std::min(std::round(10 * share) / 10, 0.99);
+}
+
+/// For each expert, how likely a cache is to lack it, if its rows in this batch show how popular it is. A cache of what
+/// was used last lacks an expert of popularity p with the chance exp(-p t), where t is such that the cache is full
+/// (Che's approximation).
+std::vector<double> miss_chances(const std::vector<int32_t>& rows, double cached_share) {
+    std::vector<double> chances(rows.size());
+    const double missing = (1 - cached_share) * static_cast<double>(rows.size());
+    double time = 0;
+    // Newton's method, from below.
+    for (int32_t step = 0; step < 8; ++step) {
+        double sum = 0;
+        double slope = 0;
+        for (size_t expert = 0; expert < rows.size(); ++expert) {
+            // An expert that this batch does not need has had its uses too.
+            const double popularity = rows[expert] + 1;
+            chances[expert] = std::exp(-popularity * time);
+            sum += chances[expert];
+            slope += popularity * chances[expert];
+        }
+        time += (sum - missing) / slope;
+    }
+    return chances;
 }
 
 }  // namespace
+
+CpuAssist::Estimate CpuAssist::estimate(const op::Experts& experts, int32_t rows) const {
+    const double needed = experts.count * (1 - std::pow(1 - 1.0 * experts.used / experts.count, rows));
+    // The power would be 1 if all experts were equally popular.
+    const double missed_share = std::pow(1 - nearest_tenth(cached_share), 1.5);
+    const double gpu_alone = needed * missed_share * costs.to_fetch;
+    const double cpu_alone = needed * costs.to_read + costs.for_row * rows * experts.used;
+    const double handover = handover_seconds + handover_seconds_for_value * rows * experts.input.width;
+    return {gpu_alone, cpu_alone, gpu_alone * cpu_alone / (gpu_alone + cpu_alone) + handover};
+}
 
 bool CpuAssist::divides(const op::Experts& experts, const BatchShape& shape, bool instead_of_cpu) const {
     const bool gpu_can_fetch = experts.cache.slots > 0 || shape.rows > max_generated_rows;
@@ -26,11 +58,7 @@ bool CpuAssist::divides(const op::Experts& experts, const BatchShape& shape, boo
         !gpu_can_fetch)
         return false;
     if (always) return true;
-    const double needed = experts.count * (1 - std::pow(1 - 1.0 * experts.used / experts.count, shape.rows));
-    const double gpu_alone = needed * likely_fetch_seconds(*this);
-    const double cpu_alone = needed * costs.to_read + costs.for_row * shape.rows * experts.used;
-    const double divided = gpu_alone * cpu_alone / (gpu_alone + cpu_alone) + handover_seconds +
-                           handover_seconds_for_value * shape.rows * experts.input.width;
+    const auto [gpu_alone, cpu_alone, divided] = estimate(experts, shape.rows);
     return least_gain * divided < (instead_of_cpu ? cpu_alone : gpu_alone);
 }
 
@@ -45,11 +73,14 @@ GpuShare CpuAssist::divide(std::span<op::Choice> choices, int32_t used, int32_t 
     std::ranges::stable_sort(needed, {}, [&](int32_t expert) { return rows[expert]; });
 
     GpuShare share{{choices.begin(), choices.end()}, std::vector<int32_t>(count)};
+    const std::vector<double> missed = miss_chances(rows, nearest_tenth(cached_share));
     double cpu_seconds = 0;
-    for (size_t i = 0; i < needed.size(); ++i) {
-        cpu_seconds += costs.to_read + costs.for_row * rows[needed[i]];
-        const double gpu_seconds = likely_fetch_seconds(*this) * static_cast<double>(needed.size() - i);
-        share.chosen[needed[i]] = cpu_seconds >= gpu_seconds || i + 1 == needed.size() ? 1 : 0;
+    double gpu_seconds = 0;
+    for (const int32_t expert : needed) gpu_seconds += missed[expert] * costs.to_fetch;
+    for (const int32_t expert : needed) {
+        cpu_seconds += costs.to_read + costs.for_row * rows[expert];
+        share.chosen[expert] = cpu_seconds >= gpu_seconds || expert == needed.back() ? 1 : 0;
+        gpu_seconds -= missed[expert] * costs.to_fetch;
     }
     for (size_t i = 0; i < choices.size(); ++i) {
         if (!is_routed(i)) continue;

@@ -35,11 +35,19 @@ struct GpuShare {
 
 struct CpuAssist {
     ExpertCosts costs;
-    /// Of all the experts, by a cache on the GPU.
+    /// Of all the experts, by a cache on the GPU. Only its nearest tenth counts, since it varies with the free memory.
     double cached_share = 0;
     int32_t most_rows = most_assisted_rows;
     /// Whether it divides even where that should be slower.
     bool always = false;
+
+    /// The likely seconds for one layer's experts.
+    struct Estimate {
+        double gpu_alone = 0;
+        double cpu_alone = 0;
+        double divided = 0;
+    };
+    Estimate estimate(const op::Experts& experts, int32_t rows) const;
 
     /// `instead_of_cpu` says that the CPU would otherwise take all the experts, and not the GPU.
     bool divides(const op::Experts& experts, const BatchShape& shape, bool instead_of_cpu) const;

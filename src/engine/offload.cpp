@@ -168,8 +168,8 @@ uint64_t Offload::exchange_bytes(const Networks& networks, const Capacity& capac
 uint64_t Offload::host_bytes(const Networks& networks, const Capacity& capacity) {
     if (!networks.offloads && !networks.divides_experts) return 0;
     constexpr uint64_t for_small_batches = 64 * mebibyte;
-    // Each choice takes a row for its input and one for its hidden values, which are no more.
-    const uint64_t for_divided_batches = divided_sum_bytes(networks, capacity) * 2 * networks.model.choices();
+    // Each choice takes a row for its input and one for its hidden values, which are no more, and half a row in bytes.
+    const uint64_t for_divided_batches = divided_sum_bytes(networks, capacity) * networks.model.choices() * 5 / 2;
     const uint64_t bytes = for_small_batches + for_divided_batches + 2 * passed_bytes(networks, capacity);
     if (!networks.maps_weights) return bytes;
     Arena unused;
@@ -240,8 +240,12 @@ uint64_t Offload::cpu_workspace_bytes(const Pass& whole, int32_t rows) const {
 uint64_t Offload::divided_workspace_bytes(const Pass& whole) const {
     if (!assist_) return 0;
     Pass experts;
-    std::ranges::copy_if(whole, std::back_inserter(experts),
-                         [](const Operation& operation) { return host_experts_of(operation).has_value(); });
+    for (const Operation& operation : whole) {
+        std::optional<op::Experts> layer = host_experts_of(operation);
+        if (!layer) continue;
+        layer->shared = {};
+        experts.emplace_back(*layer);
+    }
     return cpu_->workspace_bytes(
         {{RowKind::prompt, assist_->most_rows}, {}, {}, experts.data(), static_cast<uint32_t>(experts.size())});
 }
@@ -269,6 +273,7 @@ void Offload::run(const Program& program, int32_t rows) {
         if (stage.sent_width == 0) return;
         if (stage.choices)
             gpu_.read(stage.choices, cpu_->bytes_at(choices_, sizeof(op::Choice) * rows * stage.choice_count));
+        // The choices come first, so that they are divided while the rows cross.
         if (stage.divided_experts > 0) gpu_.wait(gpu_.fence());
         gpu_.read(exchange_, cpu_->bytes_at(input_, sizeof(float) * rows * stage.sent_width));
         const Fence sent = gpu_.fence();

@@ -10,7 +10,8 @@ std::optional<CpuAssist> assist_for(const Networks& networks, const DeviceInfo& 
     const auto costs = fit.expert_costs.find(gpu.name);
     const bool cpu_can_read = !plan.placement.caches_experts() || gpu.uses_host_tiles;
     if (!networks.divides_experts || costs == fit.expert_costs.end() || !cpu_can_read) return std::nullopt;
-    // While the CPU works, it feeds no other card, so a long prompt's batches would leave their pipeline.
+    // While the CPU works, it feeds no other card, which would stall a long prompt's pipeline. So a layer split
+    // divides no batch of the full size.
     const bool is_pipelined = networks.model.partition.count() > 1;
     return CpuAssist{.costs = costs->second,
                      .cached_share = plan.placement.cached_share,

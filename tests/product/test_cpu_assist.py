@@ -6,6 +6,7 @@ import pytest
 from harness import EXPECTED, MIXTURE, error_line, simulated_server
 from mock_gpus import Machine
 from test_expert_cache import counted, mixture_with_one_cache
+from test_fit import plan
 
 TIMED = "an expert reaches HIP0"
 
@@ -45,6 +46,32 @@ def test_costs_are_timed_once_and_decide_whether_the_cpu_assists(machine, placem
     assert timed_and_assisted("--cpu-assist", "off") == (False, False)
     change_costs(machine.folder, to_fetch="damaged")
     assert timed_and_assisted()[0]
+
+
+@pytest.mark.parametrize("check", ["--device-check 0", "--device-check 120"])
+def test_a_card_gives_up_its_own_layout_only_where_that_pays(machine, check):
+    machine.plug_in("HIP0", own_layout=True)
+
+    def start(*flags):
+        result = machine.greet(*check.split(), "--expert-cache", "25%", "-n", 1, *flags, model=MIXTURE)
+        assert result.returncode == 0, result.stderr
+        return result.stderr
+
+    changed = "the card the shared GEMV"
+    assert changed not in start()
+    assert changed in start("--cpu-assist", "on")
+    change_costs(machine.folder, to_fetch=1, to_read=0.5, for_row=0)
+    assert changed in start()
+    in_fp8 = start("--products", "fp8")
+    assert changed not in in_fp8 and "fp8 products do not work with that" in in_fp8
+
+
+def test_without_assistance_no_memory_is_planned_for_it():
+    def planned(mode):
+        card, host = plan(MIXTURE, "--card", "8G", "-c", 4096, "--expert-cache", "25%", "--cpu-assist", mode)["devices"]
+        return card["planned_bytes"], host["breakdown"]["program"]
+
+    assert all(off < auto for off, auto in zip(planned("off"), planned("auto"), strict=True))
 
 
 def test_a_reply_does_not_depend_on_what_is_cached(tmp_path):

@@ -12,6 +12,8 @@ namespace {
 
 /// With so many rows for each expert on average, few experts are left out, even where the routing is skewed.
 constexpr int32_t least_streamed_rows_per_expert = 16;
+/// Where the host knows the chosen experts, the others cost nothing. With fewer rows, the copies are too scattered.
+constexpr int32_t least_streamed_rows_per_chosen_expert = 4;
 
 // Among ExpertCache::parts.
 constexpr size_t down_part = 2;
@@ -93,8 +95,10 @@ CachedNetwork record_caching(const Runtime& runtime, Recording& recording, const
 
 bool streams_past_cache(const ExpertsArgs& op) {
     const int32_t rows = op.batch.shape.rows;
-    return op.cache.present() && rows > max_generated_rows &&
-           rows * op.choices.used >= least_streamed_rows_per_expert * op.count;
+    // A recording that only measures must leave room for either.
+    const bool may_know_chosen = op.chosen != nullptr || op.choices.table == nullptr;
+    const int32_t least_rows = may_know_chosen ? least_streamed_rows_per_chosen_expert : least_streamed_rows_per_expert;
+    return op.cache.present() && rows > max_generated_rows && rows * op.choices.used >= least_rows * op.count;
 }
 
 const std::byte* record_streaming(const Runtime& runtime, Recording& recording, const ExpertsArgs& op, size_t matrix,

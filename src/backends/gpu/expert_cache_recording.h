@@ -24,8 +24,8 @@ struct CachedNetwork {
 CachedNetwork record_caching(const Runtime& runtime, Recording& recording, const ExpertsArgs& op,
                              const ExpertLookup& lookup);
 
-/// Whether there is a cache, and the batch needs nearly every expert. Its missing ones then need not wait for the
-/// router, and can cross the bus while the device computes.
+/// Whether there is a cache, and the batch needs nearly every expert or many that are known. Its missing ones then need
+/// not wait for the router, and can cross the bus while the device computes.
 bool streams_past_cache(const ExpertsArgs& op);
 
 /// Gathers `count` experts from `first` into one stack, from the cache and the host, and returns where the next launch

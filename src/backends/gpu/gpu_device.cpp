@@ -145,7 +145,8 @@ public:
             *runtime_, spec, [&](Address address) { return address ? place(address, 0) : nullptr; },
             reinterpret_cast<tables::Tables*>(tables_.get()));
         if (recording.most_used > 0) place(spec.workspace, recording.most_used);
-        Recorded recorded{std::move(recording.launches), std::move(recording.fetches)};
+        Recorded recorded{std::move(recording.launches), std::move(recording.fetches),
+                          fetch_slots_for(spec.shape.rows)};
         runtime_->prepare(recorded.launches);
         // Larger batches need no graph: each kernel runs for longer than it takes to start the next.
         if (spec.shape.rows <= max_generated_rows) recorded.replay = runtime_->capture(recorded.launches);
@@ -160,6 +161,7 @@ public:
         leave_out_unwanted_experts(transfers_, recorded.fetches);
         const std::span launches(recorded.launches);
         const std::vector<Fetch>& fetches = recorded.fetches;
+        const size_t fetch_slots = recorded.fetch_slots;
         for (size_t i = 0; i < std::min(fetch_slots, fetches.size()); ++i) runtime_->fetch(i, fetches[i]);
         size_t started = 0;
         for (size_t i = 0; i < fetches.size(); ++i) {
@@ -232,6 +234,7 @@ private:
     struct Recorded {
         std::vector<Launch> launches;
         std::vector<Fetch> fetches;
+        size_t fetch_slots = 0;
         std::function<void()> replay;
     };
     struct Detached {

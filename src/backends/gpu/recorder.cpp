@@ -20,7 +20,7 @@ public:
     Recorder(Runtime& runtime, const SegmentSpec& spec, const Resolver& resolve, const tables::Tables* tables,
              uint64_t slot_bytes)
         : OperandResolver(spec, resolve, runtime.is_small_batch(spec.shape), runtime.weights().uses_panels()),
-          recording(runtime.kernels(), resolve(spec.workspace), slot_bytes),
+          recording(runtime.kernels(), resolve(spec.workspace), fetch_slots_for(spec.shape.rows), slot_bytes),
           tables_(tables),
           runtime_(runtime),
           traits_(runtime.traits()),

@@ -10,9 +10,13 @@
 
 namespace quern::gpu {
 
-/// Weights that stay on the host pass through this many slots at the start of the workspace, so that the next few are
-/// on their way while one is used.
-inline constexpr size_t fetch_slots = 4;
+inline constexpr size_t most_fetch_slots = 8;
+
+/// Weights that stay on the host pass through slots at the start of the workspace, so that the next few are on their
+/// way while one is used. A very large batch has more, since its other operations would leave the bus idle for longer.
+constexpr size_t fetch_slots_for(int32_t rows) {
+    return rows >= 4096 ? most_fetch_slots : most_fetch_slots / 2;
+}
 
 struct Fetch {
     struct Piece {
@@ -49,8 +53,8 @@ inline uint16_t* advanced(uint16_t* values, int64_t count) {
 /// The kernels of a segment so far, and the workspace that they use. Each operation starts again at its beginning.
 class Recording {
 public:
-    Recording(const KernelTable& table, std::byte* workspace, uint64_t slot_bytes)
-        : kernels(table), workspace_(reinterpret_cast<uintptr_t>(workspace)) {
+    Recording(const KernelTable& table, std::byte* workspace, size_t slot_count, uint64_t slot_bytes)
+        : kernels(table), workspace_(reinterpret_cast<uintptr_t>(workspace)), slots_(slot_count) {
         for (std::byte*& slot : slots_) slot = take<std::byte>(slot_bytes);
         start_ = used_;
     }
@@ -59,7 +63,7 @@ public:
     void add(const std::vector<Launch>& several) { launches.insert(launches.end(), several.begin(), several.end()); }
     /// Queues a copy of weights from the host, and returns where the next launch will find them.
     std::byte* fetch(const std::byte* source, uint64_t bytes) {
-        return fetches.emplace_back(Fetch{launches.size(), slots_[fetches.size() % fetch_slots], source, bytes}).slot;
+        return fetches.emplace_back(Fetch{launches.size(), slots_[fetches.size() % slots_.size()], source, bytes}).slot;
     }
     void start_operation() { used_ = start_; }
     /// The workspace that `record` takes is free again afterwards.
@@ -70,7 +74,7 @@ public:
     }
     /// Makes the workspace large enough for what `record` would take from here, and records nothing.
     void measure(const std::function<void(Recording&)>& record) {
-        Recording trial(kernels, nullptr, 0);
+        Recording trial(kernels, nullptr, 1, 0);
         trial.used_ = used_;
         record(trial);
         most_used = std::max(most_used, trial.most_used);
@@ -95,7 +99,7 @@ public:
 
 private:
     uintptr_t workspace_;
-    std::byte* slots_[fetch_slots] = {};
+    std::vector<std::byte*> slots_;
     uint64_t start_ = 0;
     uint64_t used_ = 0;
 };

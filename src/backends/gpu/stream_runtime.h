@@ -206,7 +206,7 @@ private:
     }
 
     QUERN_API(Stream_t) fetching_ = nullptr;
-    Event arrivals_[fetch_slots];
+    Event arrivals_[most_fetch_slots];
 };
 
 }  // namespace quern::gpu

@@ -220,7 +220,7 @@ private:
     int index_;
     Queue queue_;
     sycl::queue fetching_;
-    sycl::event arrivals_[fetch_slots];
+    sycl::event arrivals_[most_fetch_slots];
     std::set<int32_t> reached_;
     std::set<Launch::Starter> compiled_;
     DeviceTraits traits_;

@@ -233,7 +233,7 @@ private:
     Timeline computing_;
     Timeline fetching_;
     /// The submission that fills each slot.
-    uint64_t arrivals_[fetch_slots] = {};
+    uint64_t arrivals_[most_fetch_slots] = {};
     Queue current_{pipelines_};
     int32_t command_count_ = 0;
     bool after_kernel_ = false;

@@ -120,7 +120,7 @@ Networks::Networks(const ModelFile& file, const Arrangement& arrangement, const 
     expert_caches = ExpertCaches(weights, arena);
     offloads = host_arena.used() > 0 && !arrangement.placement.caches_experts();
     maps_weights = offloads && arrangement.placement.mapped;
-    divides_experts = host_arena.used() > 0 && model.choices() > 0 && !maps_weights;
+    divides_experts = arrangement.cpu_may_assist && host_arena.used() > 0 && model.choices() > 0 && !maps_weights;
     speculates = settings.most_drafts > 0 && (settings.from_context || choice.kind != DrafterKind::none);
     drafts = choice.kind != DrafterKind::none;
     if (model.streams > 0 && choice.kind == DrafterKind::dflash)

@@ -43,6 +43,7 @@ struct Arrangement {
     Placement placement;
     bool by_tensor = false;
     std::vector<double> cuts{0, 1};  ///< as in Partition
+    bool cpu_may_assist = true;
 };
 
 /// Its drafting, or none if the split keeps the drafter from the caches that it must read. `whole` is the model's
@@ -68,7 +69,7 @@ struct Networks {
     bool offloads = false;
     /// Whether it does so in batches of any size, since they are mapped.
     bool maps_weights = false;
-    /// Whether the host has experts that the GPU can fetch, which the two may then divide.
+    /// Whether the CPU and the GPU may divide a prompt's experts.
     bool divides_experts = false;
     bool speculates = false;
     /// Whether a drafter runs on any device.

@@ -137,6 +137,7 @@ private:
 
     Attempt choose() const {
         Arrangement arrangement{draftings_.front(), projector_, asked_placement()};
+        arrangement.cpu_may_assist = fit_.cpu_assists.value_or(true);
         Attempt best = fitter_.attempt(arrangement, TensorType::f16);
         if (best.reach == wanted_ && !best.shrunk) return best;
         for (const bool without_images : {false, true}) {
@@ -293,6 +294,10 @@ private:
         say(caches, fmt::format("{} of experts on the host, and a cache of {:.0f}% of them on the GPU: {}",
                                 format_bytes(chosen.host_weight_bytes), 100 * chosen.placement.cached_share,
                                 fit_.cached_expert_share > 0 ? "as asked" : "the most that fits"));
+        say(!fit_.expert_costs.empty() && chosen.placement.offloads() && !chosen.placement.mapped,
+            fmt::format(
+                "the CPU takes some of a short prompt's experts{}",
+                caches && first_.has_own_kernels ? ", and the card the shared GEMV, whose weights both can read" : ""));
         say(has_experts_ && !caches && (fit_.caches_experts.value_or(false) || fit_.cached_expert_share > 0) &&
                 chosen.placement.offloads(),
             maps()                         ? "no cache of experts: a GPU cannot read mapped weights"

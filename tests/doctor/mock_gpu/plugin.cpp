@@ -4,6 +4,7 @@
 //   refusal             if present, opening the card fails with this text
 //   timed               if true, it poses as an integrated GPU that is large enough to be timed
 //   free_mib            its free memory, of 4,096 MiB
+//   own_layout          if true, it says that with its best GEMV the CPU could not read its weights, as CUDA does
 //   slow_gemm           the level, "best" or "plain", at which the timed GEMM pauses
 //   slow_products       the products, "bf16" or "int8", with which a long prompt pauses
 //   fuse                a file with a number, which each device call counts down; the one that leaves 0 fails
@@ -43,7 +44,7 @@ DeviceInfo describe_card() {
     DeviceInfo info{.description = "a mock GPU",
                     .kind = DeviceKind::gpu,
                     .integrated = card().value("timed", false),
-                    .uses_host_tiles = true,
+                    .has_own_kernels = card().value("own_layout", false),
                     .total_bytes = uint64_t{1} << 32,
                     .free_bytes = card().value("free_mib", uint64_t{4096}) << 20,
                     .preferred_prompt_rows = card().value("timed", false) ? 256 : 128};
@@ -103,7 +104,9 @@ std::unique_ptr<Device> open_card(int32_t /*index*/, const DeviceOptions& option
     log::debug("opening the mock card");
     const nlohmann::json settings = card();
     if (settings.contains("refusal")) throw Error(settings["refusal"].get<std::string>());
-    Meddling meddling{.describe = [info = describe_card()](DeviceInfo& described) { described = info; }};
+    DeviceInfo info = describe_card();
+    info.uses_host_tiles = !info.has_own_kernels || options[KernelFamily::gemv].level != KernelLevel::best;
+    Meddling meddling{.describe = [info](DeviceInfo& described) { described = info; }};
     // Of the segment that is being recorded.
     const auto products = std::make_shared<std::string>();
     meddling.before_record = [products, options, slow = settings.value("slow_products", "")](const SegmentSpec& spec) {

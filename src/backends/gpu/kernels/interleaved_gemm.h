@@ -7,7 +7,8 @@
 /// loop of its type, while the input is copied in the background.
 namespace quern::gpu::kernels {
 
-template <class TileUnit, int block_rows>
+/// With fewer `row_tiles` than a warp has, the later rows must be absent.
+template <class TileUnit, int block_rows, int row_tiles = TileGemm<TileUnit, block_rows>::row_tiles>
 struct InterleavedGemm {
     using Unit = TileUnit;
     using Shape = TileGemm<Unit, block_rows>;
@@ -20,6 +21,7 @@ struct InterleavedGemm {
     static constexpr int pass_rows = most_threads / (step / 8);
     static constexpr size_t shared_bytes = 2 * sizeof(Stage);
     static_assert(most_threads == gemm_channels && block_rows <= scaled_input_padding);
+    static_assert(row_tiles == Shape::row_tiles || Shape::row_warps == 1);
     static_assert(sizeof(typename Shape::Results) <= shared_bytes);
 
     PackedGemm gemm;
@@ -30,13 +32,13 @@ struct InterleavedGemm {
     QUERN_DEVICE static void multiply(Sums& sums, Stage& stage, Between between) {
         constexpr int tiles = Shape::channel_tiles;
         constexpr int count = step / 16 * tiles;
-        typename Unit::Left left[2][Shape::row_tiles];
+        typename Unit::Left left[2][row_tiles];
         typename Unit::Right right[2];
         const auto load = [&](int index) {
             const int k = index / tiles;
             right[index % 2] = stage.weights.right(Shape::warp_channel() + index % tiles * 16, 16 * k);
             QUERN_UNROLL
-            for (int i = 0; i < (index % tiles == 0 ? Shape::row_tiles : 0); ++i)
+            for (int i = 0; i < (index % tiles == 0 ? row_tiles : 0); ++i)
                 left[k % 2][i] = stage.input.left(Shape::warp_row() + 16 * i, 16 * k);
         };
         load(0);
@@ -44,7 +46,7 @@ struct InterleavedGemm {
         for (int index = 0; index < count; ++index) {
             if (index + 1 < count) load(index + 1);
             QUERN_UNROLL
-            for (int i = 0; i < Shape::row_tiles; ++i)
+            for (int i = 0; i < row_tiles; ++i)
                 Unit::template multiply<Half::f16>(sums[i][index % tiles], left[index / tiles % 2][i],
                                                    right[index % 2]);
             between(index, count);

@@ -16,6 +16,10 @@ Launch tile_gemm(const PackedGemm& product, const DeviceTraits& traits) {
             // Most of an expert's small block is empty, and this form does not read those rows.
             if (product.block_rows <= 32 && product.grouped())
                 return launch_gemm<Unit, 32, kernels::TileGemm<Unit, 32>>(product);
+            if constexpr (Unit::kind == MatrixUnit::mma) {
+                if (product.most_rows <= 16)
+                    return launch_gemm<Unit, 32, kernels::InterleavedGemm<Unit, 32, 1>>(product);
+            }
             if (product.block_rows <= 32) return launch_gemm<Unit, 32>(product);
             if (product.block_rows == 64) return launch_gemm<Unit, 64>(product);
             if constexpr (Unit::kind != MatrixUnit::mma) {

@@ -88,6 +88,8 @@ public:
     void run();
     /// Runs the operations several times instead, and returns the seconds that one run takes.
     double time();
+    /// Has the device choose and compile the kernels, and runs none.
+    void compile() { device_.discard(record()); }
 
     template <class T>
     std::vector<T> download(Address address, size_t count) {

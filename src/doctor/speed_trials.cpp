@@ -4,10 +4,11 @@
 #include <cmath>
 
 #include "base/log.h"
-#include "doctor/trials.h"
 
 namespace quern::doctor {
 namespace {
+
+constexpr KernelChoice plain{KernelLevel::plain, 0};
 
 /// A device that wants shorter prompts than any card is a software model. CUDA's own kernels share a layout of weights,
 /// so one family cannot be made plain alone.
@@ -25,9 +26,8 @@ double rate_of(const Outcome& outcome) {
 
 }  // namespace
 
-void time_kernels(const DeviceInfo& device, Verdict& verdict, const Patience& patience) {
-    if (!is_worth_timing(device) || std::ranges::any_of(verdict.families, &FamilyVerdict::unusable)) return;
-    constexpr KernelChoice plain{KernelLevel::plain, 0};
+std::vector<Trial> speed_trials(const DeviceInfo& device, const Verdict& verdict) {
+    if (!is_worth_timing(device)) return {};
     std::vector<Trial> trials;
     for (size_t i = 0; i < kernel_families; ++i)
         trials.push_back({Trial::Kind::time, static_cast<KernelFamily>(i), verdict.applied_to({})});
@@ -36,6 +36,12 @@ void time_kernels(const DeviceInfo& device, Verdict& verdict, const Patience& pa
         trials.push_back({Trial::Kind::time, static_cast<KernelFamily>(i), verdict.applied_to({})});
         trials.back().options.kernels[i] = plain;
     }
+    return trials;
+}
+
+void time_kernels(const DeviceInfo& device, Verdict& verdict, const Patience& patience) {
+    if (!is_worth_timing(device) || std::ranges::any_of(verdict.families, &FamilyVerdict::unusable)) return;
+    const std::vector<Trial> trials = speed_trials(device, verdict);
     const std::vector<Outcome> outcomes = run_trials(device.name, trials, patience);
     for (size_t i = 0; i < kernel_families; ++i) {
         verdict.families[i].rate = rate_of(outcomes[i]);

@@ -146,6 +146,12 @@ double Workload::seconds_on(Device& device) const {
     return rig.time();
 }
 
+void Workload::compile_on(Device& device) const {
+    Rig rig(device);
+    prepare(rig);
+    rig.compile();
+}
+
 std::vector<Workload> workloads(const DeviceInfo& device) {
     const int32_t divisor = divisor_for(device);
     const int32_t rows = std::clamp(2048 / divisor / divisor, 72, 2048);

@@ -18,6 +18,7 @@ struct Workload {
     std::function<void(Rig&)> prepare;
 
     double seconds_on(Device& device) const;
+    void compile_on(Device& device) const;
 };
 
 /// At the 27B's shapes on a card, and smaller elsewhere. Each family's first is what its tile shapes are chosen by.

@@ -81,7 +81,8 @@ std::string perform(const std::string& name, const Trial& trial) {
         report("step", "the ceilings");
         report("measured", {"bandwidth", 1, measure_bandwidth(*device), 0});
         report("measured", {"matrix rate", 1, 0, measure_matrix_rate(*device)});
-    } else if (trial.kind != Trial::Kind::time && trial.kind != Trial::Kind::time_first) {
+    } else if (trial.kind != Trial::Kind::time && trial.kind != Trial::Kind::time_first &&
+               trial.kind != Trial::Kind::compile) {
         for (const std::vector<Check>& group : groups_of(trial, device->info())) {
             if (std::string failure = first_failure(*device, group); !failure.empty()) return failure;
             report("passed", true);
@@ -94,6 +95,10 @@ std::string perform(const std::string& name, const Trial& trial) {
     for (const Workload& load : workloads(sized_for)) {
         if (trial.kind != Trial::Kind::measure && load.family != trial.family) continue;
         report("step", load.name);
+        if (trial.kind == Trial::Kind::compile) {
+            load.compile_on(*device);
+            continue;
+        }
         report("measured", {load.name, load.seconds_on(*device), load.bytes, load.flops});
         if (trial.kind == Trial::Kind::check_and_time || trial.kind == Trial::Kind::time_first) break;
     }
@@ -171,19 +176,24 @@ bool pass_together(const std::string& device, const std::vector<Trial>& trials, 
 }  // namespace
 
 std::vector<Outcome> run_trials_together(const DeviceInfo& device, const std::vector<Trial>& trials,
-                                         const Patience& patience) {
-    const std::vector<Trial> pieces = pieces_of(trials);
-    // Each process takes a driver's context on the card.
-    const auto fitting = static_cast<int32_t>(std::clamp<uint64_t>(device.free_bytes / (1536 * mebibyte), 4, 8));
-    const int32_t processes = std::min({fitting, physical_cores(), static_cast<int32_t>(pieces.size())});
-    // One process's fault can break another on the same card, so only a run alone can say whose it was.
-    if (processes < 2 || !pass_together(device.name, pieces, processes, patience))
-        return run_trials(device.name, trials, patience);
+                                         const Patience& patience, const std::vector<Trial>& timed_later) {
     std::vector<Trial> timings;
     for (const Trial& trial : trials) {
         if (trial.kind == Trial::Kind::check_and_time)
             timings.push_back({Trial::Kind::time_first, trial.family, trial.options});
     }
+    std::vector<Trial> pieces = pieces_of(trials);
+    std::vector<Trial> timed_ever = timings;
+    timed_ever.insert(timed_ever.end(), timed_later.begin(), timed_later.end());
+    // The last have kernels that no check compiles, so they go first, to the processes that have no check.
+    for (auto trial = timed_ever.rbegin(); trial != timed_ever.rend(); ++trial)
+        pieces.push_back({Trial::Kind::compile, trial->family, trial->options});
+    // Each process takes a driver's context on the card.
+    const auto fitting = static_cast<int32_t>(std::clamp<uint64_t>(device.free_bytes / (1536 * mebibyte), 4, 12));
+    const int32_t processes = std::min({fitting, physical_cores(), static_cast<int32_t>(pieces.size())});
+    // One process's fault can break another on the same card, so only a run alone can say whose it was.
+    if (processes < 2 || !pass_together(device.name, pieces, processes, patience))
+        return run_trials(device.name, trials, patience);
     const std::vector<Outcome> timed = run_trials(device.name, timings, patience);
     std::vector<Outcome> outcomes;
     outcomes.reserve(trials.size());

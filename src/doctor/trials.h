@@ -19,6 +19,7 @@ struct Trial {
         time,     ///< the family's workloads
         int8_check,
         time_first,  ///< the family's first workload
+        compile,     ///< the family's workloads, so that the driver's cache has their kernels
     };
 
     Kind kind = Kind::check;
@@ -49,9 +50,9 @@ struct Outcome {
 std::vector<Outcome> run_trials(const std::string& device, const std::vector<Trial>& trials, const Patience& patience);
 
 /// The same for trials that are all of short checks or all of probes, whose time goes into the driver's compiler.
-/// Several processes share that work, and then one alone does any timing.
+/// Several processes share that work, and then one alone does any timing. They also compile what `timed_later` needs.
 std::vector<Outcome> run_trials_together(const DeviceInfo& device, const std::vector<Trial>& trials,
-                                         const Patience& patience);
+                                         const Patience& patience, const std::vector<Trial>& timed_later = {});
 
 /// The child's side. It gets what run_trials passes to `quern doctor --trials`.
 void serve_trials(std::string_view request);

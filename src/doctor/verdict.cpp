@@ -47,7 +47,10 @@ Verdict judge(const DeviceInfo& device, const Patience& patience, Role role) {
                 trials.back().options.kernels[i] = {level, shape};
             }
         }
-        const std::vector<Outcome> outcomes = run_trials_together(device, trials, patience);
+        // If all goes well, these are the last trials before the timing.
+        const std::vector<Trial> timed_later =
+            level == KernelLevel::best ? speed_trials(device, verdict) : std::vector<Trial>{};
+        const std::vector<Outcome> outcomes = run_trials_together(device, trials, patience, timed_later);
         std::array<double, kernel_families> fastest{};
         std::array<Outcome, kernel_families> failures;
         for (size_t i = 0; i < trials.size(); ++i) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <type_traits>
 
 namespace quern {
@@ -23,14 +24,16 @@ double nearest_tenth(double share) {
 std::vector<double> miss_chances(const std::vector<int32_t>& rows, double cached_share) {
     std::vector<double> chances(rows.size());
     const double missing = (1 - cached_share) * static_cast<double>(rows.size());
+    // What filled the cache resembles this batch only in part.
+    const double base_popularity =
+        1 + std::accumulate(rows.begin(), rows.end(), 0.0) / static_cast<double>(rows.size());
     double time = 0;
     // Newton's method, from below.
     for (int32_t step = 0; step < 8; ++step) {
         double sum = 0;
         double slope = 0;
         for (size_t expert = 0; expert < rows.size(); ++expert) {
-            // An expert that this batch does not need has had its uses too.
-            const double popularity = rows[expert] + 1;
+            const double popularity = rows[expert] + base_popularity;
             chances[expert] = std::exp(-popularity * time);
             sum += chances[expert];
             slope += popularity * chances[expert];
@@ -44,9 +47,10 @@ std::vector<double> miss_chances(const std::vector<int32_t>& rows, double cached
 
 CpuAssist::Estimate CpuAssist::estimate(const op::Experts& experts, int32_t rows) const {
     const double needed = experts.count * (1 - std::pow(1 - 1.0 * experts.used / experts.count, rows));
-    // The power would be 1 if all experts were equally popular.
-    const double missed_share = std::pow(1 - nearest_tenth(cached_share), 1.5);
-    const double gpu_alone = needed * missed_share * costs.to_fetch;
+    const double share = nearest_tenth(cached_share);
+    // The power would be 1 if all experts were equally popular. But a cache cannot serve more than it holds.
+    const double missed = std::max(needed * std::pow(1 - share, 1.5), needed - share * experts.count);
+    const double gpu_alone = missed * costs.to_fetch;
     const double cpu_alone = needed * costs.to_read + costs.for_row * rows * experts.used;
     const double handover = handover_seconds + handover_seconds_for_value * rows * experts.input.width;
     return {gpu_alone, cpu_alone, gpu_alone * cpu_alone / (gpu_alone + cpu_alone) + handover};

@@ -29,10 +29,10 @@ TEST(ExpertDivision, TheCpuTakesTheExpertsWithTheFewestRowsUntilBothFinishTogeth
     EXPECT_EQ(kept_by_gpu({{1, 0, 2.1}}), (std::vector{0, 0, 1, 1, 1, 1}));
     EXPECT_EQ(kept_by_gpu({{1, 9, 0}}), (std::vector{1, 0, 1, 1, 1, 1}));
     EXPECT_EQ(kept_by_gpu({{1, 0, 0}}), (std::vector{0, 0, 1, 0, 0, 0}));
-    // Half of the six are missing: 0.755 of the idle one, and 2.245 of the needed ones, most likely those with one row.
-    EXPECT_EQ(kept_by_gpu({{1, 2.2, 0}, 0.5}), (std::vector{0, 0, 1, 1, 1, 1}));
-    EXPECT_EQ(kept_by_gpu({{1, 2.2, 0}, 0.54}), (std::vector{0, 0, 1, 1, 1, 1}));
-    EXPECT_EQ(kept_by_gpu({{1, 2.3, 0}, 0.5}), (std::vector{1, 0, 1, 1, 1, 1}));
+    // Half of the six are missing: 0.645 of the idle one, and 2.355 of the needed ones, most likely those with one row.
+    EXPECT_EQ(kept_by_gpu({{1, 2.35, 0}, 0.5}), (std::vector{0, 0, 1, 1, 1, 1}));
+    EXPECT_EQ(kept_by_gpu({{1, 2.35, 0}, 0.54}), (std::vector{0, 0, 1, 1, 1, 1}));
+    EXPECT_EQ(kept_by_gpu({{1, 2.36, 0}, 0.5}), (std::vector{1, 0, 1, 1, 1, 1}));
 }
 
 TEST(ExpertDivision, EveryChoiceIsMultipliedOnce) {

@@ -15,21 +15,10 @@
 namespace quern {
 namespace {
 
-/// The cache takes more of the host's memory, which a smaller gain is not worth.
-constexpr double least_cached_decode_speed = 1.1;
-/// A smaller loss may be noise.
-constexpr double least_cached_prompt_speed = 0.9;
-/// Slower prompts are worth it where a whole turn is this much faster.
-constexpr double least_cached_turn_speed = 1.25;
 /// The two differ only in rounding, which may change a choice of experts. Wrong weights would cost far more.
 constexpr double most_cached_divergence = 0.05;
 /// Pinned memory cannot be swapped out, so a default leaves some of what is free.
 constexpr double most_cached_host_share = 0.9;
-
-/// Of an agent's turn in which it reads a file, reads a short result, and writes.
-double turn_seconds(const bench::PlacementSpeeds& speeds) {
-    return 2048 / speeds.long_prompt + 128 / speeds.short_prompt + 256 / speeds.decode;
-}
 
 Json time_both_placements(const ModelFile& file, const EngineSettings& in_layers, const EngineSettings& cached,
                           int32_t most_rows) {
@@ -39,17 +28,16 @@ Json time_both_placements(const ModelFile& file, const EngineSettings& in_layers
     const double divergence = bench::divergence_between(found, usual);
     const bool agrees = divergence <= most_cached_divergence;
     if (!agrees) log::warning("a cache of experts changed the model's predictions, by a mean KL of {:.3f}", divergence);
-    const double decode = found.decode / usual.decode;
-    const double prompts = std::min(found.short_prompt / usual.short_prompt, found.long_prompt / usual.long_prompt);
-    const bool takes_cache =
-        agrees && decode >= least_cached_decode_speed &&
-        (prompts >= least_cached_prompt_speed || turn_seconds(usual) >= least_cached_turn_speed * turn_seconds(found));
+    const bool takes_cache = agrees && bench::cache_pays(found, usual);
     log::info(
         "{}: in tokens/s, the cache decoded {:.0f} against {:.0f}, read short prompts at {:.0f} against {:.0f}, and "
         "long ones at {:.0f} against {:.0f}",
         takes_cache ? "experts go through a cache" : "whole layers stay on the host", found.decode, usual.decode,
         found.short_prompt, usual.short_prompt, found.long_prompt, usual.long_prompt);
-    return {{"cache", takes_cache}, {"decode", decode}, {"prompts", prompts}, {"divergence", divergence}};
+    return {{"cache", takes_cache},
+            {"decode", found.decode / usual.decode},
+            {"prompts", found.prompt_speed_against(usual)},
+            {"divergence", divergence}};
 }
 
 /// It also settles whether the CPU assists `cached`.

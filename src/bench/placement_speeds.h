@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "engine/settings.h"
@@ -16,7 +17,27 @@ struct PlacementSpeeds {
     double long_prompt = 0;
     /// After each of the timed steps.
     std::vector<std::vector<float>> logits;
+
+    /// For the length at which it does worse.
+    double prompt_speed_against(const PlacementSpeeds& other) const {
+        return std::min(short_prompt / other.short_prompt, long_prompt / other.long_prompt);
+    }
+    /// Of an agent's turn in which it reads a file and a short result, and writes a reply.
+    double turn_seconds() const { return 2048 / long_prompt + 128 / short_prompt + 256 / decode; }
 };
+
+/// Whether a cache of experts is worth taking in place of whole layers on the host.
+inline bool cache_pays(const PlacementSpeeds& cached, const PlacementSpeeds& in_layers) {
+    // The cache takes more of the host's memory, which a smaller gain is not worth.
+    constexpr double least_decode_speed = 1.1;
+    // A smaller loss may be noise.
+    constexpr double least_prompt_speed = 0.9;
+    // Slower prompts are worth it where a whole turn is this much faster.
+    constexpr double least_turn_speed = 1.25;
+    return cached.decode >= least_decode_speed * in_layers.decode &&
+           (cached.prompt_speed_against(in_layers) >= least_prompt_speed ||
+            in_layers.turn_seconds() >= least_turn_speed * cached.turn_seconds());
+}
 
 /// Loads the model as these settings place it, and times it on prose and code, since routing depends on the text.
 /// No prompt has more than `most_rows`, so that plans with different batches can read the same steps.

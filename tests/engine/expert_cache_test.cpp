@@ -1,3 +1,4 @@
+#include "bench/placement_speeds.h"
 #include "engine/executor.h"
 #include "engine/generation.h"
 
@@ -22,6 +23,14 @@ void expect_same_bits_with_a_cache(const EngineSettings& settings, int32_t promp
     EXPECT_GT(counts.hits, 0U);
     EXPECT_EQ(cached.stats().expert_hits, counts.hits);
     EXPECT_EQ(cached.stats().expert_misses, counts.misses);
+}
+
+TEST(ExpertCache, IsTakenWithSlowerPromptsOnlyIfAWholeTurnIsMuchFaster) {
+    const bench::PlacementSpeeds in_layers{157, 1678, 4931};
+    EXPECT_TRUE(bench::cache_pays({362, 1320, 3816}, in_layers));
+    EXPECT_FALSE(bench::cache_pays({200, 1320, 3816}, in_layers));
+    EXPECT_TRUE(bench::cache_pays({180, 1600, 4900}, in_layers));
+    EXPECT_FALSE(bench::cache_pays({165, 3000, 9000}, in_layers));
 }
 
 TEST(ExpertCache, ChangesNoBitOfAReply) {

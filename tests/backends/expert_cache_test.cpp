@@ -183,6 +183,14 @@ TEST_F(ExpertCachePolicy, StreamsOnlyTheChosenExpertsWhereTheyAreKnown) {
     EXPECT_FALSE(agrees());
 }
 
+/// Three layers have one fetch more than such a batch has slots.
+TEST_F(ExpertCachePolicy, LargeBatchesThatFetchFurtherAheadKeepTheirBits) {
+    std::mt19937 generator(1);
+    const std::vector<int32_t> chosen = random_choices(4096, generator);
+    CachedLayers resident(tested_device(), {"plain"}, false);
+    EXPECT_TRUE(layers.run(RowKind::prompt, chosen) == resident.run(RowKind::prompt, chosen));
+}
+
 /// More experts and slots than a block has threads, and matrices that take many chunks and several fetches.
 TEST(ExpertCache, LargeLayersOfThe35BGiveTheBitsOfResidentOnes) {
     constexpr int32_t experts = 288;

@@ -301,11 +301,13 @@ double seconds_for(Device& device, const std::function<void()>& start) {
     };
     start();
     constexpr double window_seconds = 0.05;
-    // A card that idled while its driver compiled runs at a fifth of its clock for about a quarter of a second.
     using namespace std::chrono_literals;
     thread_local std::chrono::steady_clock::time_point last_timed;
     const auto begun = std::chrono::steady_clock::now();
-    const auto least_time = device.info().kind != DeviceKind::gpu ? 0ms : begun - last_timed < 200ms ? 200ms : 600ms;
+    // A card that idled while its driver compiled runs at a fifth of its clock for about a quarter of a second. One
+    // that has just been timed needs only a few windows.
+    const bool is_warm = begun - last_timed < 200ms;
+    const auto least_time = device.info().kind != DeviceKind::gpu ? 0ms : is_warm ? 200ms : 600ms;
     double best = timed(1);
     for (int32_t windows = 0; windows < 2 || std::chrono::steady_clock::now() - begun < least_time; ++windows)
         best = std::min(best, timed(static_cast<int32_t>(std::clamp(window_seconds / best, 1.0, 500.0))));

@@ -185,7 +185,8 @@ std::vector<Outcome> run_trials_together(const DeviceInfo& device, const std::ve
     std::vector<Trial> pieces = pieces_of(trials);
     std::vector<Trial> timed_ever = timings;
     timed_ever.insert(timed_ever.end(), timed_later.begin(), timed_later.end());
-    // The last have kernels that no check compiles, so they go first, to the processes that have no check.
+    // Pieces are dealt out in turn. The plain kernels, which end the list and which no check compiles, take longest. In
+    // reverse they reach the processes that have no check to make.
     for (auto trial = timed_ever.rbegin(); trial != timed_ever.rend(); ++trial)
         pieces.push_back({Trial::Kind::compile, trial->family, trial->options});
     // Each process takes a driver's context on the card.

@@ -14,6 +14,7 @@ constexpr double handover_seconds = 200e-6;
 constexpr double handover_seconds_for_value = 0.5e-9;
 constexpr double least_gain = 1.1;
 
+/// But below 1, since miss_chances has no solution for a cache that lacks nothing.
 double nearest_tenth(double share) {
     return std::min(std::round(10 * share) / 10, 0.99);
 }

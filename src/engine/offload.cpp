@@ -168,7 +168,8 @@ uint64_t Offload::exchange_bytes(const Networks& networks, const Capacity& capac
 uint64_t Offload::host_bytes(const Networks& networks, const Capacity& capacity) {
     if (!networks.offloads && !networks.divides_experts) return 0;
     constexpr uint64_t for_small_batches = 64 * mebibyte;
-    // Each choice takes a row for its input and one for its hidden values, which are no more, and half a row in bytes.
+    // For each choice, the CPU keeps its input and its hidden values in f32, which are at most two rows, and one of
+    // them quantised, which is under half a row.
     const uint64_t for_divided_batches = divided_sum_bytes(networks, capacity) * networks.model.choices() * 5 / 2;
     const uint64_t bytes = for_small_batches + for_divided_batches + 2 * passed_bytes(networks, capacity);
     if (!networks.maps_weights) return bytes;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 
 #include "base/fail.h"
 #include "base/log.h"
@@ -18,11 +19,26 @@ namespace {
 constexpr int32_t usual_turn_tokens = 256;
 constexpr double shared_gemv_seconds_for_token = 0.3e-3;
 
-std::optional<op::Experts> first_host_experts(const std::vector<Operation>& operations) {
+/// Each of a cache's layers once. Layers without a cache count as one.
+std::vector<op::Experts> host_expert_layers(const std::vector<Operation>& operations) {
+    std::vector<op::Experts> layers;
+    std::set<std::tuple<Buffer, uint64_t, int32_t>> seen;
     for (const Operation& operation : operations) {
-        if (const std::optional<op::Experts> experts = host_experts_of(operation)) return experts;
+        const std::optional<op::Experts> layer = host_experts_of(operation);
+        if (layer && seen.emplace(layer->cache.state.buffer, layer->cache.state.offset, layer->cache.layer).second)
+            layers.push_back(*layer);
     }
-    return std::nullopt;
+    return layers;
+}
+
+/// `layers` are those of one among `cards`.
+bool pays_for_shared_gemv(const CpuAssist& assist, const std::vector<op::Experts>& layers, int32_t cards) {
+    double saved = 0;
+    for (const op::Experts& layer : layers) {
+        const CpuAssist::Estimate prompt = assist.estimate(layer, usual_turn_tokens);
+        saved += prompt.gpu_alone - prompt.divided;
+    }
+    return saved >= usual_turn_tokens * shared_gemv_seconds_for_token / cards;
 }
 
 ExpertCosts costs_of(const op::Experts& layer, Device& gpu, int32_t threads) {
@@ -64,14 +80,12 @@ std::set<std::string> add_costs(EngineSettings& engine, const ModelFile& file) {
         const bool needs_other_gemv = plan.placement.caches_experts() && !info.uses_host_tiles;
         // An integrated GPU has no bus to wait for.
         if (!insists && (info.kind != DeviceKind::gpu || info.integrated)) continue;
+        const std::vector<op::Experts> layers = host_expert_layers(planned_operations(file, engine, plan, index, gpu));
+        if (layers.empty()) continue;
+        const CpuAssist assist{costs_of(layers[0], gpu, engine.device_options.threads), plan.placement.cached_share};
+        if (needs_other_gemv && !insists && !pays_for_shared_gemv(assist, layers, group.size())) continue;
         if (needs_other_gemv && engine.device_options.products == Products::fp8)
             fail("it needs the shared GEMV, and fp8 products do not work with that");
-        const std::optional<op::Experts> layer = first_host_experts(planned_operations(file, engine, plan, index, gpu));
-        if (!layer) continue;
-        const CpuAssist assist{costs_of(*layer, gpu, engine.device_options.threads), plan.placement.cached_share};
-        const CpuAssist::Estimate prompt = assist.estimate(*layer, usual_turn_tokens);
-        const double saved = (prompt.gpu_alone - prompt.divided) * plan.placement.feed_forward_layers;
-        if (needs_other_gemv && !insists && saved < usual_turn_tokens * shared_gemv_seconds_for_token) continue;
         engine.fit.expert_costs[info.name] = assist.costs;
         if (needs_other_gemv) changed.insert(info.name);
     }
@@ -85,8 +99,8 @@ void choose_cpu_assist(EngineSettings& engine, const ModelFile& file,
     engine.fit.expert_costs.clear();
     if (!engine.fit.cpu_assists.value_or(true)) return;
     if (!file.metadata().contains(fmt::format("{}.expert_count", file.architecture()))) return;
-    if (const Placement placement = make_plan(file, engine).placement; !placement.offloads() || placement.mapped)
-        return;
+    const Placement placement = make_plan(file, engine).placement;
+    if (!placement.offloads() || placement.mapped) return;
     EngineSettings assisted = engine;
     try {
         const std::set<std::string> changed = add_costs(assisted, file);
@@ -103,7 +117,8 @@ void choose_cpu_assist(EngineSettings& engine, const ModelFile& file,
         }
         engine = assisted;
     } catch (const Error& error) {
-        log::warning("the CPU does not assist with prompts: {}", error.what());
+        log::warning("the CPU does not assist with prompts{}: {}",
+                     placement.caches_experts() ? " beside a cache of experts" : "", error.what());
     }
 }
 

@@ -40,6 +40,10 @@ Json time_both_placements(const ModelFile& file, const EngineSettings& in_layers
             {"divergence", divergence}};
 }
 
+const char* assistance_of(const EngineSettings& engine) {
+    return engine.fit.expert_costs.empty() ? "never" : engine.fit.cpu_assists.value_or(false) ? "always" : "if faster";
+}
+
 /// It also settles whether the CPU assists `cached`.
 bool expert_cache_pays(const EngineSettings& engine, EngineSettings& cached, const ModelFile& file,
                        const std::function<bool(const EngineSettings&)>& passes_check) {
@@ -54,9 +58,9 @@ bool expert_cache_pays(const EngineSettings& engine, EngineSettings& cached, con
 
     choose_cpu_assist(cached, file, passes_check);
     // A cache of about the same size gets the same verdict, since the free memory varies from load to load.
-    const std::string key = fmt::format("{} on {} with {} threads and a cache of {:.1f}{}", file_identity(file).hex(),
-                                        engine.device, engine.device_options.threads, plan.placement.cached_share,
-                                        cached.fit.expert_costs.empty() ? "" : ", assisted");
+    const std::string key = fmt::format("{} on {} with {} threads and a cache of {:.1f}, assisted {} and {}",
+                                        file_identity(file).hex(), engine.device, engine.device_options.threads,
+                                        plan.placement.cached_share, assistance_of(engine), assistance_of(cached));
     const Json::json_pointer place = Json::json_pointer("/expert_cache") / key;
     const DeviceInfo first_gpu = find_device(engine.split.options.begin()->first);
     const Json kept = doctor::VerdictFile(first_gpu).contents;

@@ -57,7 +57,7 @@ def test_a_card_gives_up_its_own_layout_only_where_that_pays(machine, check):
         assert result.returncode == 0, result.stderr
         return result.stderr
 
-    changed = "the card the shared GEMV"
+    changed = "the card takes the shared GEMV"
     assert changed not in start()
     assert changed in start("--cpu-assist", "on")
     change_costs(machine.folder, to_fetch=1, to_read=0.5, for_row=0)

@@ -295,9 +295,10 @@ private:
                                 format_bytes(chosen.host_weight_bytes), 100 * chosen.placement.cached_share,
                                 fit_.cached_expert_share > 0 ? "as asked" : "the most that fits"));
         say(!fit_.expert_costs.empty() && chosen.placement.offloads() && !chosen.placement.mapped,
-            fmt::format(
-                "the CPU takes some of a short prompt's experts{}",
-                caches && first_.has_own_kernels ? ", and the card the shared GEMV, whose weights both can read" : ""));
+            fmt::format("the CPU may take some of a short prompt's experts{}",
+                        caches && first_.has_own_kernels
+                            ? ", and the card takes the shared GEMV, whose weights both can read"
+                            : ""));
         say(has_experts_ && !caches && (fit_.caches_experts.value_or(false) || fit_.cached_expert_share > 0) &&
                 chosen.placement.offloads(),
             maps()                         ? "no cache of experts: a GPU cannot read mapped weights"

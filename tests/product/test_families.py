@@ -46,6 +46,12 @@ def test_a_folder_and_its_gguf_agree_with_transformers_also_after_a_rewind(check
             assert largest_error(server, model, TOKENS[:230], 199) < TOLERANCE
 
 
+def test_gemmas_global_heads_may_be_as_large_as_its_others(tmp_path):
+    model, _ = write_checkpoint(tmp_path, "gemma4-e", global_head_dim=64)
+    with Server(*FLAGS, model=tmp_path) as server:
+        assert largest_error(server, model, TOKENS[:100]) < TOLERANCE
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if name != "gemma4-unified"])
 def test_both_splits(checkpoint, name):
     folder, model, _ = checkpoint(name)

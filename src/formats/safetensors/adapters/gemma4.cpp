@@ -36,7 +36,9 @@ void adapt_gemma4(Checkpoint& checkpoint) {
     checkpoint.require("use_bidirectional_attention", "vision");
     if (!checkpoint.has("tie_word_embeddings")) config["tie_word_embeddings"] = true;
     const int64_t sliding_head = checkpoint.size("head_dim");
-    const int64_t global_head = size_in_global_layers(checkpoint, "head_dim", "global_head_dim", 512);
+    // per_layer_config leaves out whatever equals the other layers' size.
+    const int64_t unlisted_head = checkpoint.has("per_layer_config") ? sliding_head : 512;
+    const int64_t global_head = size_in_global_layers(checkpoint, "head_dim", "global_head_dim", unlisted_head);
     const Json ropes = config.at("rope_parameters");
     // The keys without a suffix describe the global layers.
     config["head_dim"] = global_head;

@@ -1,7 +1,9 @@
+import subprocess
+import sys
 import threading
 
 import pytest
-from harness import Server
+from harness import ROOT, Server
 from stand_in_hub import Hub
 
 
@@ -21,6 +23,19 @@ def server(tmp_path_factory):
         running = Server("-c", "4096", "--temp", "0", "--cache-disk", "0")
     with running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def hollow(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hollow")
+
+    def model(shape, mix):
+        path = folder / f"{shape}-{mix}.gguf"
+        if not path.exists():
+            subprocess.run([sys.executable, ROOT / "tools/synth_gguf.py", shape, mix, path, "--hollow"], check=True)
+        return path
+
+    return model
 
 
 @pytest.fixture

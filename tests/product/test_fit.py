@@ -2,29 +2,14 @@
 
 import json
 import mmap
-import subprocess
-import sys
 from pathlib import Path
 
 import gguf
 import gguf_files
 import pytest
-from harness import GREETING, MIXTURE, ROOT, TINY, Server, error_line, quern, user
+from harness import GREETING, MIXTURE, TINY, Server, error_line, quern, user
 
 MIB = 1 << 20
-
-
-@pytest.fixture(scope="module")
-def hollow(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hollow")
-
-    def model(shape, mix):
-        path = folder / f"{shape}-{mix}.gguf"
-        if not path.exists():
-            subprocess.run([sys.executable, ROOT / "tools/synth_gguf.py", shape, mix, path, "--hollow"], check=True)
-        return path
-
-    return model
 
 
 def plan(model, *flags):

@@ -9,7 +9,7 @@ string(JOIN : QUERN_SAMPLED_TESTS
        Experts.Routes* Experts.FewRows Experts.*RaggedWidths *AtPageEdges/q8_0 DeltaNet.GeneratedRows DeltaNet.Prompts*
        Mamba2.GeneratedRowsAnd* Mamba2.Prompts* Streams.* SparseAttention.Se* DeltaNet.Gated*
        Activations.Agree* Residuals.StandAlone* Routers.Agree* Sample.* Scheduler.Short* PrefixCache.Short*
-       DetachedCopy.* *CachedExperts*/biased ExpertCachePolicy.KeepsWhatWas*)
+       KvCopy.Serves* DetachedCopy.* *CachedExperts*/biased ExpertCachePolicy.KeepsWhatWas*)
 
 # quern_device_run(SUITE TEST FILTER [RELEASE] [ENVIRONMENT VARIABLE=VALUE...] [ARGUMENTS ARGUMENT...])
 function(quern_device_run suite test filter)

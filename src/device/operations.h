@@ -288,6 +288,19 @@ struct Selection {
     constexpr int32_t most_splits() const { return count < page_blocks ? 1 : count / page_blocks; }
 };
 
+/// Room for all of a cache's pages in f16. Each block of queries converts the quantised tiles that it reads, so for a
+/// long prompt a GPU may convert them into this first, once for all. That changes no bit, and nothing here is kept.
+struct KvCopy {
+    Address pages;
+    /// Of one KV head, in an average span. The copy's pass over memory is derived to pay from about 3,000 on an H100.
+    int32_t least_queries = 4096;
+
+    static constexpr KvCache shape_for(KvCache cache) {
+        cache.key_type = cache.value_type = TensorType::f16;
+        return cache;
+    }
+};
+
 /// Causal attention over the paged cache, which it extends.
 ///
 /// A row of `input` is the query heads, and then what `kv_source` says. If `gated`, each query head is followed by as
@@ -321,6 +334,7 @@ struct Attention {
     float value_epsilon = 0;
     bool gates_last = false;
     Selection selection;  ///< optional
+    KvCopy f16_copy;      ///< optional, but not with a window or a selection
 
     /// Where each kind of head lies in a row of the input, counted in heads. Query h is at h * query_step, and its gate
     /// as far past first_gate.

@@ -276,6 +276,9 @@ void try_attention(Rig& rig, const Json& probe, const RowCase& batch) {
         rig.add(storing);
         rig.run();
     }
+    // A batch that is large enough to pay for the copy would keep the reference busy for seconds.
+    if (probe.contains("f16_copy") && batch.rows > 128)
+        attend(rig, with_f16_copy(rig, attention), test, random_rows(rig, test.width()));
     if (batch.rows == 1 && group > 0) return;
     // A further token reads what was stored.
     rig.continue_batch(std::vector<int32_t>(test.spans.size(), 1));

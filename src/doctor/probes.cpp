@@ -108,7 +108,8 @@ Json probe_of(const op::Attention& op) {
                  {"value_norm", op.value_epsilon > 0},
                  {"gates_last", op.gates_last},
                  {"rope_magnitude", op.rope.magnitude != 1},
-                 {"selected", op.selection.count > 0}});
+                 {"selected", op.selection.count > 0},
+                 {"f16_copy", has(op.f16_copy.pages)}});
 }
 
 Json probe_of(const op::DeltaNet& op) {

@@ -127,6 +127,12 @@ op::Attention describe(Rig& rig, const AttentionCase& test, bool filled) {
     return attention;
 }
 
+op::Attention with_f16_copy(Rig& rig, op::Attention attention) {
+    attention.f16_copy = {.pages = rig.allocate(op::KvCopy::shape_for(attention.cache).page_bytes() * rig.pages()),
+                          .least_queries = 0};
+    return attention;
+}
+
 void attend(Rig& rig, op::Attention attention, const AttentionCase& test, const std::vector<float>& inputs) {
     // As for an image, whose positions differ between components.
     for (BatchRow& row : rig.batch_rows()) {

@@ -65,6 +65,8 @@ struct AttentionCase {
 };
 
 op::Attention describe(Rig& rig, const AttentionCase& test, bool filled = true);
+/// Which every batch that is not small will use.
+op::Attention with_f16_copy(Rig& rig, op::Attention attention);
 void attend(Rig& rig, op::Attention attention, const AttentionCase& test, const std::vector<float>& inputs);
 Check attention_check(const AttentionCase& test, bool twice = true);
 

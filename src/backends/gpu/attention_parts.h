@@ -34,4 +34,10 @@ inline std::vector<QueryBlocks> cut_query_blocks(const AttentionArgs& attention,
     return parts;
 }
 
+/// The blocks among which copy_kv shares out one head's tiles. The context's depth is not known when it is recorded,
+/// and with a block for every possible tile, a shallow one would start thousands in vain.
+inline int32_t kv_copy_blocks(const AttentionArgs& attention, const DeviceTraits& traits) {
+    return std::min(attention.batch.pages_per_slot, ceil_div(8 * traits.multiprocessors, attention.cache.heads));
+}
+
 }  // namespace quern::gpu

@@ -63,6 +63,7 @@ struct KernelTable {
 
     /// Norms, RoPE and rotation; stores keys and values in the KV cache, and queries in the workspace.
     Launch (&prepare_attention)(const AttentionArgs& attention);
+    Launch (&copy_kv)(const AttentionArgs& attention, std::byte* f16_pages, const DeviceTraits& traits);
     /// In several launches where one would run for too long.
     std::vector<Launch> (&attend)(const AttentionArgs& attention, const DeviceTraits& traits);
     /// In its place, for sparse attention.

@@ -169,7 +169,7 @@ public:
         attention.weights = recording.take<float>(partials * 2);
         recording.add(recording.kernels.prepare_attention(attention));
         recording.add(selection.count > 0 ? recording.kernels.attend_selected(attention, selection, traits_)
-                                          : runtime_.attend(attention));
+                                          : runtime_.attend(through_copy(attention, op.f16_copy)));
         recording.add(recording.kernels.finish_attention(attention));
     }
 
@@ -308,6 +308,18 @@ private:
     const int32_t* count_at(size_t offset) const {
         return batch.counts == nullptr ? nullptr
                                        : reinterpret_cast<const int32_t*>(batch.counts) + offset / sizeof(int32_t);
+    }
+
+    /// Where the copy pays, records its filling, and returns arguments that read it in place of the cache.
+    AttentionArgs through_copy(AttentionArgs attention, const op::KvCopy& copy) {
+        // The plain level is the last resort after a fault, which may have been the copy's.
+        const bool plain = traits_.options[KernelFamily::attention].level == KernelLevel::plain;
+        if (!copy.pages || small_batch || plain || attention.queries_in_span() < copy.least_queries) return attention;
+        recording.add(recording.kernels.copy_kv(attention, at<std::byte>(copy.pages), traits_));
+        attention.pages = at<std::byte>(copy.pages);
+        attention.cache = op::KvCopy::shape_for(attention.cache);
+        attention.key_layout = attention.value_layout = kv_tile_layout(TensorType::f16, attention.cache.head_size);
+        return attention;
     }
 
     PackedMatrix packed(const Matrix& matrix) const {

@@ -27,6 +27,7 @@ Launch mix_experts(const MixExperts& mix);
 Launch look_up_experts(const ExpertLookup& lookup);
 Launch copy_experts(const ExpertCopy& copy, const DeviceTraits& traits);
 Launch prepare_attention(const AttentionArgs& attention);
+Launch copy_kv(const AttentionArgs& attention, std::byte* f16_pages, const DeviceTraits& traits);
 std::vector<Launch> attend(const AttentionArgs& attention, const DeviceTraits& traits);
 std::vector<Launch> attend_selected(const AttentionArgs& attention, const SelectionRows& selection,
                                     const DeviceTraits& traits);
@@ -63,6 +64,7 @@ inline const KernelTable& vulkan_kernels() {
         .look_up_experts = look_up_experts,
         .copy_experts = copy_experts,
         .prepare_attention = prepare_attention,
+        .copy_kv = copy_kv,
         .attend = attend,
         .attend_selected = attend_selected,
         .finish_attention = finish_attention,

@@ -132,6 +132,15 @@ Launch finish_attention(const AttentionArgs& attention) {
                         attention.sinks, attention.output.values, attention.output.runs, nullptr);
 }
 
+Launch copy_kv(const AttentionArgs& attention, std::byte* f16_pages, const DeviceTraits& traits) {
+    const Batch& batch = attention.batch;
+    const int32_t blocks = kv_copy_blocks(attention, traits);
+    return launch("copy_kv", {Shader::copy_kv, 256, constants_of(attention, {})},
+                  Arguments(batch.counts, batch.spans, batch.page_tables, attention.pages, f16_pages,
+                            batch.pages_per_slot, blocks),
+                  {attention.cache.heads, blocks});
+}
+
 std::vector<Launch> attend(const AttentionArgs& attention, const DeviceTraits& traits) {
     const bool cooperative = traits.unit_for(KernelFamily::attention) != MatrixUnit::none;
     const int32_t candidate = traits.options[KernelFamily::attention].tile_shape;

@@ -19,6 +19,9 @@ const Code plain[]{
 #include "attention_heads.inc"
     },
     {
+#include "copy_kv.inc"
+    },
+    {
 #include "delta_recurrence.inc"
     },
     {

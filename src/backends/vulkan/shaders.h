@@ -9,6 +9,7 @@ enum class Shader : uint8_t {
     embed,
     rows,
     attention_heads,
+    copy_kv,
     delta_recurrence,
     delta_ends,
     sample,

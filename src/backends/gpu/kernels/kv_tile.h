@@ -5,9 +5,12 @@
 /// Reads and writes the tiles of device/kv_layout.h in runs of 8 channels, numbered through the whole tile.
 namespace quern::gpu {
 
+QUERN_DEVICE int64_t page_of(const Batch& batch, int slot, int tile) {
+    return batch.page_tables[int64_t{slot} * batch.pages_per_slot + tile];
+}
+
 QUERN_DEVICE std::byte* key_tile(const AttentionArgs& attention, int slot, int tile, int kv_head) {
-    const Batch& batch = attention.batch;
-    const int64_t page = batch.page_tables[int64_t{slot} * batch.pages_per_slot + tile];
+    const int64_t page = page_of(attention.batch, slot, tile);
     const int head_bytes = attention.key_layout.bytes + attention.value_layout.bytes;
     return attention.pages + (page * attention.cache.heads + kv_head) * head_bytes;
 }

@@ -1,4 +1,4 @@
-// What the three attention shaders share: the operation's constants, and the cache of device/kv_layout.h.
+// What attention's shaders share: the operation's constants, and the cache of device/kv_layout.h.
 
 layout(constant_id = 8) const int HEAD_SIZE = 64;
 layout(constant_id = 9) const int KV_HEADS = 1;

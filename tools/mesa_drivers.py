@@ -56,7 +56,7 @@ def bench_command(quern: Path, device: str, model: Model, shape: int, rows: list
     """It prints a line for one row and for each larger count, with each of the comma-separated `products`."""
     command = [str(quern), "bench", "-m", str(model.path), "-dev", device, "--tile-shape", str(shape)]
     command += ["-ctk", "q8_0", "-ctv", "q8_0", "-t", "1", "-r", "1", "--no-warmup", "-o", "jsonl", "-p", "0"]
-    command += ["--products", products, "-ub", str(max(*rows, 256))]
+    command += ["--products", products, "--kv-copy", "on", "-ub", str(max(*rows, 256))]
     if model.drafter:
         # The test of one row then drafts whole rounds, with a shortened head.
         command += ["-md", str(model.drafter), "--spec-type", "draft-dflash", "--spec-draft-vocab", "1024"]

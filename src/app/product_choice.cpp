@@ -33,7 +33,7 @@ void require_right_kernels(const EngineSettings& engine, const doctor::Patience&
 }
 
 /// The rounded weights take workspace, which must not cost what fitted without them. Nobody has asked for int8, so it
-/// may not even change a choice of the plan.
+/// may not even change a choice of the plan, but for what gets the memory that is left over.
 bool leaves_as_much_room(const Plan& before, const ModelFile& file, const EngineSettings& in_int8) {
     const auto choices = [](const Plan& plan) {
         return std::tuple(plan.drafting.name(), plan.capacity.key_type, plan.capacity.slots, plan.capacity.prompt_rows);

@@ -51,6 +51,8 @@ ProductComparison compare_products(const ModelFile& file, EngineSettings setting
     settings.logit_rows = compared_outputs;
     settings.key_type = plan.capacity.key_type;
     settings.value_type = plan.capacity.value_type;
+    // With the shorter context it might find room, where its kernel has not been checked.
+    settings.fit.copies_kv = plan.capacity.copies_kv;
     settings.cache = {.checkpoints = 0, .host_bytes = 0};
     settings.speculation = SpeculationSettings::none();
     settings.vision = {};

@@ -11,6 +11,7 @@
 #include "base/system.h"
 #include "base/units.h"
 #include "device/backend_name.h"
+#include "engine/planning/plan.h"
 
 namespace quern::bench {
 namespace {
@@ -65,6 +66,7 @@ Json fields_of(const Result& result) {
             {"n_streams", result.test.streams},
             {"n_rows", result.test.rows},
             {"load_seconds", result.engine.load_seconds},
+            {"kv_copy", result.engine.plan && result.engine.plan->capacity.copies_kv},
             {"samples_ns", nanoseconds},
             {"samples_ts", speeds}};
 }

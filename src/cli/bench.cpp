@@ -42,7 +42,7 @@ std::vector<int32_t> parse_numbers(Text list, int32_t least, int32_t most) {
 /// Each axis of settings needs the model to be loaded again; each axis of tests does not.
 struct Sweep {
     std::vector<Change> models, devices, modes, shares, mains, transports, layers, experts, expert_caches, assists,
-        threads, batches, keys, values, kernels, shapes, products, speculations, drafts;
+        threads, batches, keys, values, kv_copies, kernels, shapes, products, speculations, drafts;
     std::vector<int32_t> prompts, generations, depths, streams, rows;
     std::vector<bench::Test> pairs;
     Settings base{
@@ -55,9 +55,9 @@ struct Sweep {
 
     std::vector<Settings> settings() const {
         std::vector<Settings> all{base};
-        for (const auto* axis :
-             {&models, &devices, &modes, &shares, &mains, &transports, &layers, &experts, &expert_caches, &assists,
-              &threads, &batches, &keys, &values, &kernels, &shapes, &products, &speculations, &drafts}) {
+        for (const auto* axis : {&models,    &devices,       &modes,   &shares,   &mains,        &transports, &layers,
+                                 &experts,   &expert_caches, &assists, &threads,  &batches,      &keys,       &values,
+                                 &kv_copies, &kernels,       &shapes,  &products, &speculations, &drafts}) {
             if (axis->empty()) continue;
             for (const Settings& before : std::exchange(all, {})) {
                 for (const Change& change : *axis) change(all.emplace_back(before));
@@ -167,6 +167,7 @@ std::vector<Flag> flags_of(Sweep& sweep) {
                      [](Settings& s, int32_t n) { s.engine.prompt_rows = n; }),
         axis("-ctk, --cache-type-k", "TYPE,...", "Default: f16.", sweep.keys, [](Settings& s, Text v) { s.engine.key_type = parse_kv_type(v); }),
         axis("-ctv, --cache-type-v", "TYPE,...", "Default: f16.", sweep.values, [](Settings& s, Text v) { s.engine.value_type = parse_kv_type(v); }),
+        axis("--kv-copy", "auto,on,off", "As for 'quern serve'.", sweep.kv_copies, [](Settings& s, Text v) { s.engine.fit.copies_kv = parse_auto_switch(v); }),
         axis("--kernels", "best,portable,plain", "As for 'quern serve'.", sweep.kernels,
              [](Settings& s, Text v) { s.engine.device_options.set_level(parse_kernel_level(v)); }),
         numeric_axis("--tile-shape", "Take this tile shape, and skip the first load's check. Default: that check's choice.", sweep.shapes, 0, force_tile_shape),

@@ -71,6 +71,8 @@ struct FitSettings {
     std::optional<bool> cpu_assists;
     /// By the GPU's name. The CPU assists only these: see app/cpu_assist_choice.h.
     std::map<std::string, ExpertCosts> expert_costs;
+    /// Whether a quantised KV cache has an op::KvCopy. If it is absent, it does where memory is left over.
+    std::optional<bool> copies_kv;
     /// Whether weights that no flag places may stay on the host.
     bool may_offload = true;
     /// Whether the host's weights lie in a mapped file. If it is absent, they do where they are larger than its memory.

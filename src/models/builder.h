@@ -83,6 +83,7 @@ public:
     KvCache earlier_kv_cache(const LayerNeeds::Cache& cache);
     /// The places of op::SelectBlocks, after `kv_cache`.
     Address index_pages() const { return stack_.index_pages.at(next_cache_ - 1); }
+    Address kv_copy() const { return stack_.kv_copy; }
     Address block_scores() const { return memory_.block_scores; }
     /// Declares the layer's ring, before any recurrent state.
     op::TokenRing ring(uint64_t entry_bytes);

@@ -17,6 +17,7 @@ struct StackMemory {
     Address log;
     /// Beside each cache: the pages of its index, if it has one.
     std::vector<Address> index_pages;
+    Address kv_copy;  ///< optional: see op::KvCopy
     // For op::Streams, whose part is `residual`.
     Address streams;
     Address stream_scalars;

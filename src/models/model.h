@@ -28,6 +28,10 @@ struct LayerNeeds {
         CacheGroup group;
         /// Whether each page has one of op::SelectBlocks beside it.
         bool has_index = false;
+        int32_t query_heads = 0;
+
+        /// Whether every query reads every earlier tile.
+        bool is_read_whole() const { return group.kind == CacheGroup::Kind::full && !has_index; }
     };
     struct State {
         /// Counted among the heads of the whole layer.

@@ -27,6 +27,13 @@ bool is_remote(const DeviceInfo& device) {
     return std::string_view(device.name).find('@') != std::string_view::npos;
 }
 
+/// The smallest batch, among halves of this one, that still uses an op::KvCopy; 0 if none does.
+int32_t least_rows_with_kv_copy(const Model& model, Capacity capacity) {
+    int32_t least = 0;
+    for (; kv_copy_bytes(model, capacity) > 0; capacity.prompt_rows /= 2) least = capacity.prompt_rows;
+    return least;
+}
+
 /// The shares that would leave as much room on each device.
 std::vector<double> levelled_shares(const Attempt& attempt) {
     const size_t count = attempt.cuts.size() - 1;
@@ -138,7 +145,8 @@ Capacity Fitter::first_capacity(const Attempt& attempt, TensorType kv_type) cons
                                                   : 2,
             .prompt_rows = settings_.prompt_rows > 0 ? settings_.prompt_rows : rows,
             .key_type = settings_.key_type.value_or(kv_type),
-            .value_type = settings_.value_type.value_or(kv_type)};
+            .value_type = settings_.value_type.value_or(kv_type),
+            .copies_kv = settings_.fit.copies_kv.value_or(false) && can_copy_kv()};
 }
 
 ImageGrid Fitter::image_grid(const Attempt& attempt) const {
@@ -167,8 +175,10 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
     for (const Networks& placed : networks) {
         result.program_bytes += Offload::host_bytes(placed, capacity);
     }
+    if (capacity.copies_kv) least_rows = std::max(least_rows, least_rows_with_kv_copy(outline, capacity));
     std::vector<uint64_t> workspaces(count);
     result.snapshot_bytes.resize(count);
+    result.kv_copy_bytes.resize(count);
     const auto fits = [&](const std::vector<DevicePlan>& limits) {
         const auto rows = [&](int32_t each) {
             return std::min<int32_t>(static_cast<int32_t>(std::bit_ceil(1U * capacity.slots * each)),
@@ -189,6 +199,7 @@ Attempt Fitter::attempt_as_cut(const Arrangement& arrangement, TensorType kv_typ
             workspaces[i] = memory.workspace_bytes;
             const uint64_t pages = memory.kv_bytes(capacity);
             result.snapshot_bytes[i] = memory.snapshot_bytes();
+            result.kv_copy_bytes[i] = can_copy_kv() ? kv_copy_bytes(networks[i].model, capacity) : 0;
             const uint64_t states = memory.state_bytes * capacity.slots + memory.snapshot_bytes() * capacity.snapshots;
             DevicePlan& planned = result.devices[i];
             planned.uses = {{"weights", weights[i].used()},
@@ -278,6 +289,39 @@ void Fitter::add_caches(Attempt& attempt) const {
     if (attempt.host_cache_bytes > spare)
         attempt.reasons.push_back(
             fmt::format("--cache-ram allows more than the {} that the host can spare", format_bytes(spare)));
+}
+
+bool Fitter::can_copy_kv() const {
+    return on_gpus() && std::ranges::none_of(device_set_.devices, [](const NamedDevice& device) {
+               return device.options[KernelFamily::attention].level == KernelLevel::plain;
+           });
+}
+
+void Fitter::add_kv_copy(Attempt& attempt) const {
+    const bool is_of_use = std::ranges::max(attempt.kv_copy_bytes) > 0;
+    attempt.capacity.copies_kv &= is_of_use;
+    if (!is_of_use) return;
+    bool has_room = true;
+    for (size_t i = 0; i < budgets.size(); ++i) {
+        const DevicePlan& planned = attempt.devices[i];
+        const uint64_t bytes = attempt.kv_copy_bytes[i];
+        const uint64_t largest = planned.device.largest_buffer_bytes;
+        if (attempt.capacity.copies_kv && bytes > largest) {
+            fail("--kv-copy on needs {} in one buffer, and {} allows {}; leave it out, or take a smaller -c",
+                 format_bytes(bytes), planned.device.name, format_bytes(largest));
+        }
+        has_room &= bytes <= std::min(left_of(planned.budget_bytes, planned.bytes()) / 2, largest);
+    }
+    if (!has_room || settings_.fit.copies_kv.has_value()) return;
+    attempt.capacity.copies_kv = true;
+    for (size_t i = 0; i < budgets.size(); ++i)
+        std::ranges::find(attempt.devices[i].uses, "scratch", &MemoryUse::name)->bytes += attempt.kv_copy_bytes[i];
+}
+
+bool Fitter::on_gpus() const {
+    return std::ranges::none_of(budgets, [](const DevicePlan& budget) {
+        return budget.device.kind == DeviceKind::cpu || is_reference(budget);
+    });
 }
 
 }  // namespace quern

@@ -26,6 +26,8 @@ struct Attempt : Plan {
     bool takes_snapshots = false;
     /// Of one snapshot, on each device.
     std::vector<uint64_t> snapshot_bytes;
+    /// What an op::KvCopy takes, or would take, on each device.
+    std::vector<uint64_t> kv_copy_bytes;
     bool shrunk = false;
     bool levelled = false;
 };
@@ -41,6 +43,10 @@ public:
     Attempt attempt(Arrangement arrangement, TensorType kv_type, bool last_resort = false) const;
     /// They take half of what is left over.
     void add_caches(Attempt& attempt) const;
+    /// Unless a flag has decided, if it takes at most half of what is left over on each device.
+    void add_kv_copy(Attempt& attempt) const;
+    /// Whether every device runs a GPU's kernels.
+    bool on_gpus() const;
 
     /// Whether its weights in the host's memory are more than all of that.
     bool outgrows_host(const Attempt& attempt) const;
@@ -53,6 +59,7 @@ public:
     static bool has_dedicated_memory(const DeviceInfo& device) {
         return device.kind == DeviceKind::gpu && !device.integrated;
     }
+    static bool is_reference(const DevicePlan& budget) { return std::string_view(budget.device.name) == "Reference"; }
     /// Absent where the system does not tell.
     static std::optional<bool> has_display(const DeviceInfo& device);
     /// A desktop and its programs take more as they go.
@@ -67,6 +74,7 @@ public:
 private:
     Attempt attempt_as_cut(const Arrangement& arrangement, TensorType kv_type, int32_t least_rows) const;
     Capacity first_capacity(const Attempt& attempt, TensorType kv_type) const;
+    bool can_copy_kv() const;
     bool shrink(Capacity& capacity, int32_t least_rows) const;
     std::vector<double> cuts_of(std::vector<double> shares) const;
     void add_host_uses(const Attempt& attempt, DevicePlan& host) const;

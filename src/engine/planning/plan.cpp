@@ -19,10 +19,6 @@ constexpr int32_t tolerable_context = 16384;
 /// A second drafter gains little, so one that nobody asked for must leave this much.
 constexpr int32_t context_beside_two_drafters = 131072;
 
-bool is_reference(const DevicePlan& budget) {
-    return std::string_view(budget.device.name) == "Reference";
-}
-
 class Planner {
 public:
     Planner(const ModelFile& file, const EngineSettings& settings, const DeviceSet& device_set,
@@ -54,6 +50,7 @@ public:
         // A model that is to be unloaded first may hold the room.
         if (best.placement.mapped && fit_.freed_bytes.empty()) Offload::require_room_to_map(best.host_weight_bytes);
         fitter_.add_caches(best);
+        fitter_.add_kv_copy(best);
         explain(best);
         return best;
     }
@@ -90,16 +87,12 @@ private:
     }
 
     /// A GPU that runs on the CPU follows the flags too, for tests.
-    bool can_offload() const {
-        return std::ranges::none_of(fitter_.budgets, [](const DevicePlan& budget) {
-            return budget.device.kind == DeviceKind::cpu || is_reference(budget);
-        });
-    }
+    bool can_offload() const { return fitter_.on_gpus(); }
 
     bool maps() const { return fit_.maps_weights.value_or(false); }
     bool may_choose_mapping() const {
         return !fit_.maps_weights && fit_.may_offload && !device_set_.by_tensor &&
-               std::ranges::none_of(fitter_.budgets, is_reference) && !settings_.device_options.locks_memory;
+               std::ranges::none_of(fitter_.budgets, Fitter::is_reference) && !settings_.device_options.locks_memory;
     }
 
     std::optional<int32_t> asked_host_layers() const {
@@ -109,7 +102,8 @@ private:
     Placement asked_placement() const {
         if (maps() && device_set_.by_tensor) fail("-sm tensor maps no weights; split by layer");
         // It gives a matrix less room than the CPU's tiles take.
-        if (maps() && std::ranges::any_of(fitter_.budgets, is_reference)) fail("the device Reference maps no weights");
+        if (maps() && std::ranges::any_of(fitter_.budgets, Fitter::is_reference))
+            fail("the device Reference maps no weights");
         // Where the device's memory is the host's, the system should be free to keep any of the large matrices.
         if (maps() && !on_cards()) return offloading(layers_);
         if (!can_offload()) return {};
@@ -224,11 +218,13 @@ private:
                  [](EngineSettings& trial) { trial.key_type = trial.value_type = std::nullopt; });
         consider(settings_.slots > 0 || settings_.prompt_rows > 0, "leaving out -np and -ub",
                  [](EngineSettings& trial) { trial.slots = trial.prompt_rows = 0; });
+        consider(best.capacity.copies_kv, "--kv-copy off", [](EngineSettings& trial) { trial.fit.copies_kv = false; });
         consider(best.projector.has_value(), "--no-mmproj", [](EngineSettings& trial) { trial.vision.path.clear(); });
         consider(on_cards(), "leaving it to Quern to keep weights on the host", [](EngineSettings& trial) {
-            trial.fit = {.margins = trial.fit.margins, .limit_bytes = trial.fit.limit_bytes};
+            trial.fit = {
+                .copies_kv = trial.fit.copies_kv, .margins = trial.fit.margins, .limit_bytes = trial.fit.limit_bytes};
         });
-        consider(!on_cards() && !device_set_.by_tensor && std::ranges::none_of(fitter_.budgets, is_reference),
+        consider(!on_cards() && !device_set_.by_tensor && std::ranges::none_of(fitter_.budgets, Fitter::is_reference),
                  "--map-weights on", [](EngineSettings& trial) { trial.fit.maps_weights = true; });
         std::string advice = remedies.empty() ? "try a smaller file" : remedies[0] + " fits";
         for (size_t i = 1; i < remedies.size(); ++i) advice += ", and so does " + remedies[i];
@@ -270,6 +266,16 @@ private:
         say(!settings_.key_type || !settings_.value_type, chosen_type == TensorType::f16
                                                               ? "KV in f16: there is room"
                                                               : "KV in q8_0: f16 would take room from the context");
+        const uint64_t copy_bytes = std::ranges::max(chosen.kv_copy_bytes);
+        say(copy_bytes > 0 && fit_.copies_kv.value_or(true),
+            fmt::format("{} f16 copy of a layer's KV for long prompts, of {}: {}", capacity.copies_kv ? "an" : "no",
+                        format_bytes(copy_bytes),
+                        fit_.copies_kv.has_value() ? "as asked"
+                        : capacity.copies_kv       ? "there is room"
+                                                   : "there is no room to spare"));
+        say(copy_bytes == 0 && fit_.copies_kv.value_or(false),
+            "--kv-copy has no effect: it needs a quantised KV cache, large batches (-ub) and GPU kernels that are not "
+            "plain");
         say(settings_.slots == 0 || settings_.prompt_rows == 0,
             fmt::format("{} slots and batches of {}: {}", capacity.slots, capacity.prompt_rows,
                         chosen.shrunk ? "no more leave room for the context" : "what suits the device"));

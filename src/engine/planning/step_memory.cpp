@@ -107,6 +107,18 @@ bool needs_snapshots(const Networks& networks) {
     return state_bytes(networks) > 0 || !std::ranges::all_of(networks.model.cache_groups(), resumes_anywhere);
 }
 
+uint64_t kv_copy_bytes(const Model& model, const Capacity& capacity) {
+    if (type_info(capacity.key_type).block_values == 1 && type_info(capacity.value_type).block_values == 1) return 0;
+    uint64_t page_bytes = 0;
+    bool used = false;
+    for (const LayerNeeds::Cache& cache : model.caches()) {
+        if (!cache.is_read_whole() || cache.shape.heads == 0) continue;
+        page_bytes = std::max(page_bytes, op::KvCopy::shape_for(cache.shape).page_bytes());
+        used |= capacity.prompt_rows * (cache.query_heads / cache.shape.heads) >= op::KvCopy{}.least_queries;
+    }
+    return used ? page_bytes * capacity.pages() : 0;
+}
+
 uint64_t StepMemory::kv_bytes(const Capacity& capacity) const {
     uint64_t bytes = 0;
     for (const auto& [group, pool] : pools) {
@@ -266,6 +278,8 @@ StepMemory lay_out(const Networks& networks, const Device& device, const Capacit
         lay_out_cache(cache, cache.group, capacity, arena, memory, forward.target);
     for (const LayerNeeds::Cache& cache : drafting.caches())
         lay_out_cache(cache, {CacheGroup::Kind::drafter}, capacity, arena, memory, forward.drafter);
+    if (const uint64_t bytes = capacity.copies_kv ? kv_copy_bytes(model, capacity) : 0; bytes > 0)
+        forward.target.kv_copy = arena.take(bytes);
     memory.workspace_bytes =
         known_workspace_bytes > 0
             ? known_workspace_bytes

@@ -25,6 +25,8 @@ struct Capacity {
 
     /// Of one image; 0 without a vision encoder.
     int32_t image_tokens = 0;
+    /// Whether there is room for an op::KvCopy, where that would be used.
+    bool copies_kv = false;
 
     /// One more than the context fills, for the copy of a shared last page.
     int32_t pages() const { return (context - 1) / page_tokens + 2; }
@@ -80,6 +82,9 @@ struct StepMemory {
 
 /// Whether a sequence can only resume where a snapshot was taken.
 bool needs_snapshots(const Networks& networks);
+
+/// Of the op::KvCopy that the model's layers share, or 0 if none would use it.
+uint64_t kv_copy_bytes(const Model& model, const Capacity& capacity);
 
 /// Measuring the workspace takes most of the time. It does not depend on the context, so it may be known already.
 StepMemory lay_out(const Networks& networks, const Device& device, const Capacity& capacity, Arena& arena,

@@ -136,7 +136,7 @@ Attention::Attention(Binder& binder, int32_t layer, const AttentionOptions& opti
 
 KvCache Attention::cache_in(Builder& builder) const {
     const LayerNeeds::Cache cache{attention_.cache, first_kv_head_, CacheGroup::of_attention(attention_.window),
-                                  indexer_.has_value()};
+                                  indexer_.has_value(), attention_.heads};
     return attention_.stores() ? builder.kv_cache(cache) : builder.earlier_kv_cache(cache);
 }
 
@@ -149,6 +149,7 @@ BlockOutput Attention::operator()(Builder& builder, Activations input) const {
     attention.cache = cache_in(builder);
     if (projections_.empty()) return {};
     if (indexer_) attention.selection = (*indexer_)(builder, input, attention.cache);
+    if (!indexer_ && attention.window == 0) attention.f16_copy.pages = builder.kv_copy();
     attention.input = builder.project(input, projections_);
     attention.output = builder.mixed(output_.matrix.columns);
     builder.emit(attention);

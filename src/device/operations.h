@@ -293,7 +293,7 @@ struct Selection {
 struct KvCopy {
     Address pages;
     /// Of one KV head, in an average span. The copy's pass over memory is derived to pay from about 3,000 on an H100.
-    int32_t least_queries = 4096;
+    int32_t least_queries = 3072;
 
     static constexpr KvCache shape_for(KvCache cache) {
         cache.key_type = cache.value_type = TensorType::f16;

@@ -23,7 +23,7 @@ def copy_bytes(model, *flags):
 
 @pytest.mark.parametrize("mode", [[], ["--kv-copy", "ON"]])
 def test_each_card_has_one_copy_for_all_its_layers(hollow, mode):
-    flags = ["-c", 65536, "-ub", 1024, *Q8_0, *mode]
+    flags = ["-c", 65536, *Q8_0, *mode]
     # Keys and values of four heads, and a spare page.
     layer = 2 * 4 * 256 * 2 * (65536 + 64)
     assert copy_bytes(hollow("27b", "q4_0"), "--card", "32G", *flags) == [layer, 0]
@@ -39,7 +39,7 @@ def test_each_card_has_one_copy_for_all_its_layers(hollow, mode):
     "flags",
     [
         "--card 80G",
-        "--card 80G -ctk q8_0 -ub 640",
+        "--card 80G -ctk q8_0 -ub 448",
         "--card 80G -ctk q8_0 --kernels plain",
         "-dev CPU -ctk q8_0 -ub 1024",
     ],
@@ -59,7 +59,8 @@ def test_only_the_flag_takes_its_room_from_the_context(hollow):
 
 
 def test_the_flag_keeps_a_batch_that_uses_the_copy(hollow):
-    flags = [hollow("27b", "q4_0"), "--card", "24G", "-ngl", 99, "--spec-type", "none", *Q8_0]
+    # Its heads have four queries a token, too few in batches of 512.
+    flags = [hollow("9b", "q4_0"), "--card", "8G", "-ngl", 99, "--spec-type", "none", *Q8_0]
     most = int(error_line("fit", "-m", *flags, "-c", 1 << 20).split("; -c ")[1].split()[0])
     assert plan(*flags, "-c", most)["n_ubatch"] == 512
     assert "--kv-copy off" in error_line("fit", "-m", *flags, "-c", most, "--kv-copy", "on")
@@ -105,9 +106,9 @@ def test_a_reply_is_the_same_through_the_copy_beside_windows_and_shared_caches(t
 
     folder = tmp_path / "model"
     folder.mkdir()
-    # With 32 queries a token, batches of 128 take the copy.
+    # With 24 queries a token, batches of 128 take the copy.
     layers = dict(num_hidden_layers=4, layer_types=[SLIDING, FULL, SLIDING, FULL])
-    write_checkpoint(folder, "gemma4-e", **layers, num_attention_heads=32, num_key_value_heads=1, global_head_dim=64)
+    write_checkpoint(folder, "gemma4-e", **layers, num_attention_heads=24, num_key_value_heads=1, global_head_dim=64)
     flags = [*Q8_0, "-ub", 128, "--products", "bf16", "--kv-copy"]
 
     def reply(mode):

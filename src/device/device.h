@@ -64,6 +64,8 @@ struct DeviceInfo {
     bool has_own_kernels = false;
     /// Whether, as it was opened, it keeps all matrices as device/host_tiles.h says, so that the CPU can read them too.
     bool uses_host_tiles = false;
+    /// Whether, as it was opened, its attention may round queries to bytes, to multiply q8_0 and q4_0 keys in integers.
+    bool rounds_queries = false;
     /// Whether it takes an op::Push whose board is in the host's memory, and one whose targets are in other devices'.
     bool pushes_to_host = false;
     bool pushes_to_peers = false;

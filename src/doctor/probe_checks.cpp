@@ -47,13 +47,12 @@ std::string title_of(const Json& probe) {
     return title;
 }
 
-double tolerance_of(const Json& probe, const ProbeScenario& scenario, std::string_view device) {
+double tolerance_of(const Json& probe, const ProbeScenario& scenario, const DeviceInfo& device) {
     const double usual = after_roundings(scenario.roundings);
     const std::string key_type = probe.value("key_type", "");
-    const bool may_round_queries =
-        (device.starts_with("HIP") || device.starts_with("SYCL")) && probe.value("head_size", 0) != 96;
+    const bool may_round_queries = device.rounds_queries && probe.value("head_size", 0) != 96;
     if (!may_round_queries || (key_type != "q8_0" && key_type != "q4_0")) return usual;
-    // WMMA and DPAS multiply such keys in integers, and round each query to bytes with one scale.
+    // Each query has one scale.
     const double query_error = after_rounding_to_bytes();
     // A score errs by that fraction of the scores' root mean square, and its error is the relative error of its weight.
     // The scores are largest where queries and keys both have a bias of 0.3 and a RoPE magnitude of 1.25.
@@ -79,7 +78,7 @@ std::vector<Check> checks_of(const Json& probe, KernelFamily family, const Devic
         checks.push_back(
             {fmt::format("{} for {} {} rows", title_of(probe), batch.rows, is_prompt ? "prompt" : "generated"),
              [run = scenario.run, probe, batch](Rig& rig) { run(rig, probe, batch); },
-             tolerance_of(probe, scenario, device.name)});
+             tolerance_of(probe, scenario, device)});
     }
     return checks;
 }

@@ -148,6 +148,16 @@ TEST(Attention, GeneratedRowsDoNotDependOnHowTheyAreBatched) {
     expect_same_bits_in_any_batch({.head_size = 256, .key_type = q5_1, .value_type = q8_0}, 60);
 }
 
+TEST(Attention, OnlyWmmaAndDpasGetTheFirstLoadsWiderBound) {
+    DeviceChoice choice = chosen_device();
+    if (choice.name.starts_with("HIP-")) {
+        choice.options.set_level(KernelLevel::best);
+        EXPECT_EQ(open_choice(choice)->info().rounds_queries, choice.name != "HIP-mma");
+    }
+    choice.options.set_level(KernelLevel::plain);
+    EXPECT_FALSE(open_choice(choice)->info().rounds_queries);
+}
+
 /// The types of keys that WMMA and DPAS multiply in integers.
 class IntegerKeys : public testing::TestWithParam<TensorType> {};
 

@@ -8,6 +8,13 @@
 
 namespace quern::gpu {
 
+/// Whether it takes kernels/attend_integers.h: where that loop is shorter than in f16 for up to 32 queries. Heads of 96
+/// are rotated in thirds, whose sizes may differ too much to share a scale.
+constexpr bool has_integer_scores(MatrixUnit unit, int head_size) {
+    if (unit == MatrixUnit::dpas) return head_size != 96;
+    return (unit == MatrixUnit::wmma_rdna3 || unit == MatrixUnit::wmma_rdna4) && head_size >= 128;
+}
+
 /// The blocks of queries before `end`, `count` of them, and the operations that they take at the deepest context.
 struct QueryBlocks {
     int32_t end = 0;

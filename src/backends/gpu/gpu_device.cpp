@@ -1,5 +1,6 @@
 #include <map>
 
+#include "backends/gpu/attention_parts.h"
 #include "backends/gpu/expert_cache_recording.h"
 #include "backends/gpu/layouts.h"
 #include "backends/gpu/recorder.h"
@@ -37,6 +38,7 @@ public:
     DeviceInfo info() const override {
         DeviceInfo info = runtime_->info();
         info.uses_host_tiles = !weights_.uses_panels();
+        info.rounds_queries = has_integer_scores(runtime_->traits().unit_for(KernelFamily::attention), 256);
         for (const auto& [buffer, allocation] : buffers_) info.shared_bytes += allocation.pinned ? allocation.bytes : 0;
         return info;
     }

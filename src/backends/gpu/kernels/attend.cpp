@@ -62,7 +62,7 @@ std::vector<Launch> attend_heads(const AttentionArgs& attention, const DeviceTra
         }
         // Every batch of generated rows chooses alike, so that a token gets the same bits in any of them. A long
         // prompt fills the largest blocks, where integers save nothing.
-        if constexpr (kernels::has_integer_scores(Unit::kind, head_size)) {
+        if constexpr (has_integer_scores(Unit::kind, head_size)) {
             if (!long_prompt && kernels::suits_integer_scores(attention.cache.key_type))
                 return attend_in_fitting_blocks<Unit, head_size, true>(attention, traits);
         }

@@ -1,18 +1,12 @@
 #pragma once
 
+#include "backends/gpu/attention_parts.h"
 #include "backends/gpu/kernels/kv_fetch.h"
 
 /// Attention's scores in integers, straight from the codes of q8_0 and q4_0 keys. Each query is rounded to bytes with
 /// one scale, which is enough because it has had the keys' Hadamard rotation. The matrix unit sums each block of 32
 /// channels exactly, and the key's scale for that block is applied in f32.
 namespace quern::gpu::kernels {
-
-/// Where the loop is shorter than in f16 for up to 32 queries. Heads of 96 are rotated in thirds, whose sizes may
-/// differ too much to share a scale.
-constexpr bool has_integer_scores(MatrixUnit unit, int head_size) {
-    if (unit == MatrixUnit::dpas) return head_size != 96;
-    return (unit == MatrixUnit::wmma_rdna3 || unit == MatrixUnit::wmma_rdna4) && head_size >= 128;
-}
 
 constexpr bool suits_integer_scores(TensorType key_type) {
     return key_type == TensorType::q8_0 || key_type == TensorType::q4_0;

@@ -129,7 +129,7 @@ std::vector<Launch> launches_of(const AttentionArgs& attention, const SelectionR
 std::vector<Launch> attend_selected(const AttentionArgs& attention, const SelectionRows& selection,
                                     const DeviceTraits& traits) {
     return with_unit(traits, KernelFamily::attention, [&]<class Unit>(UnitTag<Unit>) {
-        if constexpr (kernels::has_integer_scores(Unit::kind, op::Selection::head_size)) {
+        if constexpr (has_integer_scores(Unit::kind, op::Selection::head_size)) {
             if (kernels::suits_integer_scores(attention.cache.key_type))
                 return launches_of<kernels::AttendSelected<Unit, true>>(attention, selection, traits);
         }

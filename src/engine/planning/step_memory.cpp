@@ -108,7 +108,7 @@ bool needs_snapshots(const Networks& networks) {
 }
 
 uint64_t kv_copy_bytes(const Model& model, const Capacity& capacity) {
-    if (type_info(capacity.key_type).block_values == 1 && type_info(capacity.value_type).block_values == 1) return 0;
+    if (is_float_type(capacity.key_type) && is_float_type(capacity.value_type)) return 0;
     uint64_t page_bytes = 0;
     bool used = false;
     for (const LayerNeeds::Cache& cache : model.caches()) {

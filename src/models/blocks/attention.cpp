@@ -134,10 +134,13 @@ Attention::Attention(Binder& binder, int32_t layer, const AttentionOptions& opti
         binder.weights().ignore(Binder::tensor_name(layer, name));
 }
 
+LayerNeeds::Cache Attention::needed_cache() const {
+    return {attention_.cache, first_kv_head_, CacheGroup::of_attention(attention_.window), indexer_.has_value(),
+            attention_.heads};
+}
+
 KvCache Attention::cache_in(Builder& builder) const {
-    const LayerNeeds::Cache cache{attention_.cache, first_kv_head_, CacheGroup::of_attention(attention_.window),
-                                  indexer_.has_value(), attention_.heads};
-    return attention_.stores() ? builder.kv_cache(cache) : builder.earlier_kv_cache(cache);
+    return attention_.stores() ? builder.kv_cache(needed_cache()) : builder.earlier_kv_cache(needed_cache());
 }
 
 BlockOutput Attention::operator()(Builder& builder, Activations input) const {
@@ -149,7 +152,7 @@ BlockOutput Attention::operator()(Builder& builder, Activations input) const {
     attention.cache = cache_in(builder);
     if (projections_.empty()) return {};
     if (indexer_) attention.selection = (*indexer_)(builder, input, attention.cache);
-    if (!indexer_ && attention.window == 0) attention.f16_copy.pages = builder.kv_copy();
+    if (needed_cache().is_read_whole()) attention.f16_copy.pages = builder.kv_copy();
     attention.input = builder.project(input, projections_);
     attention.output = builder.mixed(output_.matrix.columns);
     builder.emit(attention);

@@ -56,6 +56,7 @@ public:
     void store(Builder& builder, Activations input) const;
 
 private:
+    LayerNeeds::Cache needed_cache() const;
     KvCache cache_in(Builder& builder) const;
 
     /// Queries, and then such keys, values and gates as it has. Empty in a slice without heads.

@@ -51,6 +51,12 @@ void DiskTier::load_index(CacheTree& tree) {
     }
 }
 
+const std::string& DiskTier::name_of(const CacheNode& node, bool is_state) const {
+    std::string& name = node.disk_names[is_state ? 1 : 0];
+    if (name.empty()) name = files_.name_of(node.digest, is_state);
+    return name;
+}
+
 bool DiskTier::is_current(const CacheNode& node, bool is_state) const {
     return contains(node, is_state) && (is_state || !node.disk_lacks_drafter);
 }

@@ -28,7 +28,7 @@ public:
     const DiskStore& files() const { return files_; }
 
 private:
-    std::string name_of(const CacheNode& node, bool is_state) const { return files_.name_of(node.digest, is_state); }
+    const std::string& name_of(const CacheNode& node, bool is_state) const;
     void load_index(CacheTree& tree);
 
     const CacheIdentity& identity_;

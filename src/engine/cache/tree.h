@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <list>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -32,6 +33,9 @@ struct CacheNode {
     int32_t drafter_page = -1;
     /// Whether the page on disk was saved before a later sequence gave the drafter these tokens.
     bool disk_lacks_drafter = false;
+    /// The disk tier keeps its names for the page and the state here, since each turn asks about every node on its
+    /// path.
+    mutable std::string disk_names[2];
     Holding state;  ///< the snapshot after the last token
     SnapshotKind kind = SnapshotKind::interval;
     bool state_evicted = false;

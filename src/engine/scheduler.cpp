@@ -14,6 +14,9 @@ namespace {
 /// Between two steps, the cache's copies may take this share of the last one's time, or else the least.
 constexpr double transfer_share = 0.25;
 constexpr double least_transfer_seconds = 0.002;
+/// A step cannot be interrupted. An agent's next request often follows at once, and would wait for an idle request's
+/// pass over the weights before making its own.
+constexpr double quiet_seconds_before_idle_work = 0.02;
 
 /// The fewest rows of a prefill step that must not keep others waiting long.
 int32_t short_step_rows(Executor& executor) {
@@ -132,7 +135,9 @@ void Scheduler::admit() {
     for (auto next = waiting_.begin(); next != waiting_.end() && running_.size() + followers < slots_.size();) {
         const auto place = next++;
         Sequence& sequence = **place;
-        if (sequence.request.idle && !running_.empty()) continue;
+        if (sequence.request.idle &&
+            (!running_.empty() || seconds_since(sequence.phase_start) < quiet_seconds_before_idle_work))
+            continue;
         const auto is_free = [](const SlotStatus& status) { return status.request == RequestId::none; };
         const auto slot = static_cast<int32_t>(std::find_if(slots_.begin(), slots_.end(), is_free) - slots_.begin());
         Admission::Outcome outcome = admitted;

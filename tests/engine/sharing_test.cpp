@@ -86,5 +86,12 @@ TEST(Sharing, LargeErasedSlotLeavesTheConversationsThatStartAlike) {
     EXPECT_EQ(generate(engine, erased).finish.timings.cached_tokens, 0);
 }
 
+TEST(Sharing, IdleWorkLeavesTimeForTheNextRequest) {
+    Engine engine = tiny_engine(small_settings());
+    const Finish finish = generate(engine, {.prompt = text_tokens(0, 20), .max_tokens = 0, .idle = true}).finish;
+    EXPECT_EQ(finish.reason, Finish::Reason::max_tokens);
+    EXPECT_GE(finish.timings.queue_seconds, 0.02);
+}
+
 }  // namespace
 }  // namespace quern::test

@@ -267,6 +267,9 @@ struct SpanSlice {
 /// Cuts each span's rows, at `units_per_row` each, into slices of `size` units, and finds slice `index`.
 QUERN_DEVICE SpanSlice find_span_slice(const Batch& batch, int index, int units_per_row, int size) {
     const int spans = batch.counts->spans;
+    // Where many requests decode together, no span has a second slice, and a search would outlast a block's work.
+    if ((batch.counts->rows - spans + 1) * units_per_row <= size)
+        return {index < spans ? batch.spans[index] : BatchSpan{}, 0};
     for (int i = 0; i < spans; ++i) {
         const int slices = ceil_div(batch.spans[i].rows * units_per_row, size);
         if (index < slices) return {batch.spans[i], index * size};

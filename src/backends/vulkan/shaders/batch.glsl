@@ -32,6 +32,11 @@ ARRAY(Choices, Choice, 4)
 /// Cuts each span's rows, at `units_per_row` each, into slices of `size` units, and finds slice `index`. Returns its
 /// first unit within its span, or -1 if there is no such slice.
 int find_span_slice(Counts counts, ConstSpans spans, int index, int units_per_row, int size, out Span span) {
+    // Where many requests decode together, no span has a second slice, and a search would outlast a block's work.
+    if ((counts.rows - counts.spans + 1) * units_per_row <= size) {
+        span = spans.at[min(index, counts.spans - 1)];
+        return index < counts.spans ? 0 : -1;
+    }
     for (int i = 0; i < counts.spans; ++i) {
         span = spans.at[i];
         const int slices = ceil_div(span.rows * units_per_row, size);

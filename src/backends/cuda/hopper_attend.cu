@@ -1,4 +1,4 @@
-// Prefill attention on Hopper. One warp group converts key and value tiles to f16, and two others, with 64 queries
+// Prefill attention on Hopper. One warp group brings key and value tiles in f16, and two others, with 64 queries
 // each, multiply. While one of those works on its softmax, the other keeps the matrix units busy. A group has no
 // registers for a head of 512, so there both take the same queries, and each makes half of the channels.
 
@@ -37,7 +37,44 @@ struct HopperAttend {
         return run / 8 * slab_runs + hopper::swizzled_run(row, run % 8);
     }
 
-    QUERN_DEVICE void produce(const QueryBlock& block, Shared& shared) const {
+    /// Tiles in f16 need not pass through registers. A part is announced once the next is on its way.
+    QUERN_DEVICE void copy_tiles(const QueryBlock& block, Shared& shared) const {
+        constexpr int row_runs = channels / 8;
+        constexpr int pass_tokens = hopper::group_threads / row_runs;
+        const unsigned first_token = thread_index() / row_runs;
+        const unsigned run = thread_index() % row_runs;
+        const auto announce = [&](unsigned turn) {
+            hopper::publish_shared();
+            shared.filled[turn % ring_size].arrive();
+        };
+        const auto find = [&](int tile) {
+            return key_tile(attention, block.span.slot, smaller(tile, block.last_tile), block_x());
+        };
+        const std::byte* next = find(block.first_tile);
+        unsigned turn = 0;
+        for (int tile = block.first_tile; tile <= block.last_tile; tile += attention.splits) {
+            const Words<4>* keys = &view<Words<4>>(next) + first_token * (head_size / 8) + run;
+            next = find(tile + attention.splits);
+            const int present = block.last_token + 1 - tile * page_tokens - static_cast<int>(first_token);
+            QUERN_ROLLED
+            for (int step = 0; step < 2 * parts; ++step, ++turn) {
+                const Words<4>* source = keys + step / parts * page_tokens * (head_size / 8) + step % parts * row_runs;
+                shared.drained[turn % ring_size].await(static_cast<int>(turn / ring_size) - 1);
+                QUERN_UNROLL
+                for (int token = 0; token < page_tokens; token += pass_tokens) {
+                    copy_async(&shared.ring[turn % ring_size][place(first_token + token, run)],
+                               source + token * (head_size / 8), token < present);
+                }
+                commit_copies();
+                await_copies<1>();
+                if (turn > 0) announce(turn - 1);
+            }
+        }
+        await_copies<0>();
+        announce(turn - 1);
+    }
+
+    QUERN_DEVICE void convert_tiles(const QueryBlock& block, Shared& shared) const {
         const int head_bytes = attention.key_layout.bytes + attention.value_layout.bytes;
         const auto find = [&](int tile) {
             return key_tile(attention, block.span.slot, smaller(tile, block.last_tile), block_x());
@@ -158,7 +195,11 @@ struct HopperAttend {
         sync_block();
         if (thread_index() < hopper::group_threads) {
             hopper::shrink_registers<104>();
-            produce(block, shared);
+            if (attention.cache.key_type == TensorType::f16 && attention.cache.value_type == TensorType::f16) {
+                copy_tiles(block, shared);
+            } else {
+                convert_tiles(block, shared);
+            }
         } else {
             hopper::grow_registers<200>();
             consume(block, shared, first_query);

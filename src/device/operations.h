@@ -292,7 +292,7 @@ struct Selection {
 /// long prompt a GPU may convert them into this first, once for all. That changes no bit, and nothing here is kept.
 struct KvCopy {
     Address pages;
-    /// Of one KV head, in an average span. The copy's pass over memory is derived to pay from about 3,000 on an H100.
+    /// Of one KV head, in an average span. From here the copy pays on every back end, and some take it earlier.
     int32_t least_queries = 3072;
 
     static constexpr KvCache shape_for(KvCache cache) {

@@ -84,6 +84,8 @@ struct DeviceTraits {
     /// Windows resets a GPU that it cannot interrupt for two seconds, so a launch of attention takes no more
     /// floating-point operations than this for each multiprocessor. One that manages only 250 GFLOP/s takes 0.8 s.
     double most_work_in_launch = 2e11;
+    /// Where attention gains from an op::KvCopy with fewer queries than the operation names, it takes one from here.
+    int32_t least_kv_copy_queries = INT32_MAX;
 
     MatrixUnit unit_for(KernelFamily family) const {
         return options[family].level == KernelLevel::plain ? MatrixUnit::none : unit;

@@ -314,7 +314,8 @@ private:
     AttentionArgs through_copy(AttentionArgs attention, const op::KvCopy& copy) {
         // The plain level is the last resort after a fault, which may have been the copy's.
         const bool plain = traits_.options[KernelFamily::attention].level == KernelLevel::plain;
-        if (!copy.pages || small_batch || plain || attention.queries_in_span() < copy.least_queries) return attention;
+        const int32_t least_queries = std::min(copy.least_queries, traits_.least_kv_copy_queries);
+        if (!copy.pages || small_batch || plain || attention.queries_in_span() < least_queries) return attention;
         recording.add(recording.kernels.copy_kv(attention, at<std::byte>(copy.pages), traits_));
         attention.pages = at<std::byte>(copy.pages);
         attention.cache = op::KvCopy::shape_for(attention.cache);

@@ -31,17 +31,21 @@ void order_kernels(VkCommandBuffer commands, bool after_kernel) {
     vkCmdPipelineBarrier(commands, compute, compute, 0, 1, &barrier, 0, nullptr, 0, nullptr);
 }
 
+/// On an H100 the f16 copy pays from about 400 queries. Other cards have less bandwidth for their arithmetic.
+constexpr int32_t least_kv_copy_queries = 1024;
+
 class VulkanRuntime final : public Runtime {
 public:
     VulkanRuntime(const Adapter& adapter, const DeviceOptions& options)
         : adapter_(adapter),
-          traits_{adapter.multiprocessors,
-                  adapter.shared_bytes(),
-                  adapter.tile ? MatrixUnit::cooperative : MatrixUnit::none,
-                  options,
-                  most_attention_blocks,
-                  adapter.lanes,
-                  &adapter_},
+          traits_{.multiprocessors = adapter.multiprocessors,
+                  .shared_bytes = adapter.shared_bytes(),
+                  .unit = adapter.tile ? MatrixUnit::cooperative : MatrixUnit::none,
+                  .options = options,
+                  .attention_blocks = most_attention_blocks,
+                  .lanes = adapter.lanes,
+                  .adapter = &adapter_,
+                  .least_kv_copy_queries = least_kv_copy_queries},
           device_(adapter.create_device(), [](VkDevice created) { vkDestroyDevice(created, nullptr); }),
           pipelines_(adapter_, device()),
           on_device_(adapter_, device(), false),

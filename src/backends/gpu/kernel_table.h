@@ -75,7 +75,7 @@ struct KernelTable {
     Launch (&stream_kernel)(const StreamArgs& args);
 
     /// Token by token: for small batches, and for prefill where the chunked form has no matrix unit to run on.
-    Launch (&delta_recurrence)(const DeltaNetArgs& delta_net);
+    Launch (&delta_recurrence)(const DeltaNetArgs& delta_net, const DeviceTraits& traits);
     // The chunked form, in order.
     Launch (&delta_convolve)(const DeltaNetArgs& delta_net);
     Launch (&delta_solve)(const DeltaNetArgs& delta_net, const DeviceTraits& traits);

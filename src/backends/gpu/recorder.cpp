@@ -232,7 +232,7 @@ public:
         delta_net.independent = delta_net.replays && last_replay_ == recording.launches.size();
         if (delta_net.replays) last_replay_ = recording.launches.size() + 1;
         if (small_batch || traits_.unit_for(KernelFamily::delta_net) == MatrixUnit::none) {
-            return recording.add(recording.kernels.delta_recurrence(delta_net));
+            return recording.add(recording.kernels.delta_recurrence(delta_net, traits_));
         }
         const uint64_t tokens = uint64_t{chunk_tokens} * delta_net.most_chunks();
         delta_net.heads = recording.take<uint16_t>(tokens * delta_net.conv_heads() * delta_head_size);

@@ -35,7 +35,7 @@ std::vector<Launch> attend_selected(const AttentionArgs& attention, const Select
 Launch finish_attention(const AttentionArgs& attention);
 Launch select_blocks(const SelectBlocksArgs& args);
 Launch stream_kernel(const StreamArgs& args);
-Launch delta_recurrence(const DeltaNetArgs& delta_net);
+Launch delta_recurrence(const DeltaNetArgs& delta_net, const DeviceTraits& traits);
 Launch delta_convolve(const DeltaNetArgs& delta_net);
 Launch delta_solve(const DeltaNetArgs& delta_net, const DeviceTraits& traits);
 Launch delta_scan(const DeltaNetArgs& delta_net, const DeviceTraits& traits);

@@ -189,7 +189,7 @@ Launch select_blocks(const SelectBlocksArgs& args) {
         args.grid(), args.stage == SelectBlocksArgs::Stage::score ? 8 * work : 0);
 }
 
-Launch delta_recurrence(const DeltaNetArgs& delta_net) {
+Launch delta_recurrence(const DeltaNetArgs& delta_net, const DeviceTraits& /*traits*/) {
     Launch result = launch_delta(delta_net.replays ? "delta_replay" : "delta_recurrence", Shader::delta_recurrence,
                                  delta_net, 4 * delta_head_size, {delta_net.value_heads, delta_net.batch.shape.spans});
     result.bytes = 2.0 * sizeof(DeltaHeadState) * delta_net.value_heads * delta_net.batch.shape.spans;

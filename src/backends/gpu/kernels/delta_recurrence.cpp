@@ -21,6 +21,7 @@ struct DeltaRecurrence {
     };
 
     DeltaNetArgs delta_net;
+    int resident_blocks;
 
     /// A lane's 16 key channels of the state: for value channel `thread / 4`, and for the other one of that pair.
     using Memory = Floats<4>[2][4];
@@ -79,6 +80,17 @@ struct DeltaRecurrence {
         if (lane_index() % 16 == 0) shared.length_factors[warp_index()][stream] = factor;
     }
 
+    /// A block fills its multiprocessor, so the memory would idle while it computes. It asks instead for the state of
+    /// the block that will follow it there.
+    QUERN_DEVICE void prefetch_later_state() const {
+        const int later = block_y() * delta_net.value_heads + block_x() + resident_blocks;
+        const int span = later / delta_net.value_heads;
+        if (span >= delta_net.batch.counts->spans) return;
+        const DeltaHeadState& state =
+            state_of(delta_net, delta_net.batch.spans[span].slot, later % delta_net.value_heads);
+        prefetch(&state.memory[thread_index() / 4][thread_index() % 4 * 32]);
+    }
+
     QUERN_DEVICE void operator()(std::byte* shared_memory) const {
         run(shared_memory);
         // Whoever waits for this kernel must find the one before it finished too.
@@ -111,6 +123,7 @@ struct DeltaRecurrence {
         }
         const Floats<4> weights = view<Floats<4>>(delta_net.norm.weight + 4 * lane_index());
         if (stream == 3 && channel < 2) prefetch((channel == 0 ? delta_net.decay_rate : delta_net.decay_bias) + head);
+        prefetch_later_state();
         if (!delta_net.independent) await_dependencies();
 
         for (int done = 0; done < tokens;) {
@@ -159,10 +172,10 @@ struct DeltaRecurrence {
 
 }  // namespace kernels
 
-Launch delta_recurrence(const DeltaNetArgs& delta_net) {
+Launch delta_recurrence(const DeltaNetArgs& delta_net, const DeviceTraits& traits) {
     using Kernel = kernels::DeltaRecurrence;
     Launch result =
-        launch(delta_net.replays ? "delta_replay" : "delta_recurrence", Kernel{delta_net},
+        launch(delta_net.replays ? "delta_replay" : "delta_recurrence", Kernel{delta_net, traits.multiprocessors},
                {delta_net.value_heads, delta_net.batch.shape.spans}, Kernel::most_threads, sizeof(Kernel::Shared));
     result.bytes = 2.0 * sizeof(DeltaHeadState) * delta_net.value_heads * delta_net.batch.shape.spans;
     result.independent = delta_net.independent;

@@ -204,17 +204,33 @@ TEST(Products, HeadTakesTheOutputRows) {
     }
 }
 
-TEST(Products, AGeneratedRowDoesNotDependOnItsBatch) {
-    const auto last_row_among = [](int32_t rows) {
+void expect_feed_forward_keeps_bits(int32_t width, int32_t inner, const std::vector<TensorType>& types,
+                                    const std::vector<int32_t>& batches) {
+    const auto last_row_among = [&](int32_t rows) {
         const auto results = results_on(tested_device(), [&](Rig& rig) {
             rig.set_batch(RowKind::generated, {{rows}});
-            const std::vector<float> all = rig.random(size_t{max_generated_rows} * 768);
-            feed_forward(rig, 768, 512, {q4_0, q4_k, q6_k}, {all.end() - ptrdiff_t{768} * rows, all.end()});
+            const std::vector<float> all = rig.random(size_t{max_generated_rows} * width);
+            feed_forward(rig, width, inner, types, {all.end() - ptrdiff_t{width} * rows, all.end()});
         });
         return std::vector(results.back().values.end() - results.back().width, results.back().values.end());
     };
     const std::vector<float> alone = last_row_among(1);
-    for (const int32_t rows : {2, 8, 11, 37}) EXPECT_EQ(last_row_among(rows), alone) << rows;
+    for (const int32_t rows : batches) EXPECT_EQ(last_row_among(rows), alone) << rows;
+}
+
+TEST(Products, AGeneratedRowDoesNotDependOnItsBatch) {
+    expect_feed_forward_keeps_bits(768, 512, {q4_0, q4_k, q6_k}, {2, 8, 11, 37});
+}
+
+/// The last product has nine panels, which do not go evenly among its splits.
+TEST_P(EveryType, LargeBatchesKeepAGeneratedRowsBits) {
+    expect_feed_forward_keeps_bits(256, 2304, {q4_0, type(), type()}, {13, 19});
+}
+
+/// Hopper's blocks then take several tiles, and their teams several splits in turn.
+TEST(Products, LargeLayersKeepAGeneratedRowsBits) {
+    if (!chosen_device().name.starts_with("CUDA")) GTEST_SKIP() << "it would take an emulated GPU too long";
+    expect_feed_forward_keeps_bits(5120, 17408, {q4_0, q4_k, q8_0}, {16, 32, 50});
 }
 
 /// The depth is an odd number of runs, of which each split has several. Floats and quantised rows take different

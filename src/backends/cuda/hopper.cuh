@@ -89,6 +89,11 @@ QUERN_DEVICE void give_turn(int group) {
     asm volatile("bar.arrive %0, %1;" ::"r"(1 + group), "n"(2 * group_threads) : "memory");
 }
 
+/// Among the block's first `count` warps. It shares its barrier with the first group's turns.
+QUERN_DEVICE void sync_first_warps(int count) {
+    asm volatile("bar.sync 1, %0;" ::"r"(count * warp_lanes) : "memory");
+}
+
 QUERN_DEVICE void sync_cluster() {
     asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }

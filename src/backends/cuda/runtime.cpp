@@ -113,10 +113,11 @@ public:
     /// Every product of panels needs the matrix unit.
     WeightKernels weights() const override {
         const bool has_unit = traits_.unit_for(KernelFamily::gemm) != MatrixUnit::none;
-        return is_best(KernelFamily::gemv) && has_unit ? panel_kernels() : host_tile_kernels();
+        if (!is_best(KernelFamily::gemv) || !has_unit) return host_tile_kernels();
+        const WeightKernels panels = panel_kernels();
+        if (!hopper_) return panels;
+        return {panels.embed, hopper_matvec, panels.gemm, panels.int8_weights, panels.expand, panels.repack};
     }
-
-    int32_t most_gemv_prompt_rows() const override { return takes_wgmma(true) ? 16 : Runtime::most_gemv_prompt_rows(); }
 
     std::vector<GemmForm> gemm_forms(const GemmProduct& product, bool allows_lossy) override {
         std::vector<GemmForm> forms = Runtime::gemm_forms(product, allows_lossy);

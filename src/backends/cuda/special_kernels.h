@@ -24,6 +24,8 @@ Launch hopper_attend(const AttentionArgs& attention);
 Launch hopper_panel_gemm(const PackedGemm& product, const DeviceTraits& traits);
 /// The result has whole blocks of rows, and whole panels of columns. A grouped product's blocks are its experts'.
 Launch interleave_rows(const GemmProduct& product, int32_t block_rows, uint16_t* interleaved);
+/// Gives the bits of the other GEMV of panels, to which it leaves the products of few rows.
+std::vector<Launch> hopper_matvec(const Matvec& product, const DeviceTraits& traits);
 Launch hopper_int8_gemm(const Int8Gemm& product, const DeviceTraits& traits);
 
 }  // namespace quern::gpu

@@ -72,7 +72,7 @@ public:
     /// Whether a batch takes the GEMV and the decode kernels, rather than the GEMM and the prefill kernels.
     bool is_small_batch(const BatchShape& shape) const;
     /// Where there is a matrix unit, the GEMM takes longer prompts.
-    virtual int32_t most_gemv_prompt_rows() const;
+    int32_t most_gemv_prompt_rows() const;
     /// The forms in which the platform can make it, but for int8. One takes any number of rows.
     virtual std::vector<GemmForm> gemm_forms(const GemmProduct& product, bool allows_lossy);
     /// In the last of those forms, and then int8, for which it has the rows.

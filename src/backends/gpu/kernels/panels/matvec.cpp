@@ -1,18 +1,11 @@
-// Products of 1 to 64 rows. A block takes one tile of 16 channels, and its warps share out the tile's panels. How they
-// do so depends on the matrix alone, so a row's sum is the same in any batch.
+// Products of 1 to 64 rows. A block takes one tile of 16 channels, and each of its warps one split.
 
-#include <algorithm>
-
-#include "backends/gpu/kernels/activation.h"
 #include "backends/gpu/kernels/expert_copy.h"
-#include "backends/gpu/kernels/panels/panel.h"
+#include "backends/gpu/kernels/panels/matvec_sums.h"
 #include "backends/gpu/kernels/tiles.h"
-#include "backends/gpu/matvec_parts.h"
 
 namespace quern::gpu {
 namespace kernels {
-
-constexpr int most_matvec_warps = 8;
 
 /// Reads a warp's panels, `step` bytes apart.
 template <TensorType type, bool ahead = has_crumbs(type)>
@@ -44,7 +37,7 @@ struct PanelReader<type, true> {
 template <int row_tiles>
 struct MatvecKernel {
     static constexpr bool starts_early = true;
-    static constexpr int most_threads = most_matvec_warps * warp_lanes;
+    static constexpr int most_threads = most_panel_splits * warp_lanes;
     static constexpr int least_blocks = 3;
     static constexpr int rows_in_block = 8 * row_tiles;
 
@@ -65,11 +58,11 @@ struct MatvecKernel {
     };
 
     struct Shared {
-        WarpWork warp_work[most_matvec_warps];  ///< kept here through the main loop, which needs every register
+        WarpWork warp_work[most_panel_splits];  ///< kept here through the main loop, which needs every register
         alignas(16) float addends[rows_in_block + 1]
                                  [tile_rows];  ///< the residual, and after its last row the next norm's weights
         float factors[rows_in_block];
-        float sums[most_matvec_warps][rows_in_block][tile_rows + 4];
+        alignas(16) float sums[most_panel_splits][rows_in_block][tile_rows + 4];
     };
 
     /// Finishes the norms that the input's producer left half done.
@@ -139,16 +132,7 @@ struct MatvecKernel {
                 QUERN_UNROLL
                 for (int tile = 0; tile < row_tiles; ++tile)
                     inputs_of_run[tile] = (inputs + rows[tile] + first)[run % 4 * warp_lanes];
-                const Words<4> upper = decoder.run(0, run);
-                const Words<4> lower = decoder.run(1, run);
-                QUERN_UNROLL
-                for (int tile = 0; tile < row_tiles; ++tile) {
-                    const Words<4>& input = inputs_of_run[tile];
-                    Nvidia::mma<Half::bf16>(sums[tile].at, {{upper.at[0], lower.at[0], upper.at[1], lower.at[1]}},
-                                            input.at[0], input.at[1]);
-                    Nvidia::mma<Half::bf16>(sums[tile].at, {{upper.at[2], lower.at[2], upper.at[3], lower.at[3]}},
-                                            input.at[2], input.at[3]);
-                }
+                add_panel_run(decoder, run, inputs_of_run, sums);
             };
             if constexpr (is_float_type(type)) {
                 QUERN_UNROLL_BY(4)
@@ -162,38 +146,33 @@ struct MatvecKernel {
         for (int i = 0; i < 4 * row_tiles; ++i) sums[i / 4].at[i % 4] *= Decoder::unit;
     }
 
-    QUERN_DEVICE float total(const Shared& shared, int first_warp, int row, int channel) const {
-        float sum = 0;
-        for (int i = 0; i < splits; ++i) sum += shared.sums[first_warp + i][row][channel];
-        return sum * shared.factors[row];
+    QUERN_DEVICE Floats<4> totals(const Shared& shared, int first_warp, int row, int offset) const {
+        Floats<4> sums{};
+        for (int i = 0; i < splits; ++i) sums = plus(sums, &shared.sums[first_warp + i][row][offset]);
+        return sums;
     }
 
     QUERN_DEVICE void finish(const WarpWork& work, const Shared& shared) const {
+        constexpr int row_quads = tile_rows / 4;
         // Whole warps stay in the loop, for the shuffles.
-        for (int item = thread_index(); item < round_up(work.rows * tile_rows, warp_lanes); item += block_threads()) {
-            const int thread_row = smaller(item / tile_rows, work.rows - 1);
-            const int row = work.first_row + work.moved + thread_row;
-            const int channel = work.tile * tile_rows + item % tile_rows;
-            const bool present = item < work.rows * tile_rows && channel < product.matrices[work.matrix].rows;
-            float value = total(shared, 0, thread_row, item % tile_rows);
-            float* output = product.output + int64_t{row} * product.output_stride + channel;
-            if (product.ending == Matvec::Ending::store) {
-                if (present) output[product.first_channels[work.matrix]] = value;
-            } else if (product.ending == Matvec::Ending::activate) {
-                const float up = product.count == 2 ? total(shared, splits, thread_row, item % tile_rows) : 0;
-                value = activated<1>(product.activation, work.stacked * tile_rows + channel, {{value}}, {{up}}).at[0];
-                if (present) product.next.values[product.next.offset(row, channel)] = to_bf16(value);
-            } else {
-                value += shared.addends[thread_row][item % tile_rows];
-                if (present) *output = value;
-                if (product.next_weight == nullptr) continue;
-                const float squares = sum_lanes<tile_rows>(value * value);
-                if (!present) continue;
-                product.next.values[product.next.offset(row, channel)] =
-                    to_bf16(value * shared.addends[work.rows][item % tile_rows]);
-                if (item % tile_rows == 0)
-                    product.next.squares[row * product.matrices[work.matrix].tiles() + work.tile] = squares;
+        for (int item = thread_index(); item < round_up(work.rows * row_quads, warp_lanes); item += block_threads()) {
+            const int row = smaller(item / row_quads, work.rows - 1);
+            const int offset = item % row_quads * 4;
+            const int channel = work.tile * tile_rows + offset;
+            PanelResults results{
+                .matrix = work.matrix,
+                .row = work.first_row + work.moved + row,
+                .channel = channel,
+                .present = item < work.rows * row_quads && channel < product.matrices[work.matrix].rows,
+                .factor = shared.factors[row],
+                .sums = totals(shared, 0, row, offset),
+                .stacked_channels = work.stacked * tile_rows};
+            if (paired_matrices(product) == 2) results.up_sums = totals(shared, splits, row, offset);
+            if (product.ending == Matvec::Ending::add) {
+                results.residual = view<Floats<4>>(&shared.addends[row][offset]);
+                results.next_weights = view<Floats<4>>(&shared.addends[work.rows][offset]);
             }
+            results.store(product);
         }
     }
 
@@ -243,27 +222,18 @@ struct MatvecKernel {
 
 namespace {
 
-/// Measured: a warp should have about four panels, and more warps only where the tiles are too few to fill the device.
-int splits_for(int panels, int tiles, int most, const DeviceTraits& traits) {
-    const int wanted = tiles < 4 * traits.multiprocessors ? panels : ceil_div(panels, 4);
-    return ceil_div(panels, ceil_div(panels, std::min(wanted, most)));
-}
-
 template <int row_tiles>
 Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
     using Kernel = kernels::MatvecKernel<row_tiles>;
-    Kernel kernel{OrderedMatvec(product), ceil_div(product.rows_of_a_job(), Kernel::rows_in_block)};
-    int tiles = 0;
-    for (int i = 0; i < product.count; ++i) tiles += product.matrices[i].tiles();
-    const int tiles_in_block = product.ending == Matvec::Ending::activate ? product.count : 1;
-    kernel.splits = splits_for(product.matrices[0].panels(), tiles * product.choices.taken(),
-                               kernels::most_matvec_warps / tiles_in_block, traits);
-    const int warps = kernel.splits * tiles_in_block;
+    const Kernel kernel{OrderedMatvec(product), ceil_div(product.rows_of_a_job(), Kernel::rows_in_block),
+                        kernels::panel_splits(product, traits)};
+    const int warps = kernel.splits * kernels::paired_matrices(product);
     const int shared_bytes =
-        sizeof(typename Kernel::Shared) - (kernels::most_matvec_warps - warps) * sizeof(Kernel::Shared::sums[0]);
-    Launch result = launch(product.name(), kernel,
-                           {tiles / tiles_in_block * kernel.row_groups, product.fetching_rows() + product.jobs()},
-                           warps * warp_lanes, shared_bytes);
+        sizeof(typename Kernel::Shared) - (kernels::most_panel_splits - warps) * sizeof(Kernel::Shared::sums[0]);
+    Launch result =
+        launch(product.name(), kernel,
+               {kernels::output_tiles(product) * kernel.row_groups, product.fetching_rows() + product.jobs()},
+               warps * warp_lanes, shared_bytes);
     result.bytes = kernel.product.bytes();
     return result;
 }

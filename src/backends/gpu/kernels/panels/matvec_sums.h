@@ -1,0 +1,104 @@
+#pragma once
+
+#include <algorithm>
+
+#include "backends/gpu/kernels/activation.h"
+#include "backends/gpu/kernels/panels/panel.h"
+#include "backends/gpu/matvec_parts.h"
+
+/// What the GEMVs of panels share, so that a row has the same bits from each. Panel p of a tile belongs to split
+/// p % splits. A split adds its panels in turn, and the splits' sums are added in turn.
+namespace quern::gpu::kernels {
+
+inline constexpr int most_panel_splits = 8;
+
+/// The matrices whose sums meet in one result: an activation takes a gate's and an up matrix's.
+constexpr int paired_matrices(const Matvec& product) {
+    return product.ending == Matvec::Ending::activate ? product.count : 1;
+}
+
+/// Of the output.
+constexpr int output_tiles(const Matvec& product) {
+    int tiles = 0;
+    for (int i = 0; i < product.count; ++i) tiles += product.matrices[i].tiles();
+    return tiles / paired_matrices(product);
+}
+
+/// They depend on the matrices alone. Measured: a split should have about four panels, and fewer only where the tiles
+/// are too few to fill the device.
+inline int panel_splits(const Matvec& product, const DeviceTraits& traits) {
+    const int panels = product.matrices[0].panels();
+    const int tiles = output_tiles(product) * paired_matrices(product) * product.choices.taken();
+    const int wanted = tiles < 4 * traits.multiprocessors ? panels : ceil_div(panels, 4);
+    return ceil_div(panels, ceil_div(panels, std::min(wanted, most_panel_splits / paired_matrices(product))));
+}
+
+/// Adds a panel's run for each tile of 8 rows.
+template <class Decoder, int row_tiles>
+QUERN_DEVICE void add_panel_run(const Decoder& decoder, int run, const Words<4> (&inputs)[row_tiles], Floats<4>* sums) {
+    const Words<4> upper = decoder.run(0, run);
+    const Words<4> lower = decoder.run(1, run);
+    QUERN_UNROLL
+    for (int i = 0; i < 4; i += 2) {
+        QUERN_UNROLL
+        for (int tile = 0; tile < row_tiles; ++tile) {
+            Nvidia::mma<Half::bf16>(sums[tile].at, {{upper.at[i], lower.at[i], upper.at[i + 1], lower.at[i + 1]}},
+                                    inputs[tile].at[i], inputs[tile].at[i + 1]);
+        }
+    }
+}
+
+/// Four neighbouring channels of one row, after all splits.
+struct PanelResults {
+    int matrix;
+    int row;
+    int channel;
+    bool present;  ///< at least the first
+    float factor;  ///< finishes the input's norm
+    Floats<4> sums;
+    // Only one ending reads each of these.
+    Floats<4> up_sums{};
+    int stacked_channels = 0;  ///< of the experts above this one
+    Floats<4> residual{};
+    Floats<4> next_weights{};
+
+    QUERN_DEVICE float* output(const OrderedMatvec& product) const {
+        return product.output + int64_t{row} * product.output_stride + product.first_channels[matrix] + channel;
+    }
+
+    /// A whole warp calls it, and four neighbouring lanes have a tile's channels.
+    QUERN_DEVICE void store(const OrderedMatvec& product) const {
+        Floats<4> values;
+        Floats<4> ups;
+        QUERN_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            values.at[i] = math::fma(sums.at[i], factor, residual.at[i]);
+            ups.at[i] = up_sums.at[i] * factor;
+        }
+        if (product.ending == Matvec::Ending::store) {
+            // Joined matrices may start and end at any channel.
+            QUERN_UNROLL
+            for (int i = 0; i < 4; ++i) {
+                if (present && channel + i < product.matrices[matrix].rows) output(product)[i] = values.at[i];
+            }
+        } else if (product.ending == Matvec::Ending::activate) {
+            if (present) store_next(product, activated(product.activation, stacked_channels + channel, values, ups));
+        } else {
+            if (present) view<Floats<4>>(output(product)) = values;
+            if (product.next_weight == nullptr) return;
+            const float squares = sum_lanes<tile_rows / 4>(sum_of_squares(values));
+            if (!present) return;
+            QUERN_UNROLL
+            for (int i = 0; i < 4; ++i) values.at[i] *= next_weights.at[i];
+            store_next(product, values);
+            if (channel % tile_rows == 0)
+                product.next.squares[row * product.matrices[matrix].tiles() + channel / tile_rows] = squares;
+        }
+    }
+
+    QUERN_DEVICE void store_next(const OrderedMatvec& product, const Floats<4>& values) const {
+        view<Words<2>>(product.next.values + product.next.offset(row, channel)) = narrow<Half::bf16>(values);
+    }
+};
+
+}  // namespace quern::gpu::kernels

@@ -277,7 +277,7 @@ void try_attention(Rig& rig, const Json& probe, const RowCase& batch) {
         rig.run();
     }
     // A batch that is large enough to pay for the copy would keep the reference busy for seconds.
-    if (probe.contains("f16_copy") && batch.rows > 128)
+    if (probe.contains("f16_copy") && batch.rows > max_generated_rows)
         attend(rig, with_f16_copy(rig, attention), test, random_rows(rig, test.width()));
     if (batch.rows == 1 && group > 0) return;
     // A further token reads what was stored.

@@ -135,8 +135,7 @@ void Scheduler::admit() {
     for (auto next = waiting_.begin(); next != waiting_.end() && running_.size() + followers < slots_.size();) {
         const auto place = next++;
         Sequence& sequence = **place;
-        if (sequence.request.idle &&
-            (!running_.empty() || seconds_since(sequence.phase_start) < quiet_seconds_before_idle_work))
+        if (sequence.request.idle && (!running_.empty() || seconds_since(last_reply_) < quiet_seconds_before_idle_work))
             continue;
         const auto is_free = [](const SlotStatus& status) { return status.request == RequestId::none; };
         const auto slot = static_cast<int32_t>(std::find_if(slots_.begin(), slots_.end(), is_free) - slots_.begin());
@@ -369,6 +368,7 @@ void Scheduler::finish(Sequence& sequence, Finish::Reason reason, std::string er
         if (!sequence.request.idle) last_tokens_[slot] = std::move(sequence.tokens);
     }
     if (!sequence.request.idle) {
+        last_reply_ = Clock::now();
         totals_.prompt_tokens += timings.prompt_tokens;
         totals_.cached_tokens += timings.cached_tokens;
         totals_.generated_tokens += timings.generated_tokens;

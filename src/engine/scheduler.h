@@ -76,6 +76,7 @@ private:
     std::vector<Sequence*> in_step_;
     std::vector<PrefillChunk> chunks_;
     double last_step_seconds_ = 0;
+    Clock::time_point last_reply_;  ///< when it ended
     EngineStats totals_;
 };
 

@@ -87,10 +87,18 @@ TEST(Sharing, LargeErasedSlotLeavesTheConversationsThatStartAlike) {
 }
 
 TEST(Sharing, IdleWorkLeavesTimeForTheNextRequest) {
-    Engine engine = tiny_engine(small_settings());
-    const Finish finish = generate(engine, {.prompt = text_tokens(0, 20), .max_tokens = 0, .idle = true}).finish;
-    EXPECT_EQ(finish.reason, Finish::Reason::max_tokens);
-    EXPECT_GE(finish.timings.queue_seconds, 0.02);
+    constexpr auto quiet = std::chrono::milliseconds(20);
+    SteppedEngine engine(small_settings());
+    const Sequence& reply = engine.submit(greedy(text_tokens(0, 20), 1));
+    const Sequence& idle = engine.submit({.prompt = tokens_about(1, 20), .max_tokens = 0, .idle = true});
+    // What it has waited before the reply ends does not count.
+    std::this_thread::sleep_for(quiet);
+    const auto start = Clock::now();
+    while (!reply.finished) engine.step();
+    while (!idle.started) engine.step();
+    EXPECT_GE(Clock::now() - start, quiet);
+    while (!idle.finished) engine.step();
+    EXPECT_EQ(idle.timings.prompt_tokens, 20);
 }
 
 }  // namespace

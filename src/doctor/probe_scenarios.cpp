@@ -33,9 +33,13 @@ op::Linear linear_of(Rig& rig, const Json& probe, TensorType type, int32_t rows,
     return linear;
 }
 
-/// One row is cheap enough to take the matrix's real depth, by which a back end may divide its work.
+/// One row is cheap enough to take the matrix's real depth, by which a back end may divide its work. The GEMVs of many
+/// rows get enough of it for their loops to turn.
 int32_t depth_for(const Json& probe, const RowCase& batch) {
-    return batch.rows == 1 ? probe.at("columns").get<int32_t>() : shrunk(probe.at("columns"));
+    const int32_t columns = probe.at("columns");
+    if (batch.rows == 1) return columns;
+    return batch.rows == 17 && batch.kind == RowKind::generated ? std::min(columns, 2048 + shrunk(columns))
+                                                                : shrunk(columns);
 }
 
 /// A product's input comes from a Norm in a model's first layer, and later from the ending of the product before it,

@@ -231,6 +231,8 @@ TEST_P(EveryType, LargeBatchesKeepAGeneratedRowsBits) {
 TEST(Products, LargeLayersKeepAGeneratedRowsBits) {
     if (!chosen_device().name.starts_with("CUDA")) GTEST_SKIP() << "it would take an emulated GPU too long";
     expect_feed_forward_keeps_bits(5120, 17408, {q4_0, q4_k, q8_0}, {16, 32, 50});
+    // Six teams with these panels fill Hopper's shared memory to the byte.
+    expect_feed_forward_keeps_bits(256, 1536, {q4_0, q4_0, q4_1}, {32});
 }
 
 /// The depth is an odd number of runs, of which each split has several. Floats and quantised rows take different

@@ -31,7 +31,7 @@ void order_kernels(VkCommandBuffer commands, bool after_kernel) {
     vkCmdPipelineBarrier(commands, compute, compute, 0, 1, &barrier, 0, nullptr, 0, nullptr);
 }
 
-/// On an H100 the f16 copy pays from about 400 queries. Other cards have less bandwidth for their arithmetic.
+/// On an H100 the f16 copy pays from about 500 queries. Other cards have less bandwidth for their arithmetic.
 constexpr int32_t least_kv_copy_queries = 1024;
 
 class VulkanRuntime final : public Runtime {

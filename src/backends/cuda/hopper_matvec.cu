@@ -198,12 +198,12 @@ struct HopperMatvec {
             const int row = item / row_quads % block_rows;
             const int offset = item % row_quads * 4;
             const int channel = first_channel + member * warp_tiles * tile_rows + offset;
-            PanelResults results{.matrix = matrix,
-                                 .row = first_row() + row,
-                                 .channel = channel,
-                                 .present = row < rows && channel < product.matrices[matrix].rows,
-                                 .factor = factors[row],
-                                 .sums = view<Floats<4>>(&totals[member][row][offset])};
+            PanelResults<4> results{.matrix = matrix,
+                                    .row = first_row() + row,
+                                    .channel = channel,
+                                    .present = row < rows && channel < product.matrices[matrix].rows,
+                                    .factor = factors[row],
+                                    .sums = view<Floats<4>>(&totals[member][row][offset])};
             if (paired_matrices(product) == 2)
                 results.up_sums = view<Floats<4>>(&totals[plan.block_warps + member][row][offset]);
             if (product.ending == Matvec::Ending::add && results.present) {

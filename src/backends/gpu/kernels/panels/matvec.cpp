@@ -62,7 +62,7 @@ struct MatvecKernel {
         alignas(16) float addends[rows_in_block + 1]
                                  [tile_rows];  ///< the residual, and after its last row the next norm's weights
         float factors[rows_in_block];
-        alignas(16) float sums[most_panel_splits][rows_in_block][tile_rows + 4];
+        float sums[most_panel_splits][rows_in_block][tile_rows + 4];
     };
 
     /// Finishes the norms that the input's producer left half done.
@@ -146,31 +146,31 @@ struct MatvecKernel {
         for (int i = 0; i < 4 * row_tiles; ++i) sums[i / 4].at[i % 4] *= Decoder::unit;
     }
 
-    QUERN_DEVICE Floats<4> totals(const Shared& shared, int first_warp, int row, int offset) const {
-        Floats<4> sums{};
-        for (int i = 0; i < splits; ++i) sums = plus(sums, &shared.sums[first_warp + i][row][offset]);
-        return sums;
+    QUERN_DEVICE Floats<1> total(const Shared& shared, int first_warp, int row, int channel) const {
+        float sum = 0;
+        for (int i = 0; i < splits; ++i) sum += shared.sums[first_warp + i][row][channel];
+        return {{sum}};
     }
 
+    /// A thread takes one channel, since the next kernel waits for the slowest thread.
     QUERN_DEVICE void finish(const WarpWork& work, const Shared& shared) const {
-        constexpr int row_quads = tile_rows / 4;
         // Whole warps stay in the loop, for the shuffles.
-        for (int item = thread_index(); item < round_up(work.rows * row_quads, warp_lanes); item += block_threads()) {
-            const int row = smaller(item / row_quads, work.rows - 1);
-            const int offset = item % row_quads * 4;
+        for (int item = thread_index(); item < round_up(work.rows * tile_rows, warp_lanes); item += block_threads()) {
+            const int row = smaller(item / tile_rows, work.rows - 1);
+            const int offset = item % tile_rows;
             const int channel = work.tile * tile_rows + offset;
-            PanelResults results{
+            PanelResults<1> results{
                 .matrix = work.matrix,
                 .row = work.first_row + work.moved + row,
                 .channel = channel,
-                .present = item < work.rows * row_quads && channel < product.matrices[work.matrix].rows,
+                .present = item < work.rows * tile_rows && channel < product.matrices[work.matrix].rows,
                 .factor = shared.factors[row],
-                .sums = totals(shared, 0, row, offset),
+                .sums = total(shared, 0, row, offset),
                 .stacked_channels = work.stacked * tile_rows};
-            if (paired_matrices(product) == 2) results.up_sums = totals(shared, splits, row, offset);
+            if (paired_matrices(product) == 2) results.up_sums = total(shared, splits, row, offset);
             if (product.ending == Matvec::Ending::add) {
-                results.residual = view<Floats<4>>(&shared.addends[row][offset]);
-                results.next_weights = view<Floats<4>>(&shared.addends[work.rows][offset]);
+                results.residual = {{shared.addends[row][offset]}};
+                results.next_weights = {{shared.addends[work.rows][offset]}};
             }
             results.store(product);
         }

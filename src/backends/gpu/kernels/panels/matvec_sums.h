@@ -48,56 +48,75 @@ QUERN_DEVICE void add_panel_run(const Decoder& decoder, int run, const Words<4> 
     }
 }
 
-/// Four neighbouring channels of one row, after all splits.
+/// One or four neighbouring channels of one row, after all splits.
+template <int count>
 struct PanelResults {
     int matrix;
     int row;
     int channel;
     bool present;  ///< at least the first
     float factor;  ///< finishes the input's norm
-    Floats<4> sums;
+    Floats<count> sums;
     // Only one ending reads each of these.
-    Floats<4> up_sums{};
+    Floats<count> up_sums{};
     int stacked_channels = 0;  ///< of the experts above this one
-    Floats<4> residual{};
-    Floats<4> next_weights{};
+    Floats<count> residual{};
+    Floats<count> next_weights{};
 
     QUERN_DEVICE float* output(const OrderedMatvec& product) const {
         return product.output + int64_t{row} * product.output_stride + product.first_channels[matrix] + channel;
     }
 
-    /// A whole warp calls it, and four neighbouring lanes have a tile's channels.
+    /// A whole warp calls it, and neighbouring lanes have a tile's channels.
     QUERN_DEVICE void store(const OrderedMatvec& product) const {
-        Floats<4> values;
-        Floats<4> ups;
+        Floats<count> values;
+        Floats<count> ups;
         QUERN_UNROLL
-        for (int i = 0; i < 4; ++i) {
+        for (int i = 0; i < count; ++i) {
             values.at[i] = math::fma(sums.at[i], factor, residual.at[i]);
             ups.at[i] = up_sums.at[i] * factor;
         }
         if (product.ending == Matvec::Ending::store) {
             // Joined matrices may start and end at any channel.
             QUERN_UNROLL
-            for (int i = 0; i < 4; ++i) {
+            for (int i = 0; i < count; ++i) {
                 if (present && channel + i < product.matrices[matrix].rows) output(product)[i] = values.at[i];
             }
         } else if (product.ending == Matvec::Ending::activate) {
             if (present) store_next(product, activated(product.activation, stacked_channels + channel, values, ups));
         } else {
-            if (present) view<Floats<4>>(output(product)) = values;
+            if (present) view<Floats<count>>(output(product)) = values;
             if (product.next_weight == nullptr) return;
-            const float squares = sum_lanes<tile_rows / 4>(sum_of_squares(values));
+            const float squares = squares_of_tile(values);
             if (!present) return;
             QUERN_UNROLL
-            for (int i = 0; i < 4; ++i) values.at[i] *= next_weights.at[i];
+            for (int i = 0; i < count; ++i) values.at[i] *= next_weights.at[i];
             store_next(product, values);
             if (channel % tile_rows == 0)
                 product.next.squares[row * product.matrices[matrix].tiles() + channel / tile_rows] = squares;
         }
     }
 
-    QUERN_DEVICE void store_next(const OrderedMatvec& product, const Floats<4>& values) const {
-        view<Words<2>>(product.next.values + product.next.offset(row, channel)) = narrow<Half::bf16>(values);
+    /// For the lane of the tile's first channel. Either count adds them as the same tree.
+    QUERN_DEVICE static float squares_of_tile(const Floats<count>& values) {
+        const auto of_pair = [](float first, float second) { return math::fma(first, first, second * second); };
+        if constexpr (count == 1) {
+            float sum = of_pair(values.at[0], shuffle_xor(values.at[0], 1));
+            QUERN_UNROLL
+            for (int distance = 2; distance < tile_rows; distance *= 2) sum += shuffle_xor(sum, distance);
+            return sum;
+        } else {
+            return sum_lanes<tile_rows / 4>(of_pair(values.at[0], values.at[1]) + of_pair(values.at[2], values.at[3]));
+        }
+    }
+
+    QUERN_DEVICE void store_next(const OrderedMatvec& product, const Floats<count>& values) const {
+        uint16_t* next = product.next.values + product.next.offset(row, channel);
+        if constexpr (count == 1) {
+            *next = to_bf16(values.at[0]);
+        } else {
+            view<Words<2>>(next) = narrow<Half::bf16>(values);
+        }
     }
 };
 

@@ -74,7 +74,8 @@ struct PanelResults {
         QUERN_UNROLL
         for (int i = 0; i < count; ++i) {
             values.at[i] = math::fma(sums.at[i], factor, residual.at[i]);
-            ups.at[i] = up_sums.at[i] * factor;
+            // A plain product might be fused with the bias for one count and not for the other.
+            ups.at[i] = math::fma(up_sums.at[i], factor, 0);
         }
         if (product.ending == Matvec::Ending::store) {
             // Joined matrices may start and end at any channel.

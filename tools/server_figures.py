@@ -78,7 +78,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Server(arguments.program, [*flags, "--cache-dir", folder]) as server:
         print("every tier")
         prefill_cold(server, messages)
-        for pause in (0, 0, 1, 1, 3):
+        for pause in (0, 0, 0, 0, 0.5, 0.5, 0.5, 0.5):
             time.sleep(pause)
             messages += [message("assistant", 20), message("user", 160)]
             seconds, reply = timed(server, CHAT, {"messages": messages, "max_tokens": 1})

@@ -324,8 +324,10 @@ bool suits_hopper_matvec(const Matvec& product) {
     // The copy engine would also bring an input's padding, which is undefined. Floats gain nothing, since their weights
     // outweigh the inputs.
     if (product.input.width % panel_columns != 0 || is_float_type(product.matrices[0].type)) return false;
-    // The products that add to the residual have few tiles, and leave many multiprocessors without a block.
-    return product.rows_of_a_job() > (product.ending == Matvec::Ending::add ? 16 : 8);
+    // Its few blocks leave some multiprocessors idle. Up to 16 rows, that costs more than sharing saves where the tiles
+    // are few, as in a product that adds to the residual, or slow to decode.
+    const bool gains_late = product.ending == Matvec::Ending::add || is_table_type(product.matrices[0].type);
+    return product.rows_of_a_job() > (gains_late ? 16 : 8);
 }
 
 }  // namespace

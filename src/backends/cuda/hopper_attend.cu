@@ -37,6 +37,11 @@ struct HopperAttend {
         return run / 8 * slab_runs + hopper::swizzled_run(row, run % 8);
     }
 
+    /// Tiles past the block's last give that one.
+    QUERN_DEVICE const std::byte* find_keys(const QueryBlock& block, int tile) const {
+        return key_tile(attention, block.span.slot, smaller(tile, block.last_tile), block_x());
+    }
+
     /// Tiles in f16 need not pass through registers. A part is announced once the next is on its way.
     QUERN_DEVICE void copy_tiles(const QueryBlock& block, Shared& shared) const {
         constexpr int row_runs = channels / 8;
@@ -47,14 +52,11 @@ struct HopperAttend {
             hopper::publish_shared();
             shared.filled[turn % ring_size].arrive();
         };
-        const auto find = [&](int tile) {
-            return key_tile(attention, block.span.slot, smaller(tile, block.last_tile), block_x());
-        };
-        const std::byte* next = find(block.first_tile);
+        const std::byte* next = find_keys(block, block.first_tile);
         unsigned turn = 0;
         for (int tile = block.first_tile; tile <= block.last_tile; tile += attention.splits) {
             const Words<4>* keys = &view<Words<4>>(next) + first_token * (head_size / 8) + run;
-            next = find(tile + attention.splits);
+            next = find_keys(block, tile + attention.splits);
             const int present = block.last_token + 1 - tile * page_tokens - static_cast<int>(first_token);
             QUERN_ROLLED
             for (int step = 0; step < 2 * parts; ++step, ++turn) {
@@ -76,11 +78,8 @@ struct HopperAttend {
 
     QUERN_DEVICE void convert_tiles(const QueryBlock& block, Shared& shared) const {
         const int head_bytes = attention.key_layout.bytes + attention.value_layout.bytes;
-        const auto find = [&](int tile) {
-            return key_tile(attention, block.span.slot, smaller(tile, block.last_tile), block_x());
-        };
-        const std::byte* current = find(block.first_tile);
-        const std::byte* next = find(block.first_tile + attention.splits);
+        const std::byte* current = find_keys(block, block.first_tile);
+        const std::byte* next = find_keys(block, block.first_tile + attention.splits);
         const auto part_of = [&](const std::byte* keys, int step) {
             const int channel = step % parts * channels;
             return step < parts ? KvPart::of_keys(attention, keys, channel)
@@ -91,7 +90,7 @@ struct HopperAttend {
         unsigned turn = 0;
         for (int tile = block.first_tile; tile <= block.last_tile; tile += attention.splits) {
             if (thread_index() == 0) hopper::prefetch_bulk(next, head_bytes);
-            const std::byte* later = find(tile + 2 * attention.splits);
+            const std::byte* later = find_keys(block, tile + 2 * attention.splits);
             QUERN_ROLLED
             for (int step = 0; step < 2 * parts; ++step, ++turn) {
                 const TensorType type = step < parts ? attention.cache.key_type : attention.cache.value_type;

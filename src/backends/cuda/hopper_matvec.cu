@@ -277,8 +277,7 @@ namespace {
 template <class Kernel>
 typename Kernel::Plan plan_blocks(std::span<const PackedMatrix> paired, int block_warps, int splits,
                                   const DeviceTraits& traits) {
-    // A few rows of floats are many times the bytes of a quantised tile, and their blocks would finish last.
-    if (is_float_type(paired[0].type) && paired[0].rows <= 64) block_warps = 1;
+    if (has_few_floats(paired[0])) block_warps = 1;
     typename Kernel::Plan plan{.blocks = ceil_div(paired[0].tiles(), block_warps * Kernel::warp_tiles),
                                .block_warps = static_cast<int16_t>(block_warps),
                                .members = static_cast<int16_t>(block_warps * paired.size())};
@@ -298,7 +297,7 @@ Launch launch_hopper_matvec(const Matvec& product, const DeviceTraits& traits) {
     Kernel kernel{OrderedMatvec(product), ceil_div(product.most_rows, Kernel::block_rows),
                   kernels::panel_splits(product, traits)};
     for (int i = 0; i < product.count; ++i) kernel.panel_bytes[i] = panel_bytes(kernel.product.matrices[i].type);
-    const int paired = kernels::paired_matrices(product);
+    const int paired = paired_matrices(product);
     const auto plans = std::span(kernel.plans, product.count / paired);
     const auto plan_all = [&](int block_warps) {
         int blocks = 0;

@@ -14,12 +14,21 @@ namespace quern::gpu {
 /// Up to here, lanes beat a matrix unit on an H100, since a tile costs the same however few of its rows are there.
 inline constexpr int32_t most_lane_rows = 4;
 
-/// The channels of a block that multiplies in lanes. A few rows of floats are many times the bytes of a quantised tile,
-/// and their blocks would finish last if they were as wide. Experts of different types share one grid, so theirs are
-/// all alike.
+/// The matrices whose sums meet in one result: an activation takes a gate's and an up matrix's.
+constexpr int32_t paired_matrices(const Matvec& product) {
+    return product.ending == Matvec::Ending::activate ? product.count : 1;
+}
+
+/// A few rows of floats are many times the bytes of a quantised tile, and their blocks would finish last if they were
+/// as wide as the others.
+constexpr bool has_few_floats(const PackedMatrix& matrix) {
+    return is_float_type(matrix.type) && matrix.rows <= 64;
+}
+
+/// The channels of a block that multiplies in lanes. Experts of different types share one grid, so theirs are all
+/// alike.
 constexpr int32_t lane_channels(const PackedMatrix& matrix, const Matvec& product) {
-    const bool few_floats = is_float_type(matrix.type) && matrix.rows <= 64;
-    return few_floats && product.ending == Matvec::Ending::store && !product.routed() ? 4 : tile_rows;
+    return has_few_floats(matrix) && product.ending == Matvec::Ending::store && !product.routed() ? 4 : tile_rows;
 }
 
 /// Under four bits for a weight, a run brings few bytes for its instructions. Such a product needs more

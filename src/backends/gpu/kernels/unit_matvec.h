@@ -219,7 +219,7 @@ struct UnitMatvec {
             find_matvec_block(product, block_rows, row_groups, [](const PackedMatrix&) { return unit_channels; });
         if (block.first_row > 0 && block.rows <= 0) return;
         auto& shared = view<Shared>(memory);
-        const int matrices = product.ending == Matvec::Ending::activate ? product.count : 1;
+        const int matrices = paired_matrices(product);
         const int block_splits = block_threads() / Unit::lanes * warp_splits;
         QUERN_ROLLED
         for (int split = 0; split < matrices * splits; split += block_splits) {

@@ -227,7 +227,7 @@ Launch launch_matvec(const Matvec& product, const DeviceTraits& traits) {
     using Kernel = kernels::MatvecKernel<row_tiles>;
     const Kernel kernel{OrderedMatvec(product), ceil_div(product.rows_of_a_job(), Kernel::rows_in_block),
                         kernels::panel_splits(product, traits)};
-    const int warps = kernel.splits * kernels::paired_matrices(product);
+    const int warps = kernel.splits * paired_matrices(product);
     const int shared_bytes =
         sizeof(typename Kernel::Shared) - (kernels::most_panel_splits - warps) * sizeof(Kernel::Shared::sums[0]);
     Launch result =

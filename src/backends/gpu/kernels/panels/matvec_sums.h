@@ -12,11 +12,6 @@ namespace quern::gpu::kernels {
 
 inline constexpr int most_panel_splits = 8;
 
-/// The matrices whose sums meet in one result: an activation takes a gate's and an up matrix's.
-constexpr int paired_matrices(const Matvec& product) {
-    return product.ending == Matvec::Ending::activate ? product.count : 1;
-}
-
 /// Of the output.
 constexpr int output_tiles(const Matvec& product) {
     int tiles = 0;

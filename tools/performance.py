@@ -54,6 +54,7 @@ TABLE_MIXES = {mix for mix, form in synth.FORMATS.items() if 16 <= form.id <= 42
 RUNS = {
     "gpu": [
         Run(Q4_0, "-p 512,8192 -n 128", "--rows 4,8,16 --streams 1,8"),
+        Run(Q4_0, "-p 0 -n 128", "--streams 16,32"),
         Run(Q4_K_M, "-p 8192 -n 128"),
         Run(Q3_K_S, "-p 8192 -n 128"),
         Run(Q4_0, "-p 4096 -n 64 -d 131072"),
@@ -124,7 +125,7 @@ def marked(milliseconds: list[float]) -> list[str]:
 
 def print_row_sweep(quern: str, path: Path, repetitions: str) -> None:
     command = [quern, "bench", "-m", str(path), "-r", repetitions, *"-ctk q8_0 -ctv q8_0 --products bf16".split()]
-    tests = ["-p", PROMPT_ROWS, *"-n 32 --rows 2,4,8,16,32,64".split()]
+    tests = ["-p", PROMPT_ROWS, *"-n 32 --rows 2,4,8,9,16,17,32,64".split()]
     columns: dict[str, list[str]] = {}
     for name, flags in BACK_ENDS.items():
         results = bench([*command, *tests, *flags.split()]).values()
